@@ -1,0 +1,109 @@
+"""Reads the chip files and applies a user's overrides."""
+
+import difflib
+import functools
+import math
+import numbers
+import tomllib
+from importlib import resources
+from typing import Any
+
+from npu_model.arguments import whole_number
+from npu_model.chips.chip import Chip, Constant, Value
+
+_FAMILY_FILES = ("310p", "a2", "950")
+_SHORT_NAMES = {"310P": "310P3", "A2": "910B3", "910B": "910B3", "950": "950PR"}
+_MAX_CORES = 1024
+
+
+def chip_names() -> tuple[str, ...]:
+    return tuple(_catalog())
+
+
+def get_chip(name: str | Chip, **overrides: Value) -> Chip:
+    """A chip by name, with any of its constants replaced.
+
+    Args:
+        name: "310P3", "310P1", "910B1" to "910B4", "A3" or "950PR", in any letter case; or a
+            `Chip`. "310P", "A2" and "950" stand for the 310P3, 910B3 and 950PR.
+        **overrides: New values, under the names that `npu-model chips NAME` lists. Setting
+            `cube_cores` alone keeps the chip's ratio of vector cores to cube cores.
+
+    Example:
+        >>> get_chip("910B3").ub_bytes, get_chip("910B3", cube_cores=4).vector_cores
+        (196608, 8)
+    """
+    chip = name if isinstance(name, Chip) else _look_up(name)
+    if not overrides:
+        return chip
+    values = {key: _checked(chip, key, value) for key, value in overrides.items()}
+    if "cube_cores" in values:
+        values.setdefault("vector_cores", values["cube_cores"] * (1 if chip.unified else 2))
+    constants = tuple(
+        Constant(old.name, values[old.name], "override", "given to get_chip")
+        if old.name in values
+        else old
+        for old in chip.constants
+    )
+    return Chip(chip.name, chip.family, constants)
+
+
+def _look_up(name: str) -> Chip:
+    if not isinstance(name, str):
+        raise TypeError(f"chip must be a name such as '310P3', or a Chip; got {name!r}")
+    key = name.strip().upper().removeprefix("ASCEND").strip()
+    key = _SHORT_NAMES.get(key, key)
+    if key not in _catalog():
+        raise ValueError(f"unknown chip {name!r}; use one of {', '.join(chip_names())}")
+    return _catalog()[key]
+
+
+def _checked(chip: Chip, name: str, value: Any) -> Any:
+    if name not in chip:
+        near = difflib.get_close_matches(name, [c.name for c in chip.constants], n=1)
+        hint = f"did you mean {near[0]}?" if near else f"`npu-model chips {chip.name}` lists them"
+        raise ValueError(f"the {chip.name} has no constant {name!r}; {hint}")
+    old = chip[name]
+    if isinstance(old, bool | str | tuple):
+        if not isinstance(value, type(old)):
+            raise TypeError(f"{name} must be a {type(old).__name__} like {old!r}; got {value!r}")
+        return value
+    if name.endswith(("_cores", "_bytes", "_depth")):
+        most = _MAX_CORES if name.endswith("_cores") else None
+        return whole_number(name, value, least=1, most=most)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    may_be_zero = name.endswith(("_cycles", "_us"))
+    if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
+        expected = "0 or more" if may_be_zero else "above 0"
+        raise ValueError(f"{name} must be finite and {expected}; got {value!r}")
+    return float(value)
+
+
+def _read(stem: str) -> dict[str, Any]:
+    path = resources.files("npu_model.chips") / "data" / f"{stem}.toml"
+    return tomllib.loads(path.read_text(encoding="utf-8"))
+
+
+@functools.cache
+def _catalog() -> dict[str, Chip]:
+    common = _read("common")
+
+    def constant(name: str, value: Any, basis: str, source: str) -> Constant:
+        value = tuple(value) if isinstance(value, list) else value
+        return Constant(name, value, basis, source.format_map(common["sources"]))
+
+    chips = {}
+    for family in map(_read, _FAMILY_FILES):
+        # Figures measured on A2 are only assumptions on the other families.
+        borrowed = {
+            name: entry if family["family"] == "A2" else [entry[0], "assumed", f"A2's: {entry[2]}"]
+            for name, entry in common["measured_on_a2"].items()
+        }
+        for name, own in family["chips"].items():
+            entries = {**own, **family["constants"]}
+            for key, entry in {**common["constants"], **borrowed}.items():
+                entries.setdefault(key, entry)
+            constants = tuple(constant(key, *entry) for key, entry in entries.items())
+            chips[name] = Chip(name, family["family"], constants)
+    return chips
