@@ -1,0 +1,229 @@
+"""`Arithmetic`: how a chip rounds, and the operations that follow it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float
+
+from npu_model.arguments import one_of
+from npu_model.numerics import operations
+
+CHOICES = {
+    "exp": ("exact", "ulp_up", "ulp_down", "native"),
+    "div": ("exact", "ulp_up", "ulp_down", "reciprocal", "native"),
+    "mmad": ("step16", "serial", "tree16", "native"),
+    "narrowing": ("ieee", "saturate", "none"),
+    "subnormals": ("flush", "keep", "keep_add_mul"),
+    "working_type": ("float32", "float64"),
+}
+NARROW_TYPES = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arithmetic:
+    """The hardware's side of a result's bits. The defaults are `EXACT`.
+
+    The methods broadcast, take operands of any real type, and return the working type. Each
+    rounds to nearest even and gives the same bits eager and under any transformation; "native"
+    choices make no such promise. Infinities, NaN and signed zeros follow IEEE 754, but a NaN's
+    sign and payload are not kept. Derivatives are those of the unrounded operation.
+
+    Attributes:
+        exp: "exact" is correctly rounded; "ulp_up" and "ulp_down" are one ulp larger or smaller
+            (exp(0) stays 1); "native" is the backend's own.
+        div: The same four, and "reciprocal" for `a * (1 / b)` with both steps rounded.
+        mmad: The sum in the cube. "step16" rounds once for each 16 products, "serial" after
+            every product, "tree16" at each level of a tree of 16; "native" is the backend's.
+        fused_multiply_add: Whether `multiply_add` rounds once instead of twice.
+        narrowing: Casts to 16 bits. "ieee" overflows to infinity; "saturate" gives the largest
+            finite value, and 0 for NaN; "none" leaves values as they are.
+        subnormals: fp32 subnormals. "flush" reads and writes them as 0; "keep" keeps them;
+            "keep_add_mul" keeps them except in `exponential`, `divide` and `sqrt`.
+        working_type: "float32", or "float64" with native `exp`, `div` and `mmad`.
+
+    Example:
+        >>> float(Arithmetic().round_to(1e6, "float16"))
+        inf
+        >>> float(Arithmetic(narrowing="saturate").round_to(1e6, "float16"))
+        65504.0
+    """
+
+    exp: str = "exact"
+    div: str = "exact"
+    mmad: str = "step16"
+    fused_multiply_add: bool = False
+    narrowing: str = "ieee"
+    subnormals: str = "flush"
+    working_type: str = "float32"
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            one_of(name, getattr(self, name), choices)
+        if not isinstance(self.fused_multiply_add, bool):
+            raise TypeError(
+                f"fused_multiply_add must be True or False; got {self.fused_multiply_add!r}"
+            )
+        if self.working_type == "float64" and {self.exp, self.div, self.mmad} != {"native"}:
+            raise ValueError(
+                "working_type 'float64' needs exp, div and mmad to be 'native', since the other "
+                "rules describe fp32; start from FLOAT64"
+            )
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        """The working type."""
+        return np.dtype(self.working_type)
+
+    @property
+    def saturates(self) -> bool:
+        return self.narrowing == "saturate"
+
+    def add(self, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
+        """`a + b`."""
+        return self._apply(operations.add, a, b)
+
+    def sub(self, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
+        """`a - b`."""
+        with jax.enable_x64(True):
+            return self.add(a, lax.neg(self.widen(b)))
+
+    def mul(self, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
+        """`a * b`."""
+        return self._apply(operations.mul, a, b)
+
+    def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Float[Array, "..."]:
+        """`a * b + c`, as Axpy and MulAddDst compute it.
+
+        Example:
+            >>> x = 1 + 2**-12
+            >>> float(Arithmetic().multiply_add(x, x, -1)) == 2**-11
+            True
+            >>> float(Arithmetic(fused_multiply_add=True).multiply_add(x, x, -1)) == 2**-11 + 2**-24
+            True
+        """
+        return self._apply(operations.multiply_add, a, b, c)
+
+    def divide(self, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
+        """`a / b` under the `div` rule."""
+        return self._apply(operations.divide, a, b)
+
+    def exponential(self, x: ArrayLike) -> Float[Array, "..."]:
+        """`exp(x)` under the `exp` rule."""
+        return self._apply(operations.exp, x)
+
+    def sqrt(self, x: ArrayLike) -> Float[Array, "..."]:
+        """The correctly rounded square root."""
+        return self._apply(operations.sqrt, x)
+
+    def matmul_add(
+        self,
+        c: ArrayLike,
+        a: Float[ArrayLike, "... M K"],
+        b: Float[ArrayLike, "... K N"],
+    ) -> Float[Array, "... M N"]:
+        """The cube's Mmad, `c + a @ b`, summed as the `mmad` rule says.
+
+        K is padded with zeros to a multiple of 16 and taken in ascending steps of 16, so one call
+        equals a chain of calls on its fractals. A zero result is +0.
+
+        Args:
+            c: The accumulator, or 0 for a fresh one.
+            a: The left operand. It is used as it is: round it first with `round_to`.
+            b: The right operand, likewise.
+
+        Returns:
+            The new accumulator.
+
+        Example:
+            >>> a, b = np.ones((1, 16)), np.ones((16, 1))
+            >>> [int(Arithmetic(mmad=rule).matmul_add(2**24, a, b)[0, 0]) - 2**24
+            ...  for rule in ("step16", "serial")]
+            [16, 0]
+        """
+        left, right = np.shape(a), np.shape(b)
+        if len(left) < 2 or len(right) < 2 or left[-1] != right[-2]:
+            raise ValueError(f"a and b must be [..., M, K] and [..., K, N]; got {left} and {right}")
+        return self._apply(operations.matmul_add, c, a, b)
+
+    def tree_sum(self, x: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
+        """Sums along `axis` as WholeReduceSum does: neighbours first, rounding at every level.
+
+        An element without a neighbour moves up unchanged. An empty axis sums to 0.
+
+        Example:
+            >>> int(Arithmetic().tree_sum(np.array([2.0**24, 1, 1, 1]))) - 2**24
+            2
+        """
+        with jax.enable_x64(True):
+            total: Array = operations.tree_sum(self, self.widen(x), axis)
+        return total
+
+    def round_to(
+        self, x: ArrayLike, dtype: DTypeLike, *, site: str = "round"
+    ) -> Float[Array, "..."]:
+        """The value of `x` after a cast to 16 bits and back. Its gradient is never rounded.
+
+        Args:
+            x: The values. float64 ones pass through fp32.
+            dtype: float16 or bfloat16. The subnormals of both are kept.
+            site: The name of this rounding in its kernel. It labels the compiled operations, and
+                lets a subclass treat one site differently.
+
+        Returns:
+            `x` in the working type; unchanged if `narrowing` is "none".
+        """
+        setting = self, _narrow_type(dtype)
+        with jax.enable_x64(True), jax.named_scope(site):
+            x = self.widen(x)
+            return x if self.narrowing == "none" else operations.round_to(setting, x)
+
+    def narrow(self, x: ArrayLike, dtype: DTypeLike) -> Float[Array, "..."]:
+        """`x` as a float16 or bfloat16 array, for storing. "none" casts as "ieee" does.
+
+        JAX gives a 16-bit array a 16-bit gradient: to train through a rounding, use `round_to`.
+        """
+        with jax.enable_x64(True):
+            return operations.narrow((self, _narrow_type(dtype)), self.widen(x))
+
+    def widen(self, x: ArrayLike) -> Float[Array, "..."]:
+        """`x` in the working type: exact from 16 bits, rounded to nearest from a wider type."""
+        with jax.enable_x64(True):
+            if not isinstance(x, jax.Array):
+                x = np.asarray(x)
+            if jnp.issubdtype(x.dtype, jnp.complexfloating):
+                raise TypeError(f"operands must be real; got {x.dtype}")
+            if isinstance(x, jax.core.Tracer):
+                operand: Array = x
+            else:
+                if isinstance(x, np.ndarray) and x.dtype not in NARROW_TYPES:
+                    x = x.astype(self.dtype)
+                # XLA folds constants by other rules than it runs by: it keeps subnormals.
+                operand = lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+            if operand.dtype in NARROW_TYPES:
+                return operations.widen(self, operand)
+            return lax.convert_element_type(operand, self.dtype)
+
+    def _apply(self, operation: Any, *operands: ArrayLike) -> Array:
+        with jax.enable_x64(True):
+            result: Array = operation(self, *map(self.widen, operands))
+        return result
+
+
+def _narrow_type(dtype: DTypeLike) -> np.dtype[np.generic]:
+    narrow: np.dtype[np.generic] = jnp.dtype(dtype)
+    return one_of("dtype", narrow, NARROW_TYPES)
+
+
+EXACT = Arithmetic()
+"""The arithmetic of the golden results."""
+
+FLOAT32 = Arithmetic(exp="native", div="native", mmad="native", narrowing="none")
+"""The backend's own fp32 with no cast to 16 bits: fast, and the same algorithm."""
+
+FLOAT64 = dataclasses.replace(FLOAT32, working_type="float64")
+"""The same in float64, which leaves only the algorithm. It needs no global x64 flag."""

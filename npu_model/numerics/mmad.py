@@ -1,0 +1,99 @@
+"""The order of the sum inside the cube's matrix product.
+
+No rule uses `dot` or `sum`: XLA picks their order by shape, version and CPU.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from npu_model.numerics import elementwise
+from npu_model.numerics.formats import from_float64, to_float64
+from npu_model.numerics.guards import pin
+
+STEP = 16
+# Adds the products of [..., M, 16] and [..., 16, N] to [..., M, N].
+Step = Callable[[Array, Array, Array], Array]
+
+
+def step16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+    """Sums 16 products and the accumulator in float64, then rounds once."""
+
+    def step(c: Array, a: Array, b: Array) -> Array:
+        # Products of fp32 values are exact in float64, so a fused multiply-add changes nothing.
+        products = (lax.mul(*pair) for pair in _outer_operands(c, a, b))
+        total = functools.reduce(lax.add, products) + to_float64(c, keep_subnormals=keep)
+        return from_float64(total, keep_subnormals=keep)
+
+    return _in_steps(step, c, *(to_float64(x, keep_subnormals=keep) for x in (a, b)))
+
+
+def serial(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+    """Adds each product to the accumulator, k ascending."""
+
+    def step(c: Array, a: Array, b: Array) -> Array:
+        for pair in _outer_operands(c, a, b):
+            c = _add(c, elementwise.mul(*pair, keep=keep), keep=keep)
+        return c
+
+    return _in_steps(step, c, a, b)
+
+
+def tree16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+    """Sums 16 products as a tree of neighbours, then adds the sum; every addition rounds."""
+
+    def step(c: Array, a: Array, b: Array) -> Array:
+        terms = [elementwise.mul(*pair, keep=keep) for pair in _outer_operands(c, a, b)]
+        while len(terms) > 1:
+            terms = [_add(*pair, keep=keep) for pair in zip(terms[::2], terms[1::2], strict=True)]
+        return _add(c, terms[0], keep=keep)
+
+    return _in_steps(step, c, a, b)
+
+
+def native(c: Array, a: Array, b: Array) -> Array:
+    """The backend's own product, in the operands' full precision."""
+    batch = tuple(range(a.ndim - 2))
+    contraction = (((a.ndim - 1,), (b.ndim - 2,)), (batch, batch))
+    return c + lax.dot_general(a, b, contraction, precision=lax.Precision.HIGHEST)
+
+
+RULES = {"step16": step16, "serial": serial, "tree16": tree16}
+
+
+def _add(a: Array, b: Array, *, keep: bool) -> Array:
+    # `_in_steps` sees to the sign of zero once, which spares a guard on each addition.
+    return elementwise.add(a, b, keep=True) if keep else pin(lax.add(a, b))
+
+
+def _outer_operands(c: Array, a: Array, b: Array) -> list[tuple[Array, Array]]:
+    """Column k of `a` and row k of `b`, each spread to the shape of `c`."""
+    axes = tuple(range(c.ndim))
+    return [
+        (
+            lax.broadcast_in_dim(lax.slice_in_dim(a, k, k + 1, axis=-1), c.shape, axes),
+            lax.broadcast_in_dim(lax.slice_in_dim(b, k, k + 1, axis=-2), c.shape, axes),
+        )
+        for k in range(STEP)
+    ]
+
+
+def _in_steps(step: Step, c: Array, a: Array, b: Array) -> Array:
+    """Scans `step` over K, padded with zeros to whole steps. A zero result is +0."""
+    *batch, rows, depth = a.shape
+    steps, missing = -(-depth // STEP), -depth % STEP
+    if missing:
+        whole = [(0, 0)] * len(batch)
+        a = jnp.pad(a, [*whole, (0, 0), (0, missing)])
+        b = jnp.pad(b, [*whole, (0, missing), (0, 0)])
+    if steps == 1:
+        c = step(c, a, b)
+    else:
+        a = jnp.moveaxis(a.reshape(*batch, rows, steps, STEP), -2, 0)
+        b = jnp.moveaxis(b.reshape(*batch, steps, STEP, b.shape[-1]), -3, 0)
+        c, _ = lax.scan(lambda c, pair: (step(c, *pair), None), c, (a, b))
+    # By its bits, since a comparison would take a kept subnormal for zero too.
+    negative_zero = lax.bitcast_convert_type(c, jnp.int32) == jnp.iinfo(jnp.int32).min  # type: ignore[no-untyped-call]
+    return lax.select(negative_zero, lax.full_like(c, 0), c)
