@@ -1,6 +1,5 @@
 """Conversions between float formats. Callers hold a local x64 context where float64 appears."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -16,17 +15,18 @@ def _bits(x: Array) -> Array:
 
 def to_16_bits(x: Array, dtype: np.dtype[np.generic], *, saturate: bool) -> Array:
     """fp32 to fp16 or bf16, to nearest even, subnormals kept."""
-    if saturate:
-        # Selects, because a clamp would flush the fp32 subnormals that bf16 can hold.
-        largest = lax.full_like(x, float(jnp.finfo(dtype).max))  # type: ignore[no-untyped-call]
-        x = lax.select(x > largest, largest, lax.select(x < -largest, -largest, x))
-        x = lax.select(lax.eq(x, x), x, lax.full_like(x, 0))
     if dtype == np.float16:
-        return pin(lax.convert_element_type(x, dtype))
-    # In integers: XLA drops casts to bf16, and some CPUs flush in their own instruction.
-    bits = _bits(pin(x))
-    rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & np.uint32(1))) >> 16
-    return lax.bitcast_convert_type(rounded.astype(np.uint16), dtype)
+        bits = lax.bitcast_convert_type(pin(lax.convert_element_type(x, dtype)), np.uint16)
+    else:
+        # In integers: XLA drops casts to bf16, and some CPUs flush in their own instruction.
+        wide = _bits(pin(x))
+        bits = ((wide + np.uint32(0x7FFF) + ((wide >> 16) & np.uint32(1))) >> 16).astype(np.uint16)
+    if saturate:
+        # In integers too: a clamp would flush the fp32 subnormals that bf16 can hold.
+        magnitude, infinity = bits & np.uint16(0x7FFF), np.array(np.inf, dtype).view(np.uint16)
+        bits = lax.select(magnitude == infinity, bits - np.uint16(1), bits)
+        bits = lax.select(magnitude > infinity, lax.full_like(bits, 0), bits)
+    return lax.bitcast_convert_type(bits, dtype)
 
 
 def from_16_bits(x: Array) -> Array:

@@ -1,0 +1,95 @@
+import functools
+import math
+
+import numpy as np
+import pytest
+
+from npu_model.numerics import EXACT, FLOAT64, Arithmetic
+from tests.npu_model.numerics.bits import assert_same_bits, every_mode
+
+
+def tree(terms):
+    if len(terms) == 1:
+        return terms[0]
+    half = 1 << (len(terms) - 1).bit_length() - 1
+    return tree(terms[:half]) + tree(terms[half:])
+
+
+def exact_step(c, products):
+    return np.apply_along_axis(math.fsum, 0, np.stack([c, *products])).astype(np.float32)
+
+
+STEPS = {
+    "step16": exact_step,
+    "serial": lambda c, products: functools.reduce(np.add, products, c),
+    "tree16": lambda c, products: c + tree(products),
+}
+
+
+def oracle(rule, c, a, b):
+    products = [np.outer(x, y) for x, y in zip(np.float32(a.T), np.float32(b), strict=True)]
+    for k in range(0, len(products), 16):
+        c = STEPS[rule](c, products[k : k + 16])
+    return c
+
+
+def operands(m, k, n):
+    normal = np.random.default_rng(k).standard_normal
+    return np.float32(normal((m, n))), np.float16(normal((m, k))), np.float16(normal((k, n)))
+
+
+@every_mode
+@pytest.mark.parametrize("rule", STEPS)
+def test_mmad_rules_equal_numpy(run, rule):
+    c, a, b = operands(16, 75, 24)
+    assert_same_bits(run(Arithmetic(mmad=rule).matmul_add, c, a, b), oracle(rule, c, a, b))
+
+
+@pytest.mark.parametrize("rule", STEPS)
+@pytest.mark.parametrize("subnormals", ["flush", "keep"])
+def test_a_chain_of_fractals_equals_one_product(rule, subnormals):
+    ar = Arithmetic(mmad=rule, subnormals=subnormals)
+    c, a, b = operands(16, 48, 16)
+    expected = oracle(rule, c, a, b)
+    for k in range(0, 48, 16):
+        c = ar.matmul_add(c, a[:, k : k + 16], b[k : k + 16])
+    assert_same_bits(c, expected)
+
+
+@every_mode
+@pytest.mark.parametrize("rule", ["step16", "serial"])
+def test_a_fresh_accumulator_is_positive_zero(run, rule):
+    a, b = np.full((16, 16), -0.0, np.float32), np.ones((16, 16), np.float32)
+    product = run(lambda a, b: Arithmetic(mmad=rule).matmul_add(0, a, b), a, b)
+    assert_same_bits(product, np.zeros((16, 16), np.float32))
+
+
+@pytest.mark.parametrize(("subnormals", "expected"), [("flush", 0), ("keep", 2.0**-136)])
+def test_mmad_treats_subnormals_as_addition_does(subnormals, expected):
+    a = np.full((16, 16), 2.0**-70, np.float32)
+    product = Arithmetic(subnormals=subnormals).matmul_add(0, a, a)
+    assert_same_bits(product, np.full((16, 16), expected, np.float32))
+
+
+def test_mmad_broadcasts_leading_axes_and_takes_an_empty_k():
+    c, a, b = operands(4, 20, 3)
+    expected = np.stack([oracle("step16", c, x, b) for x in (a, -a)])
+    assert_same_bits(EXACT.matmul_add(c, np.stack([a, -a]), b), expected)
+    assert_same_bits(EXACT.matmul_add(c, a[:, :0], b[:0]), c)
+
+
+def test_float64_mmad_is_a_plain_product():
+    c, a, b = np.random.default_rng(0).standard_normal((3, 20, 20))
+    np.testing.assert_allclose(FLOAT64.matmul_add(c, a, b), c + a @ b, atol=1e-13, rtol=0)
+
+
+def test_mmad_refuses_operands_that_do_not_meet():
+    with pytest.raises(ValueError, match=r"got \(4, 5\) and \(4, 5\)"):
+        EXACT.matmul_add(0, np.ones((4, 5)), np.ones((4, 5)))
+
+
+@every_mode
+def test_tree_sum_adds_neighbours(run):
+    x = np.random.default_rng(0).standard_normal((64, 37), np.float32)
+    sums = run(lambda x: [EXACT.tree_sum(x, 0), EXACT.tree_sum(x), EXACT.tree_sum(x[:, :0])], x)
+    assert_same_bits(sums, [tree(x), tree(x.T), np.zeros(64, np.float32)])
