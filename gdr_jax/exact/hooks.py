@@ -1,0 +1,53 @@
+"""The places at which a fault can change the computation."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from gdr_jax import stages
+from gdr_jax.exact.plan import Plan, Steps
+from gdr_jax.tiling import Paths, Problem, Tiling, chunk_paths
+from npu_model.numerics import Arithmetic
+
+
+class Call(NamedTuple):
+    """The kernel's arguments in the working type, and the intermediates that the user gave."""
+
+    query: Array
+    key: Array
+    value: Array
+    beta: Array
+    initial_state: Array
+    g: Array
+    scale: Array
+    given: dict[str, Array]
+
+
+Results = dict[str, Array]
+Run = Callable[[Call, Plan], Results]
+
+
+@dataclasses.dataclass(frozen=True)
+class Hooks:
+    """The correct kernel. A fault overrides some of these methods."""
+
+    def paths(self, problem: Problem, tiling: Tiling, rows: int) -> Paths:
+        return chunk_paths(problem, tiling, rows)
+
+    def around(self, run: Run, call: Call, plan: Plan, arithmetic: Arithmetic) -> Results:
+        """Wraps the whole computation."""
+        return run(call, plan)
+
+    def incoming_state(self, state: Array, step: Steps) -> Array:
+        return state
+
+    def leftover(self, states: Array, step: Steps) -> Array | None:
+        """What A's buffer held before this chunk, if that matters."""
+        return None
+
+    def block_inverse(
+        self, a: Array, leftover: Array | None, *, split: bool, arithmetic: Arithmetic
+    ) -> Array:
+        return stages.block_inverse(a, split=split, arithmetic=arithmetic)

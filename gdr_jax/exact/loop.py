@@ -1,0 +1,107 @@
+"""The compiled computation: one scan over all chunks of all heads.
+
+Columns of V never mix and zero padding adds nothing, so V tiles and Dk buckets reach the bits
+only through the choice of paths. One head at a time keeps the working set in the CPU's cache.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gdr_jax.exact.chunk import Settings, Tokens, run_chunk
+from gdr_jax.exact.hooks import Call, Results
+from gdr_jax.exact.layout import AXES
+from gdr_jax.exact.plan import Plan, Steps
+from gdr_jax.tiling import CHUNK
+from npu_model.numerics import Arithmetic
+
+FP16_ARGUMENTS = ("query", "key", "value", "beta", "initial_state")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def compute(settings: Settings, call: Call, plan: Plan) -> Results:
+    """The results that `settings.names` asks for."""
+    ar = settings.arithmetic
+    # Under an outer jit these may be constants, which XLA folds with subnormals kept.
+    call, plan = lax.optimization_barrier((call, plan))  # type: ignore[no-untyped-call]
+    run = functools.partial(_run, settings)
+    results = settings.hooks.around(run, _as_loaded(call, ar), plan, ar)
+    if ar.narrowing != "none":
+        sources = {"out": call[:3], "final_state": (*call[:3], call.initial_state)}
+        for name, arrays in sources.items():
+            # A wider input asks for unrounded gradients, which an fp16 output could not carry.
+            if all(x.dtype == np.float16 for x in arrays):
+                results[name] = results[name].astype(np.float16)
+    return {name: results[name] for name in settings.names}
+
+
+def _as_loaded(call: Call, arithmetic: Arithmetic) -> Call:
+    rounded: dict[str, Any] = {
+        name: arithmetic.round_to(x, np.float16, site=name)
+        for name, x in zip(FP16_ARGUMENTS, call, strict=False)
+        if x.dtype != np.float16
+    }
+    loaded: Call = jax.tree.map(arithmetic.widen, call._replace(**rounded))
+    return loaded
+
+
+def _run(settings: Settings, call: Call, plan: Plan) -> Results:
+    ar, (sequences, heads, value_dim, key_dim) = settings.arithmetic, call.initial_state.shape
+    states = call.initial_state.reshape(sequences * heads, value_dim, key_dim).mT
+    if len(call.value):
+        states, o, noted = _scan(settings, call, plan.steps, states)
+        o = _take(o, plan.step_of[plan.chunk_of], plan.row_of[:, None])
+        results = {name: _take(x, plan.step_of) for name, x in noted.items()}
+    else:
+        sizes = {"C": CHUNK, "Dk": key_dim, "Dv": value_dim}
+        shapes = {name: (0, heads, *map(sizes.__getitem__, axes)) for name, axes in AXES.items()}
+        o, results = call.value, {name: jnp.zeros(s, ar.dtype) for name, s in shapes.items()}
+    states = states.mT.reshape(call.initial_state.shape)
+    states = jnp.where(plan.has_tokens[:, None, None, None], states, 0)
+    return results | {
+        "out": ar.round_to(o, np.float16, site="out"),
+        "state_f32": states,
+        "final_state": ar.round_to(states, np.float16, site="final_state"),
+    }
+
+
+def _scan(
+    settings: Settings, call: Call, steps: Steps, states: Array
+) -> tuple[Array, Array, Results]:
+    hooks = settings.hooks
+    # A gradient then keeps one state for each chunk, not every intermediate of both paths.
+    chunk = jax.checkpoint(functools.partial(run_chunk, settings), prevent_cse=False)  # type: ignore[attr-defined]
+
+    def advance(states: Array, work: tuple[Steps, Tokens]) -> tuple[Array, tuple[Array, Results]]:
+        step, tokens = work
+        state = lax.dynamic_index_in_dim(states, step.item, keepdims=False)
+        state, leftover = hooks.incoming_state(state, step), hooks.leftover(states, step)
+        state, o, noted = chunk(step, tokens, call.scale, state, leftover)
+        return lax.dynamic_update_index_in_dim(states, state, step.item, 0), (o, noted)
+
+    states, (o, noted) = lax.scan(advance, states, (steps, _tokens(call, steps)))
+    return states, o, noted
+
+
+def _tokens(call: Call, steps: Steps) -> Tokens:
+    """Each step's rows of the inputs."""
+    row = np.arange(CHUNK, dtype=np.int32)
+    live = row < steps.rows[:, None]
+    token = jnp.where(live, steps.start[:, None] + row, 0)
+
+    def rows_of(x: Array) -> Array:
+        group = call.value.shape[1] // x.shape[1]
+        rows = _take(x, token, lax.div(steps.head, np.int32(group))[:, None])
+        return jnp.where(live.reshape(live.shape + (1,) * (x.ndim - 2)), rows, 0)
+
+    given = {name: _take(x, steps.chunk, steps.head) for name, x in call.given.items()}
+    q, k, v, beta, g = map(rows_of, (call.query, call.key, call.value, call.beta, call.g))
+    return Tokens(q, k, v, beta, g, given)
+
+
+def _take(x: Array, *index: Array) -> Array:
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,137 @@
+"""Every named fault: the kernel's bugs, and the usual slips in calling or porting it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdr_jax import stages
+from gdr_jax.exact import bugs
+from gdr_jax.exact.hooks import Call, Hooks, Results, Run
+from gdr_jax.exact.plan import Plan, Steps
+from gdr_jax.tiling import CHUNK, Problem, Tiling
+from npu_model.numerics import Arithmetic
+
+Change = Callable[[Call, Plan, Arithmetic], Call]
+
+
+class Mistake(NamedTuple):
+    stage: str
+    description: str
+    hooks: Callable[[Problem, Tiling], Hooks]
+
+
+@dataclasses.dataclass(frozen=True)
+class Slip(Hooks):
+    """A correct kernel that is given other arguments than were meant, or is read wrongly."""
+
+    change: Change
+    reads_state_transposed: bool = False
+
+    def around(self, run: Run, call: Call, plan: Plan, arithmetic: Arithmetic) -> Results:
+        results = run(self.change(call, plan, arithmetic), plan)
+        if self.reads_state_transposed:
+            for name in ("state_f32", "final_state"):
+                x = results[name]
+                results[name] = x.reshape(x.mT.shape).mT
+        return results
+
+
+class StateLost(Hooks):
+    def incoming_state(self, state: Array, step: Steps) -> Array:
+        return jnp.where(step.first, state, 0)
+
+
+def _slip(stage: str, description: str, change: Change, *, transposed: bool = False) -> Mistake:
+    return Mistake(stage, description, lambda problem, tiling: Slip(change, transposed))
+
+
+def _state_transposed(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
+    # The kernel sees only bytes, so this happens even when Dk and Dv differ.
+    return call._replace(initial_state=call.initial_state.mT.reshape(call.initial_state.shape))
+
+
+def _heads_tiled(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
+    copies = (1, call.value.shape[1] // call.key.shape[1], 1)
+    return call._replace(query=jnp.tile(call.query, copies), key=jnp.tile(call.key, copies))
+
+
+def _g_summed(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
+    place = plan.chunk_of, slice(None), plan.row_of
+    g = jnp.zeros((*plan.step_of.shape, CHUNK), call.g.dtype).at[place].set(call.g)
+    return call._replace(g=stages.prefix_sum(g, method="serial", arithmetic=arithmetic)[place])
+
+
+def _g_and_beta_swapped(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
+    return call._replace(g=call.beta, beta=arithmetic.round_to(call.g, np.float16, site="beta"))
+
+
+MISTAKES: Mapping[str, Mistake] = {
+    "cast_in_place": Mistake(
+        "beta",
+        "beta is widened onto itself: late tokens of a chunk are garbage when there are many heads",
+        bugs.CastInPlace,
+    ),
+    "scratch_overflow": Mistake(
+        "T", "with Dk <= 64 the inverse's scratch overwrites rows 1-15 of T", bugs.ScratchOverflow
+    ),
+    "row_overrun": Mistake(
+        "out",
+        "with Dv not a multiple of 16, each stored row zeroes the start of the next",
+        bugs.RowOverrun,
+    ),
+    "stale_upper": Mistake(
+        "T",
+        "with Dk > 128 the blocked inverse reads an old state above A's diagonal",
+        bugs.StaleUpper,
+    ),
+    "state_lost": Mistake(
+        "Vn", "each chunk after the first starts from a zero state", lambda *_: StateLost()
+    ),
+    "state_transposed": _slip(
+        "Vn", "states are passed and read as [Dk, Dv]", _state_transposed, transposed=True
+    ),
+    "initial_state_transposed": _slip(
+        "Vn", "initial_state is passed as [Dk, Dv]", _state_transposed
+    ),
+    "final_state_transposed": _slip(
+        "state_f32", "final_state is read as [Dk, Dv]", lambda call, *_: call, transposed=True
+    ),
+    "initial_state_ignored": _slip(
+        "Vn",
+        "sequences start from a zero state",
+        lambda call, *_: call._replace(initial_state=jnp.zeros_like(call.initial_state)),
+    ),
+    "scale_omitted": _slip(
+        "M",
+        "scale is left at the kernel's default of 1",
+        lambda call, *_: call._replace(scale=jnp.ones_like(call.scale)),
+    ),
+    "scale_assumed": _slip(
+        "M",
+        "scale is Dk ** -0.5, the default of other libraries",
+        lambda call, *_: call._replace(scale=jnp.full_like(call.scale, call.key.shape[2] ** -0.5)),
+    ),
+    "scale_twice": _slip(
+        "M",
+        "the queries are scaled by the caller and again by the kernel",
+        lambda call, _, ar: call._replace(
+            query=ar.round_to(ar.mul(call.query, call.scale), np.float16, site="query")
+        ),
+    ),
+    "heads_tiled": _slip("Kb", "value head h reads key head h % H, not h // group", _heads_tiled),
+    "g_summed": _slip("G", "g is already summed within each chunk", _g_summed),
+    "g_exponentiated": _slip(
+        "G",
+        "g is the decay, not its logarithm",
+        lambda call, _, ar: call._replace(g=ar.exponential(call.g)),
+    ),
+    "g_negated": _slip("G", "g has the wrong sign", lambda call, *_: call._replace(g=-call.g)),
+    "g_ignored": _slip(
+        "G", "g is not passed", lambda call, *_: call._replace(g=jnp.zeros_like(call.g))
+    ),
+    "g_and_beta_swapped": _slip("beta", "g and beta change places", _g_and_beta_swapped),
+}

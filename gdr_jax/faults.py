@@ -1,0 +1,38 @@
+"""Known wrong versions of the kernel and of calls to it, for recognising a bad dump.
+
+Example:
+    >>> FAULTS["scratch_overflow"].stage
+    'T'
+"""
+
+import functools
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from jax import Array
+
+from gdr_jax.exact import run_stages
+from gdr_jax.exact.mistakes import MISTAKES
+from gdr_jax.tiling import Tiling
+from npu_model.faults import Fault
+from npu_model.numerics import EXACT, Arithmetic
+
+
+def _wrong_outputs(
+    name: str,
+    inputs: Mapping[str, Any],
+    *,
+    tiling: Tiling | None = None,
+    arithmetic: Arithmetic = EXACT,
+) -> dict[str, Array]:
+    names = ("out", "final_state")
+    return run_stages(**inputs, tiling=tiling, arithmetic=arithmetic, names=names, fault=name)
+
+
+FAULTS: Mapping[str, Fault] = MappingProxyType(
+    {
+        name: Fault(name, description, stage, functools.partial(_wrong_outputs, name))
+        for name, (stage, description, _) in MISTAKES.items()
+    }
+)

@@ -1,0 +1,101 @@
+"""The inverse of a unit lower-triangular matrix, in the kernel's two ways."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from gdr_jax.stages.calling import stage
+from gdr_jax.stages.products import FRACTAL, Cube
+from npu_model.numerics import EXACT, Arithmetic
+
+
+@stage
+def row_inverse(a: Float[Array, "C C"], *, arithmetic: Arithmetic = EXACT) -> Float[Array, "C C"]:
+    """T by substitution in fp32, as tails and narrow V tiles compute it.
+
+    `T = (I - A)^-1`. Row i starts as `A[i]` and gains `A[i, k] T[k, :k]` for k ascending.
+
+    Args:
+        a: A. Only the entries below the diagonal are read.
+        arithmetic: How to round.
+
+    Returns:
+        T, with ones on the diagonal and zeros above it.
+
+    Example:
+        >>> row_inverse(np.array([[0, 0, 0], [2, 0, 0], [1, 3, 0]])).tolist()
+        [[1.0, 0.0, 0.0], [2.0, 1.0, 0.0], [7.0, 3.0, 1.0]]
+    """
+    a = jnp.tril(a, -1)
+    return unit_lower(_substitute(a, arithmetic, from_identity=False))
+
+
+@stage
+def block_inverse(
+    a: Float[Array, "C C"], *, split: bool = True, arithmetic: Arithmetic = EXACT
+) -> Float[Array, "C C"]:
+    """T from blocks of 16, joined on the cube into 32 and then 64.
+
+    `T = (I - A)^-1`. The diagonal 16 x 16 blocks are inverted by substitution. Two halves join
+    as `T10 = T11 (A10 T00)`, with both operands of each product split into hi + residual.
+
+    Args:
+        a: A. Only the entries below the diagonal are read. The kernel's C is 64; another is
+            padded with zeros to 16 times a power of two.
+        split: Whether the operands keep their residuals.
+        arithmetic: How to round.
+
+    Returns:
+        T, with ones on the diagonal and zeros above it.
+
+    Example:
+        >>> t = block_inverse(np.eye(64, k=-1))
+        >>> bool((t == np.tri(64)).all())
+        True
+    """
+    size = len(a)
+    padded = max(FRACTAL, 1 << (size - 1).bit_length())
+    a = jnp.pad(jnp.tril(a, -1), (0, padded - size))
+    return invert_blocks(a, Cube(arithmetic, split))[:size, :size]
+
+
+def invert_blocks(a: Float[Array, "C C"], cube: Cube) -> Float[Array, "C C"]:
+    """Works in place as the kernel does, so it reads whatever lies above the diagonal blocks."""
+    size = FRACTAL
+    t = _substitute(_diagonal_blocks(a, size), cube.arithmetic, from_identity=True)
+    while size < len(a):
+        pairs, t00, t11 = _diagonal_blocks(a, 2 * size), t[0::2], t[1::2]
+        a01, a10 = pairs[:, :size, size:], pairs[:, size:, :size]
+        inner = cube.product((cube.compensated(a10, "A10"), cube.compensated(t00, "T00")))
+        t10 = cube.product((cube.compensated(t11, "T11"), cube.compensated(inner, "A10T00")))
+        t, size = jnp.block([[t00, a01], [t10, t11]]), 2 * size
+    return unit_lower(t[0])
+
+
+def unit_lower(t: Float[Array, "C C"]) -> Float[Array, "C C"]:
+    """`t` with ones on the diagonal and zeros above it."""
+    return jnp.where(jnp.tri(len(t), k=-1, dtype=bool), t, jnp.eye(len(t), dtype=t.dtype))
+
+
+def _diagonal_blocks(a: Array, size: int) -> Array:
+    return jnp.stack([a[i : i + size, i : i + size] for i in range(0, len(a), size)])
+
+
+def _substitute(a: Array, arithmetic: Arithmetic, *, from_identity: bool) -> Array:
+    """Adds row k, once it is final, to the rows below it.
+
+    Starting from I and starting from A give the same sums, except that `+0 + A` loses a -0.
+    """
+    index = np.arange(a.shape[-1], dtype=np.int32)
+
+    def add_row(t: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        k, column = step
+        row = lax.dynamic_index_in_dim(t, k, t.ndim - 2, allow_negative_indices=False)
+        reached = (index[:, None] > k) & (index <= k if from_identity else index < k)
+        return jnp.where(reached, arithmetic.multiply_add(column[..., None], row, t), t), None
+
+    if not len(index):
+        return a
+    start = jnp.broadcast_to(jnp.eye(len(index), dtype=a.dtype), a.shape) if from_identity else a
+    return lax.scan(add_row, start, (index, jnp.moveaxis(a, -1, 0)))[0]

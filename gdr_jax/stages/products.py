@@ -1,0 +1,114 @@
+"""The kernel's matrix products: on the cube in fp16, and on the vector unit in fp32."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from gdr_jax.stages.calling import working_types
+from npu_model.numerics import EXACT, Arithmetic
+
+FRACTAL = 16
+LANES = 64
+
+
+def hi_lo_split(
+    x: Float[Array, "..."], *, site: str = "x", arithmetic: Arithmetic = EXACT
+) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """Two fp16 values whose sum holds up to 22 bits of `x`.
+
+    `hi = fp16(x);  lo = fp16(x - hi)`. The residual is not rescaled, so it is an fp16 subnormal
+    once `|x|` is below 1/4, and holds fewer bits.
+
+    Args:
+        x: The values.
+        site: The two roundings are named `site + ".hi"` and `site + ".lo"`.
+        arithmetic: How to round.
+
+    Returns:
+        `(hi, lo)`, in the working type.
+
+    Example:
+        >>> [float(part) for part in hi_lo_split(2049.0)]
+        [2048.0, 1.0]
+    """
+    with working_types(arithmetic):
+        hi = arithmetic.round_to(x, np.float16, site=f"{site}.hi")
+        return hi, arithmetic.round_to(arithmetic.sub(x, hi), np.float16, site=f"{site}.lo")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cube:
+    """Products on the cube. An operand is the list of its fp16 parts."""
+
+    arithmetic: Arithmetic
+    split: bool
+
+    def plain(self, x: Array, site: str) -> list[Array]:
+        return [self.arithmetic.round_to(x, np.float16, site=site)]
+
+    def compensated(self, x: Array, site: str) -> list[Array]:
+        if self.split and self.arithmetic.narrowing != "none":
+            return list(hi_lo_split(x, site=site, arithmetic=self.arithmetic))
+        return self.plain(x, f"{site}.hi")
+
+    def product(self, *terms: tuple[Sequence[Array], Sequence[Array]]) -> Array:
+        """The sum of the `left @ right` in `terms`, in one accumulator.
+
+        Within a term the order is hi hi, lo hi, hi lo, lo lo. Mmads into one accumulator equal a
+        single Mmad over their operands joined along K, which compiles to one loop.
+        """
+        pairs = [(a, b) for left, right in terms for b in right for a in left]
+        a = jnp.concatenate([_whole_fractals(a, -1) for a, _ in pairs], -1)
+        b = jnp.concatenate([_whole_fractals(b, -2) for _, b in pairs], -2)
+        return self.arithmetic.matmul_add(jnp.zeros((), a.dtype), a, b)
+
+
+def _whole_fractals(x: Array, axis: int) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % FRACTAL)
+    return jnp.pad(x, widths) if widths[axis][1] else x
+
+
+def axpy_product(
+    a: Float[Array, "M K"],
+    b: Float[Array, "K N"],
+    arithmetic: Arithmetic,
+    *,
+    start: Float[Array, "M N"] | None = None,
+    used: Bool[Array, "M K"] | None = None,
+) -> Float[Array, "M N"]:
+    """`start + a @ b` as one Axpy for each k, ascending, from +0 if there is no `start`.
+
+    Entries of `a` that are not `used` are skipped, which differs from adding a zero: it keeps
+    a -0 and lets no NaN of `b` in.
+    """
+
+    def axpy(total: Array, term: tuple[Array, Array, Array | None]) -> tuple[Array, None]:
+        column, row, wanted = term
+        added = arithmetic.multiply_add(column[:, None], row, total)
+        return added if wanted is None else jnp.where(wanted[:, None], added, total), None
+
+    start = jnp.zeros((len(a), b.shape[1]), a.dtype) if start is None else start
+    return lax.scan(axpy, start, (a.T, b, None if used is None else used.T))[0]
+
+
+def row_dots(
+    x: Float[Array, "M Dk"], y: Float[Array, "N Dk"], arithmetic: Arithmetic
+) -> Float[Array, "M N"]:
+    """`x @ y.T` from rounded products: a tree for each whole 64, then the rest one by one."""
+
+    def add_group(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
+        products = arithmetic.mul(group[0][:, :, None], group[1][:, None, :])
+        return arithmetic.add(total, arithmetic.tree_sum(products, axis=0)), None
+
+    total = jnp.zeros((len(x), len(y)), x.dtype)
+    whole = x.shape[1] // LANES * LANES
+    for columns, width in ((slice(whole), LANES), (slice(whole, None), 1)):
+        if x[:, columns].size:
+            x_groups, y_groups = (z[:, columns].T.reshape(-1, width, len(z)) for z in (x, y))
+            total, _ = lax.scan(add_group, total, (x_groups, y_groups))
+    return total

@@ -1,0 +1,57 @@
+"""The algorithm choices of the kernel, as a value."""
+
+import dataclasses
+
+from gdr_jax.tiling import Paths
+from npu_model.arguments import one_of
+
+CHOICES = {
+    "scan": ("auto", "hillis_steele", "serial"),
+    "inverse": ("auto", "blocked", "rows"),
+    "products": ("auto", "cube", "vector"),
+    "state_type": ("float32", "float16", "bfloat16"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Variant:
+    """Which algorithm each chunk runs. The defaults are the kernel's.
+
+    "auto" follows the kernel's conditions, which depend on the chunk's length and the tiling.
+    Any other choice holds for every chunk, whether or not it would fit the chip.
+
+    Attributes:
+        scan: The prefix sum of g: "hillis_steele" or "serial".
+        inverse: "blocked" (16, 32, 64, joined on the cube) or "rows" (substitution in fp32).
+        products: "cube" (fp16 operands) or "vector" (row by row in fp32).
+        split: Whether a left operand enters the cube as hi + residual, or as one fp16 value.
+        state_type: The type in which the state passes from one chunk to the next.
+
+    Example:
+        >>> Variant(split=False).products
+        'auto'
+    """
+
+    scan: str = "auto"
+    inverse: str = "auto"
+    products: str = "auto"
+    split: bool = True
+    state_type: str = "float32"
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            one_of(name, getattr(self, name), choices)
+        if not isinstance(self.split, bool):
+            raise TypeError(f"split must be True or False; got {self.split!r}")
+
+    def override(self, paths: Paths) -> Paths:
+        """The paths of a chunk for which the kernel would take `paths`."""
+        return paths._replace(
+            scan=paths.scan if self.scan == "auto" else self.scan == "hillis_steele",
+            blocked=paths.blocked if self.inverse == "auto" else self.inverse == "blocked",
+            cube=paths.cube if self.products == "auto" else self.products == "cube",
+        )
+
+
+VECTOR_ONLY = Variant(scan="serial", inverse="rows", products="vector")
+"""The kernel's first revision, which did not use the cube."""
