@@ -1,0 +1,143 @@
+"""Checks of the public calls' arguments. Each error is one line: what is expected, what came."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gdr_jax.fast.tokens import Tokens
+from npu_model.arguments import one_of
+
+FLOAT_TYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+def _require_array(name: str, value: Any) -> None:
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(f"{name} must be a JAX or NumPy array; got {type(value).__name__}")
+
+
+def _float_array(name: str, value: Any) -> Array:
+    _require_array(name, value)
+    if value.dtype.name not in FLOAT_TYPES:
+        raise TypeError(f"{name} must have type {', '.join(FLOAT_TYPES)}; got {value.dtype.name}")
+    return jnp.asarray(value)
+
+
+def _require_shape(name: str, value: Any, **sizes: int | None) -> None:
+    """Axes are given by letter, in order. None allows any size."""
+    if value.ndim != len(sizes) or any(
+        size not in (None, actual) for size, actual in zip(sizes.values(), value.shape, strict=True)
+    ):
+        axes = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in sizes.items())
+        raise ValueError(f"{name} must have shape [{axes}]; got {list(value.shape)}")
+
+
+def check_tokens(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Tokens:
+    """The five inputs as JAX arrays, with zeros for an absent g."""
+    q, k, v = _float_array("q", q), _float_array("k", k), _float_array("v", v)
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must have one type; got {q.dtype}, {k.dtype} and {v.dtype}")
+    _require_shape("q", q, B=None, T=None, H=None, Dk=None)
+    rows, length, heads, key_dim = q.shape
+    _require_shape("k", k, B=rows, T=length, H=heads, Dk=key_dim)
+    _require_shape("v", v, B=rows, T=length, Hv=None, Dv=None)
+    for name, x in (("q", q), ("v", v)):
+        if 0 in x.shape[2:]:
+            raise ValueError(f"{name} must have at least one head and channel; got {list(x.shape)}")
+    if v.shape[2] % heads:
+        raise ValueError(f"v must have a multiple of q's and k's {heads} heads; got {v.shape[2]}")
+    beta = _float_array("beta", beta)
+    g = jnp.zeros_like(beta) if g is None else _float_array("g", g)
+    for name, x in (("beta", beta), ("g", g)):
+        _require_shape(name, x, B=rows, T=length, Hv=v.shape[2])
+    return Tokens(q, k, v, g, beta)
+
+
+def check_scale(scale: Any, dtype: Any) -> Array:
+    """`scale` as a scalar of the working type."""
+    if isinstance(scale, jax.Array | np.ndarray | np.generic):
+        if scale.ndim:
+            raise ValueError(f"scale must be a scalar; got shape {list(scale.shape)}")
+        is_real = scale.dtype.name in FLOAT_TYPES or jnp.issubdtype(scale.dtype, np.integer)
+    else:
+        is_real = isinstance(scale, int | float) and not isinstance(scale, bool)
+    if not is_real:
+        kind = getattr(scale, "dtype", type(scale).__name__)
+        raise TypeError(f"scale must be a real number or None; got {kind}")
+    return jnp.asarray(scale, dtype)
+
+
+def check_state(state: Any, tokens: Tokens, count: dict[str, int], v_first: bool) -> Array:
+    """`initial_state` as `[N, Hv, Dk, Dv]`. `count` names and sizes its first axis."""
+    array = _float_array("initial_state", state)
+    key, value = {"Dk": tokens.k.shape[3]}, {"Dv": tokens.v.shape[3]}
+    name = f"initial_state (with state_v_first={v_first})"
+    matrix = value | key if v_first else key | value
+    _require_shape(name, array, **count, Hv=tokens.v.shape[2], **matrix)
+    return array.mT if v_first else array
+
+
+def _index_array(name: str, value: Any, kinds: str) -> Any:
+    """Integers from an array or a list, in NumPy wherever the values are known."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    try:
+        array = jnp.asarray(value) if traced else np.asarray(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be an array of integers; got an uneven list") from None
+    if array.dtype.kind not in kinds:
+        raise TypeError(f"{name} must hold integers; got {array.dtype.name}")
+    return array
+
+
+def check_segment_ids(segment_ids: Any, tokens: Tokens) -> Array:
+    """`segment_ids` as a JAX array. Booleans count as one document and its padding."""
+    ids = segment_ids
+    if not (isinstance(ids, jax.Array) and ids.dtype.kind in "iub"):
+        ids = _index_array("segment_ids", ids, "iub")
+    _require_shape("segment_ids", ids, B=tokens.v.shape[0], T=tokens.v.shape[1])
+    return jnp.asarray(ids)
+
+
+def check_offsets(cu_seqlens: Any, tokens: Tokens) -> Array:
+    """`cu_seqlens` as a JAX array. Its values are checked unless they are traced."""
+    rows, length = tokens.v.shape[:2]
+    offsets = _index_array("cu_seqlens", cu_seqlens, "iu")
+    if offsets.ndim != 1 or len(offsets) < 2:
+        raise ValueError(f"cu_seqlens must have shape [N+1], N >= 1; got {list(offsets.shape)}")
+    if rows != 1:
+        raise ValueError(f"cu_seqlens needs B=1; got B={rows} (join the rows, or use segment_ids)")
+    if isinstance(offsets, np.ndarray):
+        if offsets[0] != 0:
+            raise ValueError(
+                f"cu_seqlens must start at 0 (it holds offsets, not lengths); got {offsets[0]}"
+            )
+        if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
+            before, after = offsets[falls[0] :][:2]
+            raise ValueError(
+                f"cu_seqlens must not decrease (it holds offsets, not lengths); "
+                f"got {after} after {before}"
+            )
+        if offsets[-1] > length:
+            raise ValueError(f"cu_seqlens must end at T={length} or before; got {offsets[-1]}")
+    return jnp.asarray(offsets)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """A flag decides what is compiled, so it cannot be traced."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"{name} must be True or False, static under jit; got {type(value).__name__}"
+        )
+    return bool(value)
+
+
+def check_precision(precision: Any) -> jax.lax.Precision:
+    """None means the highest, so that no global setting changes the result."""
+    if precision is None:
+        return jax.lax.Precision.HIGHEST
+    if isinstance(precision, jax.lax.Precision):
+        return precision
+    names = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
+    return jax.lax.Precision(one_of("precision", precision, names))
