@@ -11,6 +11,7 @@ CHUNK = 64
 BUCKETS = (64, 80, 96, 128)
 # The kernel holds token offsets in int32.
 MAX_TOKENS = 2**31 - 1
+MAX_WORK_ITEMS = 1_000_000
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -113,7 +114,7 @@ class Tiling:
             "delta": 4 * max(p, CHUNK, w),
             "dot_product": 4 * max(p, CHUNK),
             "exp_g_cum": 4 * CHUNK,
-            "beta": 4 * CHUNK,
+            "chunk_beta": 4 * CHUNK,
         }
 
     @property
@@ -220,6 +221,10 @@ def check_tiling(problem: Problem, tiling: Tiling, chip: Chip | None = None) -> 
 def work_split(problem: Problem, tiling: Tiling) -> list[WorkItem]:
     """Deals the items to cores as the kernel does: by tokens, in order, never looking back."""
     v_tiles = ceil_div(problem.value_dim, tiling.v_step)
+    if (count := len(problem.lengths) * problem.value_heads * v_tiles) > MAX_WORK_ITEMS:
+        raise ValueError(
+            f"sequences x value heads x V tiles may be at most {MAX_WORK_ITEMS:,}; got {count:,}"
+        )
     quota = ceil_div(sum(problem.lengths) * problem.value_heads * v_tiles, tiling.cores)
     items, core, load = [], 0, 0
     for sequence, length in enumerate(problem.lengths):

@@ -1,5 +1,6 @@
 """Finds test data: the full set beside the checkout, else the selection in tests/data."""
 
+import gzip
 from pathlib import Path
 
 import numpy as np
@@ -21,3 +22,9 @@ def data_path(name):
 def load_arrays(name):
     with np.load(data_path(name)) as archive:
         return dict(archive)
+
+
+def read_text(name):
+    path = data_path(name)
+    data = path.read_bytes()
+    return (gzip.decompress(data) if path.suffix == ".gz" else data).decode()

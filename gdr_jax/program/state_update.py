@@ -1,0 +1,92 @@
+"""S = S * E[last] + (K * exp(G[last] - G))^T Vn."""
+
+from gdr_jax.program.chunk import FLOATS_PER_BLOCK, Chunk, halves
+from gdr_jax.program.cube import Product, Staged, residual, stage, staged_in
+from gdr_jax.program.loads import load_padded_rows
+from gdr_jax.tiling import CHUNK
+from npu_model.tile import Tensor
+
+
+def update_state_on_cube(c: Chunk) -> None:
+    b, m, size = c.b, c.m, CHUNK * c.p
+    staged = staged_in(c.stage_slot(0), size, size)
+    _decay_state_and_keys(c)
+    _stage_transposed_keys(c, staged)
+    stage(c, m.chunk_v, staged.b, size)
+    b.pipe_barrier("ALL")
+
+    height = m.state_rows_per_product
+    product = Product(c, height, CHUNK, c.p)
+    product.take_b(staged.b)
+    b.flag("MTE1", "M")
+    for top in b.repeat(c.p // height):
+        product.take_a(staged.a_hi[top * height * CHUNK])
+        product.mmad(init=True)
+        product.add_residual(staged.a_lo[top * height * CHUNK])
+        product.release()
+        product.read_fractals(m.state_product)
+        _add_fractals(c, m.state[top * height * c.p], height)
+        c.barrier()
+
+
+def _decay_state_and_keys(c: Chunk) -> None:
+    b, m = c.b, c.m
+    total, decay = b.get_value(m.g_cumsum, CHUNK - 1), b.get_value(m.exp_g_cum, CHUNK - 1)
+    b.muls(m.state, m.state, decay, c.p * c.p)
+    b.duplicate(m.delta, total, CHUNK)
+    c.barrier()
+    b.sub(m.delta, m.delta, m.g_cumsum, CHUNK)
+    c.barrier()
+    b.exp(m.delta, m.delta, CHUNK)
+    c.barrier()
+    load_padded_rows(c, m.attn_out, m.chunk_k, m.key)
+    b.flag("V", "S")
+    for i in c.each_row():
+        b.muls(m.attn_out[i * c.p], m.attn_out[i * c.p], b.get_value(m.delta, i), c.p)
+    c.barrier()
+
+
+def _stage_transposed_keys(c: Chunk, staged: Staged) -> None:
+    b, m, size = c.b, c.m, CHUNK * c.p
+    local, transposed = m.out_queue.alloc_tensor(), halves(m.k_cumdecay)
+
+    def send(src: Tensor, gm: Tensor) -> None:
+        b.cast(local, src, size)
+        c.barrier()
+        c.transpose(transposed, local, CHUNK, c.p)
+        b.flag("V", "MTE3")
+        b.data_copy(gm, transposed, size)
+
+    send(m.attn_out, staged.a_hi)
+    residual(c, m.chunk_k, m.attn_out, local, size)
+    send(m.chunk_k, staged.a_lo)
+    m.out_queue.free_tensor(local)
+
+
+def _add_fractals(c: Chunk, state: Tensor, height: int) -> None:
+    """Adds the NZ product to the row-major state, 16 columns at a time."""
+    b, product = c.b, c.m.state_product
+    if height == c.p:
+        strides = (c.p // FLOATS_PER_BLOCK, c.p // FLOATS_PER_BLOCK, 2)
+        for strip in b.repeat(c.p // 16):
+            part, fractals = state[strip * 16], product[strip * 16 * height]
+            b.add(part, part, fractals, 16, repeats=height, repeat_strides=strides)
+        c.barrier()
+        return
+    for row in b.repeat(height):
+        for strip in b.repeat(c.p // 16):
+            part = state[row * c.p + strip * 16]
+            b.add(part, part, product[(strip * height + row) * 16], 16)
+
+
+def update_state_by_rows(c: Chunk) -> None:
+    b, m, last = c.b, c.m, c.rows - 1
+    decay = b.get_value(m.exp_g_cum, last)
+    for d in b.repeat(c.dk):
+        b.muls(m.state[d * c.w], m.state[d * c.w], decay, c.w)
+        c.barrier()
+    for i in c.each_row():
+        weight = (b.get_value(m.g_cumsum, last) - b.get_value(m.g_cumsum, i)).exp()
+        for d in b.repeat(c.dk):
+            key = b.get_value(c.keys_in(m.key), i * c.key_pitch + d)
+            c.axpy(m.state[d * c.w], m.chunk_v[i * c.w], key * weight, c.w)

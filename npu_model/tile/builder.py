@@ -1,0 +1,211 @@
+"""`Builder`: declares memory, picks cores, and closes a recording into a `Program`."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from npu_model.arguments import one_of, whole_number
+from npu_model.chips import Chip
+from npu_model.tile import isa
+from npu_model.tile.program import Program
+from npu_model.tile.queues import Queue
+from npu_model.tile.scalars import REGISTER_BYTES
+from npu_model.tile.tensor import ALIGNMENT, Buffer, Tensor, as_dtype
+from npu_model.tile.transfers import Transfers
+from npu_model.tile.tree import COLUMNS, Body, Node, Site
+
+
+class Builder(Transfers):
+    """Records a kernel, call by call, for one chip.
+
+    Calls go to core 0 unless they are inside `core`, `cube_core` or `vector_core`.
+
+    Example:
+        >>> b = Builder("310P3")
+        >>> x, y = b.input("x", 64, "float32"), b.output("y", 64, "float32")
+        >>> row = b.buffer("row", 64, "float32")
+        >>> b.data_copy(row, x, 64)
+        >>> b.flag("MTE2", "V")
+        >>> b.muls(row, row, 2.0, 64)
+        >>> b.flag("V", "MTE3")
+        >>> b.data_copy(y, row, 64)
+        >>> b.finish().counts()["data_copy"]
+        2
+    """
+
+    def __init__(self, chip: Chip | str) -> None:
+        super().__init__(chip)
+        self._fixed_inputs: dict[str, object] = {}
+
+    def input(self, name: str, shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
+        """A tensor in GM, filled from `inputs[name]`. Offsets into it are flat and row-major."""
+        return self._global(name, shape, dtype, "input")
+
+    def output(self, name: str, shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
+        """A tensor in GM that `execute` returns. It starts as zeros."""
+        return self._global(name, shape, dtype, "output")
+
+    def workspace(self, name: str, shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
+        """Scratch space in GM, shared by all cores. It starts unwritten."""
+        return self._global(name, shape, dtype, "workspace")
+
+    def fixed_input(self, name: str, value: object) -> None:
+        """Notes an input that the control flow was built for, so that `execute` refuses others."""
+        self._fixed_inputs[name] = value
+
+    def buffer(
+        self, name: str, count: int, dtype: DTypeLike, *, memory: str = "UB", at: int | None = None
+    ) -> Tensor:
+        """`count` elements of on-chip memory, at the same address in every core.
+
+        Args:
+            name: What findings and pictures call it.
+            count: Its size in elements.
+            dtype: Its type; `reinterpret_cast` gives other views.
+            memory: "UB", "L1", "L0A", "L0B" or "L0C".
+            at: A byte address, to lie over other buffers. By default it follows the last one.
+        """
+        self._require_new_name(name)
+        alignment = ALIGNMENT[one_of("memory", memory, ALIGNMENT)]
+        size = whole_number("count", count, least=0) * as_dtype(dtype).itemsize
+        if at is None:
+            ends = [b.at + b.size_bytes for b in self._buffers if b.memory == memory]
+            at = -(-max(ends, default=0) // alignment) * alignment
+        elif whole_number("at", at, least=0) % 2:
+            raise ValueError(f"at must be an even byte address; got {at}")
+        self._buffers.append(Buffer(name, memory, size, at))
+        return Tensor(self._buffers[-1], as_dtype(dtype))
+
+    def queue(
+        self,
+        name: str,
+        count: int,
+        dtype: DTypeLike,
+        *,
+        producer: str,
+        consumer: str,
+        depth: int = 1,
+        memory: str = "UB",
+    ) -> Queue:
+        """`depth` buffers of `count` elements that pass between two pipes; 2 is double buffering.
+
+        A VECIN queue goes from "MTE2" to "V", a VECOUT queue from "V" to "MTE3".
+        """
+        one_of("producer", producer, isa.PIPES)
+        one_of("consumer", consumer, [pipe for pipe in isa.PIPES if pipe != producer])
+        first_id = len(self._buffers)
+        slots = [
+            self.buffer(f"{name}[{slot}]" if depth > 1 else name, count, dtype, memory=memory)
+            for slot in range(whole_number("depth", depth, least=1, most=8))
+        ]
+        return Queue(self, slots, producer, consumer, first_id)
+
+    def core(self, index: int) -> contextlib.AbstractContextManager[None]:
+        """Records for one unified core.
+
+        On A2 and the 950 that is a cube core with its first vector core: each call goes to the
+        one that has its pipe, and copies and flags between them take the paths the chip has.
+        """
+        whole_number("the core index", index, least=0, most=self.chip.cube_cores - 1)
+        return self._on(index, None)
+
+    def cube_core(self, index: int) -> contextlib.AbstractContextManager[None]:
+        """Records for one cube core (AIC). On the 310P it is the same as `core`."""
+        whole_number("the cube core index", index, least=0, most=self.chip.cube_cores - 1)
+        return self._on(index, isa.CUBE_UNIT)
+
+    def vector_core(self, index: int) -> contextlib.AbstractContextManager[None]:
+        """Records for one vector core (AIV). Cube core `i` has `2 i` and `2 i + 1`."""
+        whole_number("the vector core index", index, least=0, most=self.chip.vector_cores - 1)
+        if self.chip.unified:
+            return self._on(index, isa.CUBE_UNIT)
+        return self._on(index // 2, isa.VECTOR_UNITS[index % 2])
+
+    def finish(self, *, name: str = "program", what_if: bool = False) -> Program:
+        """Ends the recording.
+
+        Args:
+            name: What reports call the program.
+            what_if: Whether this is a port to a chip that the real kernel does not run on.
+        """
+        if self._open:
+            raise ValueError("a repeat() or each() was left early; remove the break or return")
+        streams = {group: self._closed(group) for group in sorted(self._streams)}
+        registers = np.zeros((self._register_count, REGISTER_BYTES), np.uint8)
+        for bits, register in self._constants.items():
+            registers[register] = np.frombuffer(bits, np.uint8)
+        return Program(
+            name=name,
+            chip=self.chip,
+            what_if=what_if,
+            buffers=tuple(self._buffers),
+            arguments=dict(self._arguments),
+            fixed_inputs=dict(self._fixed_inputs),
+            registers=registers.view(np.uint16).ravel(),
+            sites=_without_idle_routes(self._sites),
+            values=np.array(self._values, np.int64).reshape(-1, len(COLUMNS)).T.copy(),
+            streams=streams,
+        )
+
+    def _global(self, name: str, shape: int | Sequence[int], dtype: DTypeLike, role: str) -> Tensor:
+        self._require_new_name(name)
+        listed = shape if isinstance(shape, Sequence) else (shape,)
+        sizes = tuple(whole_number(f"each size of {name}", size, least=0) for size in listed)
+        found = as_dtype(dtype)
+        size_bytes = math.prod(sizes) * found.itemsize
+        self._buffers.append(Buffer(name, "GM", size_bytes, 0, role, sizes, found))
+        return Tensor(self._buffers[-1], found)
+
+    @contextlib.contextmanager
+    def _on(self, group: int, unit: int | None) -> Iterator[None]:
+        if self._open and group != self._context.group:
+            raise ValueError(
+                "a repeat(), each() or call() stays within one cube core and its vector cores; "
+                "loop over cores with a Python range, outside it"
+            )
+        with self._within(group=group, unit=unit):
+            yield
+
+    def _closed(self, group: int) -> Body:
+        """A group's stream, with its queues' slots free at the start and all pipes drained."""
+        recorded = self._seal(self._streams[group])
+        if recorded.free:
+            raise ValueError("a loop index is used after its loop has ended")
+        opening: list[Node] = []
+        closing: list[Node] = []
+        for (signal, receiver), net in recorded.signals.items():
+            if not signal.kind.endswith("free"):
+                continue
+            sets, waits = isa.SETS[signal.crosses_cores], isa.WAITS[signal.crosses_cores]
+            if receiver == signal.receivers[0]:
+                with self._appending_to(opening, signal.sender):
+                    self._emit(sets, pipe=signal.source, signal=signal)
+            if net == 0:
+                with self._appending_to(closing, receiver):
+                    self._emit(waits, pipe=signal.target, signal=signal)
+        for unit in sorted({unit for unit, _ in recorded.pipe_rows}):
+            with self._appending_to(closing, unit):
+                self._barrier("ALL")
+        return self._seal([*opening, *recorded.nodes, *closing])
+
+    @contextlib.contextmanager
+    def _appending_to(self, nodes: list[Node], unit: int) -> Iterator[None]:
+        self._open.append(nodes)
+        with self._within(unit=unit, listed=False, timed=False):
+            yield
+        self._open.pop()
+
+
+def _without_idle_routes(sites: Sequence[Site]) -> tuple[Site, ...]:
+    """Disarms the builder's own cross-core flags if the cube core turned out to have no work."""
+    if any(site.unit == isa.CUBE_UNIT and site.instruction.flow != "none" for site in sites):
+        return tuple(sites)
+    return tuple(
+        site._replace(instruction=isa.PIPE_BARRIER, signal=None, timed=False)
+        if site.signal and site.signal.kind.startswith("route")
+        else site
+        for site in sites
+    )

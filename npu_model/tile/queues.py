@@ -1,0 +1,95 @@
+"""AscendC's TQue: buffers handed from one pipe to another and back, by flags."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from npu_model.tile import isa
+from npu_model.tile.flags import Flag, Flags
+from npu_model.tile.isa import Instruction
+from npu_model.tile.tensor import Tensor
+
+
+class _State(NamedTuple):
+    free: tuple[int, ...]
+    filled: tuple[int, ...] = ()
+
+
+class Queue:
+    """Slots that a producer pipe fills and a consumer pipe empties. See `Builder.queue`."""
+
+    def __init__(
+        self, builder: Flags, slots: Sequence[Tensor], producer: str, consumer: str, first_id: int
+    ) -> None:
+        self._builder, self._slots = builder, tuple(slots)
+        self._producer, self._consumer, self._first_id = producer, consumer, first_id
+        self._initial = _State(tuple(range(len(slots))))
+
+    def alloc_tensor(self) -> Tensor:
+        """The next free slot. The producer waits until the consumer is done with it."""
+        free, filled = self._state
+        if not free:
+            raise ValueError(f"{self._name} has no free slot; call free_tensor or raise its depth")
+        self._state = _State(free[1:], filled)
+        self._record(isa.ALLOC_TENSOR, isa.WAIT_FLAG, "free", free[0])
+        return self._slots[free[0]]
+
+    def en_que(self, tensor: Tensor) -> None:
+        """Hands a filled slot to the consumer."""
+        slot, (free, filled) = self._held_slot(tensor), self._state
+        self._state = _State(free, (*filled, slot))
+        self._record(isa.EN_QUE, isa.SET_FLAG, "full", slot)
+
+    def de_que(self) -> Tensor:
+        """The oldest filled slot. The consumer waits until the producer has filled it."""
+        free, filled = self._state
+        if not filled:
+            raise ValueError(f"{self._name} is empty; call en_que before de_que")
+        self._state = _State(free, filled[1:])
+        self._record(isa.DE_QUE, isa.WAIT_FLAG, "full", filled[0])
+        return self._slots[filled[0]]
+
+    def free_tensor(self, tensor: Tensor) -> None:
+        """Gives a slot back to the producer."""
+        slot, (free, filled) = self._held_slot(tensor), self._state
+        self._state = _State((*free, slot), filled)
+        self._record(isa.FREE_TENSOR, isa.SET_FLAG, "free", slot)
+
+    @property
+    def _name(self) -> str:
+        return f"queue {self._slots[0].buffer.name.partition('[')[0]!r}"
+
+    @property
+    def _key(self) -> tuple[int, int]:
+        return self._first_id, self._builder._unit_for(self._consumer)
+
+    @property
+    def _state(self) -> _State:
+        state = dict(self._builder._queues).get(self._key, self._initial)
+        assert isinstance(state, _State)
+        return state
+
+    @_state.setter
+    def _state(self, state: _State) -> None:
+        # An unused queue and one back at its start must compare equal, or loops would not close.
+        states = {**dict(self._builder._queues), self._key: state}
+        if state == self._initial:
+            del states[self._key]
+        self._builder._queues = frozenset(states.items())
+
+    def _held_slot(self, tensor: Tensor) -> int:
+        buffers = [slot.buffer for slot in self._slots]
+        slot = buffers.index(tensor.buffer) if tensor.buffer in buffers else None
+        if slot is None or slot in (*self._state.free, *self._state.filled):
+            raise ValueError(
+                f"{tensor.buffer.name!r} is not held from {self._name}; "
+                "take it with alloc_tensor or de_que"
+            )
+        return slot
+
+    def _record(self, call: Instruction, half: Instruction, kind: str, slot: int) -> None:
+        pipes = (self._producer, self._consumer)
+        source, target = pipes if kind == "full" else pipes[::-1]
+        with self._builder._within(unit=self._key[1]):
+            self._builder._emit(call)
+        with self._builder._within(listed=False):
+            self._builder._signal(half, Flag(source, target, self._first_id + slot, kind))

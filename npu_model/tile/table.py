@@ -1,0 +1,134 @@
+"""A program as rows: one for each instruction that runs, in each core's program order."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from npu_model.tile import isa
+from npu_model.tile.expansion import Expansion
+from npu_model.tile.index import Ints
+from npu_model.tile.tree import COLUMNS, GEOMETRY, OPERANDS, Site
+
+if TYPE_CHECKING:
+    from npu_model.tile.program import Program
+
+Rows = Ints | slice
+Bools = npt.NDArray[np.bool_]
+
+
+class Geometry(NamedTuple):
+    """One operand of many rows, as in `Access`. `elements` may leave the last repeat short."""
+
+    at: Ints
+    repeats: Ints
+    lanes: Ints
+    repeat_stride: Ints
+    block: Ints
+    block_stride: Ints
+    lane_stride: Ints
+    elements: Ints
+    size: Ints  # bytes in an element; 0 where a row has no such operand
+
+    def take(self, rows: Any) -> "Geometry":
+        return Geometry(*(field[rows] for field in self))
+
+    @property
+    def span(self) -> Ints:
+        """Bytes from the first touched to the last, gaps included."""
+        block = np.maximum(self.block, 1)
+
+        def reach(lanes: Ints) -> Ints:
+            blocks, lane = np.divmod(lanes - 1, block)
+            last = blocks * self.block_stride + lane * self.lane_stride
+            whole = (blocks - 1) * self.block_stride + (block - 1) * self.lane_stride
+            return np.where(blocks > 0, np.maximum(last, whole), last)
+
+        start = (self.repeats - 1) * self.repeat_stride
+        last = start + reach(self.elements - (self.repeats - 1) * self.lanes)
+        before = np.where(self.repeats > 1, start - self.repeat_stride + reach(self.lanes), 0)
+        return np.where(self.elements > 0, np.maximum(last, before) + self.size, 0)
+
+    def addresses(self, row: int) -> Ints:
+        """The byte address of each element of one row, in the order of its repeats and lanes."""
+        repeat, lane = np.divmod(np.arange(self.elements[row]), max(self.lanes[row], 1))
+        block, within = np.divmod(lane, max(self.block[row], 1))
+        offsets = repeat * self.repeat_stride[row] + block * self.block_stride[row]
+        addresses: Ints = self.at[row] + offsets + within * self.lane_stride[row]
+        return addresses
+
+
+class Table:
+    """The rows of some groups of cores, one group after another. Columns are made on demand.
+
+    Attributes:
+        site: Each row's index into `program.sites`.
+        weight: How many real rows each stands for, where loops were shortened.
+        group: Each row's group: a unified core, or a cube core with its vector cores.
+        cuts: The loops that were shortened.
+    """
+
+    def __init__(self, program: "Program", groups: Sequence[int], expansion: Expansion) -> None:
+        bodies = [program.streams[group] for group in groups]
+        self.program, self.groups = program, tuple(groups)
+        self.site, self.weight = expansion.place(bodies)
+        self.group = np.repeat(np.array(groups, np.int32), [expansion.size(b) for b in bodies])
+        self.cuts, self._placements = expansion.cuts, expansion.placements
+
+    def __len__(self) -> int:
+        return len(self.site)
+
+    def site_at(self, row: int | np.integer[Any]) -> Site:
+        return self.program.sites[self.site[row]]
+
+    def static(self, read: Callable[[Site], Any], dtype: npt.DTypeLike = bool) -> npt.NDArray[Any]:
+        """`read(site)` for every row."""
+        return np.array([read(site) for site in self.program.sites], dtype)[self.site]
+
+    @functools.cached_property
+    def core(self) -> npt.NDArray[np.int32]:
+        """`3 * group + unit`."""
+        return self.group * np.int32(isa.UNITS) + self.static(lambda site: site.unit, np.int32)
+
+    @functools.cached_property
+    def pipe(self) -> npt.NDArray[np.int32]:
+        """An index into `isa.PIPES`."""
+        return self.static(lambda site: isa.PIPES.index(site.pipe), np.int32)
+
+    @functools.cached_property
+    def lane(self) -> npt.NDArray[np.int16]:
+        """One number for each pipe of each core."""
+        return (self.core * len(isa.PIPES) + self.pipe).astype(np.int16)
+
+    def column(self, name: str) -> Ints:
+        values: Ints = self.program.values[COLUMNS.index(name)][self.site]
+        for run, starts, bound in self._placements:
+            for term in run.terms:
+                if term.column == name:
+                    values[starts + (term.site - run.start)] += term.factor * bound[term.variable]
+        return values
+
+    def extent(self, operand: str) -> tuple[Ints, Ints, Ints]:
+        """An operand's repeats, lanes and elements."""
+        count = self.column("count")
+        repeats, lanes = (np.maximum(self.column(f"{operand}_{f}"), 0) for f in GEOMETRY[1:3])
+        elements = repeats * lanes
+        counted = np.flatnonzero((repeats == 0) & (lanes > 0) & (count > 0))
+        elements[counted] = count[counted]
+        repeats[counted] = -(-count[counted] // lanes[counted])
+        return repeats, lanes, elements
+
+    def geometry(self, operand: str, rows: Rows = slice(None)) -> Geometry:
+        slot = OPERANDS.index(operand)
+        repeats, lanes, elements = (field[rows] for field in self.extent(operand))
+        at, *strides = (self.column(f"{operand}_{f}")[rows] for f in ("at", *GEOMETRY[3:]))
+        size = self.static(lambda s: o.dtype.itemsize if (o := s.operands[slot]) else 0, np.int64)
+        return Geometry(at, repeats, lanes, *strides, elements, size[rows])  # type: ignore[call-arg]
+
+    def core_name(self, core: int | np.integer[Any]) -> str:
+        group, unit = divmod(int(core), isa.UNITS)
+        if self.program.chip.unified:
+            return f"core {group}"
+        return f"vector core {2 * group + unit - 1}" if unit else f"cube core {group}"
