@@ -1,5 +1,6 @@
 """The two entry points: the kernel's outputs, and any of its intermediates."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 from gdr_jax.exact.chunk import Settings
 from gdr_jax.exact.hooks import Call, Hooks
 from gdr_jax.exact.layout import AXES, STAGES, intermediate_shape
-from gdr_jax.exact.loop import compute
+from gdr_jax.exact.loop import compute, compute_with_local_x64
 from gdr_jax.exact.mistakes import MISTAKES
 from gdr_jax.exact.plan import make_plan
 from gdr_jax.inputs import Lengths, as_array, problem_of
@@ -147,11 +148,15 @@ def run_stages(
         raise TypeError(f"variant must be a gdr_jax.Variant; got {variant!r}")
     wanted, hooks = _checked_names(names), _hooks(fault, problem, tiling)
     plan, paths = make_plan(problem, lambda n: variant.override(hooks.paths(problem, tiling, n)))
-    settings = Settings(arithmetic, variant, paths, hooks, tuple(sorted(wanted)), bool(recomputed))
+    computed = tuple(sorted(set(wanted)))
+    settings = Settings(arithmetic, variant, paths, hooks.in_loop(), computed, bool(recomputed))
+    callers_float = jax.dtypes.canonicalize_dtype(np.float64)
     with working_types(arithmetic):
+        wider = arithmetic.dtype.itemsize > callers_float.itemsize
+        run = functools.partial(compute_with_local_x64 if wider else compute, settings)
         operands = {name: _operand(name, x, arithmetic) for name, x in arrays.items()}
         call = Call(**operands, given=_checked_given(given, problem, arithmetic))
-        results = compute(settings, call, plan)
+        results = hooks.around(run, call, plan, arithmetic)
     return {name: results[name] for name in wanted}
 
 

@@ -1,14 +1,14 @@
 """The four bugs of the shipped kernel that change its results."""
 
 import dataclasses
-import itertools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdr_jax.exact.hooks import Call, Hooks, Results, Run
+from gdr_jax.exact.hooks import Call, Hooks, Results, Run, Wrapper
 from gdr_jax.exact.layout import AXES, chunks
 from gdr_jax.exact.plan import Plan, Steps, make_plan
 from gdr_jax.stages.inverse import invert_blocks, unit_lower
@@ -26,7 +26,7 @@ class Bug(Hooks):
     tiling: Tiling
 
 
-class CastInPlace(Bug):
+class CastInPlace(Bug, Wrapper):
     """A chunk's [rows, Hv] slab of beta is widened onto itself.
 
     A late repeat then reads, in place of fp16 value i, one half of the finished fp32 value i // 2.
@@ -34,7 +34,7 @@ class CastInPlace(Bug):
 
     def around(self, run: Run, call: Call, plan: Plan, arithmetic: Arithmetic) -> Results:
         heads, intact = self.problem.value_heads, LANES * (2 * WRITE_DELAY - 1)
-        beta = call.beta.ravel().astype(np.float32)
+        beta = arithmetic.round_to(call.beta, np.float16, site="beta").ravel().astype(np.float32)
         slab_start, in_slab = np.zeros((2, beta.size), np.int32)
         for _, start, rows in chunks(self.problem.lengths):
             if chunk_paths(self.problem, self.tiling, rows).beta_by_dma:
@@ -46,7 +46,8 @@ class CastInPlace(Bug):
             half = (source >> (16 * (in_slab % 2)).astype(np.uint32)).astype(np.uint16)
             misread = lax.bitcast_convert_type(half, np.float16).astype(np.float32)
             beta = jnp.where(in_slab >= intact, misread, beta)
-        return run(call._replace(beta=arithmetic.widen(beta).reshape(call.beta.shape)), plan)
+        beta = jnp.where(in_slab >= intact, beta.astype(call.beta.dtype), call.beta.ravel())
+        return run(call._replace(beta=beta.reshape(call.beta.shape)), plan)
 
 
 class ScratchOverflow(Bug):
@@ -65,7 +66,7 @@ class ScratchOverflow(Bug):
         return unit_lower(t.at[:16].set(t[32:, :32].reshape(16, CHUNK)))
 
 
-class RowOverrun(Bug):
+class RowOverrun(Bug, Wrapper):
     """Rows of `out` are stored in whole blocks of 16, and the extra zeros hit what follows.
 
     They stay where the rightful owner wrote first. Assumed: cores run one after another.
@@ -73,6 +74,8 @@ class RowOverrun(Bug):
 
     def around(self, run: Run, call: Call, plan: Plan, arithmetic: Arithmetic) -> Results:
         results = run(call, plan)
+        if "out" not in results:
+            return results
         tokens, heads, width = results["out"].shape
         sequence = np.repeat(np.arange(len(self.problem.lengths)), self.problem.lengths)
         tiles = ceil_div(width, self.tiling.v_step)
@@ -105,7 +108,7 @@ class StaleUpper(Bug):
     @property
     def _triggered(self) -> bool:
         paths = chunk_paths(self.problem, self.tiling, CHUNK)
-        return paths.blocked and not paths.cube and CHUNK <= max(self.problem.lengths, default=0)
+        return paths.blocked and not paths.cube and max(self.problem.lengths, default=0) >= CHUNK
 
     def around(self, run: Run, call: Call, plan: Plan, arithmetic: Arithmetic) -> Results:
         if not self._triggered:
@@ -114,7 +117,7 @@ class StaleUpper(Bug):
         tiled_plan, _ = make_plan(tiled, lambda rows: self.paths(self.problem, self.tiling, rows))
         # The paths come from the caller's plan, which has the variant's choices in it.
         same_chunk = plan.step_of[tiled_plan.steps.chunk, 0]
-        paths = Paths(*(flags[same_chunk] for flags in plan.steps.paths))
+        paths = jax.tree.map(lambda flags: flags[same_chunk], plan.steps.paths)
         plan = tiled_plan._replace(steps=tiled_plan.steps._replace(paths=paths))
         arrays: dict[str, Any] = {
             name: self._split(name, getattr(call, name))
@@ -124,16 +127,15 @@ class StaleUpper(Bug):
         results = run(call._replace(**arrays, given=given), plan)
         return {name: self._join(name, x) for name, x in results.items()}
 
-    def leftover(self, states: Array, step: Steps) -> Array | None:
+    def leftover(self, previous: Array, step: Steps) -> Array | None:
         if not self._triggered:
             return None
-        items = work_split(self.problem, self.tiling)
-        index = [(s * self.problem.value_heads + h) * self._tiles + tile for s, h, tile, _ in items]
-        before = np.full(len(states), -1, np.int32)
-        for i, j in itertools.pairwise(range(len(items))):
-            before[index[j]] = index[i] if items[i].core == items[j].core else -1
-        owner = jnp.where(step.first, jnp.asarray(before)[step.item], step.item)
-        held = jnp.where(owner >= 0, states[owner], 0).ravel()
+        heads = self.problem.value_heads
+        first_of_core: dict[int, int] = {}
+        for sequence, head, tile, core in work_split(self.problem, self.tiling):
+            first_of_core.setdefault(core, (sequence * heads + head) * self._tiles + tile)
+        fresh = step.first & (step.item == np.array([*first_of_core.values()], np.int32)).any()
+        held = jnp.where(fresh, 0, previous).ravel()
         return jnp.pad(held, (0, CHUNK * CHUNK))[: CHUNK * CHUNK].reshape(CHUNK, CHUNK)
 
     def block_inverse(

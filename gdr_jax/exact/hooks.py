@@ -13,7 +13,7 @@ from npu_model.numerics import Arithmetic
 
 
 class Call(NamedTuple):
-    """The kernel's arguments in the working type, and the intermediates that the user gave."""
+    """The kernel's arguments, each in fp16 or the working type, and the given intermediates."""
 
     query: Array
     key: Array
@@ -37,17 +37,28 @@ class Hooks:
         return chunk_paths(problem, tiling, rows)
 
     def around(self, run: Run, call: Call, plan: Plan, arithmetic: Arithmetic) -> Results:
-        """Wraps the whole computation."""
+        """Wraps the compiled computation, whose results are only those asked for."""
         return run(call, plan)
+
+    def in_loop(self) -> "Hooks":
+        """The hooks that the loop is compiled with, for the methods below."""
+        return self
 
     def incoming_state(self, state: Array, step: Steps) -> Array:
         return state
 
-    def leftover(self, states: Array, step: Steps) -> Array | None:
-        """What A's buffer held before this chunk, if that matters."""
+    def leftover(self, previous: Array, step: Steps) -> Array | None:
+        """What A's buffer holds, given the state of the step before, if that matters."""
         return None
 
     def block_inverse(
         self, a: Array, leftover: Array | None, *, split: bool, arithmetic: Arithmetic
     ) -> Array:
         return stages.block_inverse(a, split=split, arithmetic=arithmetic)
+
+
+class Wrapper(Hooks):
+    """A fault that changes only arguments or results, and so reuses the correct kernel's loop."""
+
+    def in_loop(self) -> Hooks:
+        return Hooks()

@@ -28,8 +28,7 @@ def compute(settings: Settings, call: Call, plan: Plan) -> Results:
     ar = settings.arithmetic
     # Under an outer jit these may be constants, which XLA folds with subnormals kept.
     call, plan = lax.optimization_barrier((call, plan))  # type: ignore[no-untyped-call]
-    run = functools.partial(_run, settings)
-    results = settings.hooks.around(run, _as_loaded(call, ar), plan, ar)
+    results = _run(settings, _as_loaded(call, ar), plan)
     if ar.narrowing != "none":
         sources = {"out": call[:3], "final_state": (*call[:3], call.initial_state)}
         for name, arrays in sources.items():
@@ -39,11 +38,38 @@ def compute(settings: Settings, call: Call, plan: Plan) -> Results:
     return {name: results[name] for name in settings.names}
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def compute_with_local_x64(settings: Settings, call: Call, plan: Plan) -> Results:
+    """`compute` in float64 for a caller whose x64 flag is off.
+
+    JAX builds a backward pass after the local x64 context has closed, and would mix in fp32.
+    """
+    with jax.enable_x64(True):
+        results: Results = compute(settings, call, plan)
+    return results
+
+
+def _forward(settings: Settings, call: Call, plan: Plan) -> tuple[Results, tuple[Call, Plan]]:
+    return compute_with_local_x64(settings, call, plan), (call, plan)
+
+
+def _backward(settings: Settings, saved: tuple[Call, Plan], cotangents: Results) -> Any:
+    call, plan = saved
+    with jax.enable_x64(True):
+        results, pullback = jax.vjp(lambda call: compute(settings, call, plan), call)
+        return *pullback(
+            {name: cotangents[name].astype(x.dtype) for name, x in results.items()}
+        ), None
+
+
+compute_with_local_x64.defvjp(_forward, _backward)
+
+
 def _as_loaded(call: Call, arithmetic: Arithmetic) -> Call:
     rounded: dict[str, Any] = {
-        name: arithmetic.round_to(x, np.float16, site=name)
-        for name, x in zip(FP16_ARGUMENTS, call, strict=False)
-        if x.dtype != np.float16
+        name: arithmetic.round_to(getattr(call, name), np.float16, site=name)
+        for name in FP16_ARGUMENTS
+        if getattr(call, name).dtype != np.float16
     }
     loaded: Call = jax.tree.map(arithmetic.widen, call._replace(**rounded))
     return loaded
@@ -59,9 +85,9 @@ def _run(settings: Settings, call: Call, plan: Plan) -> Results:
     else:
         sizes = {"C": CHUNK, "Dk": key_dim, "Dv": value_dim}
         shapes = {name: (0, heads, *map(sizes.__getitem__, axes)) for name, axes in AXES.items()}
-        o, results = call.value, {name: jnp.zeros(s, ar.dtype) for name, s in shapes.items()}
+        results = {name: jnp.zeros(shape, ar.dtype) for name, shape in shapes.items()}
+        states, o = jnp.zeros_like(states), call.value
     states = states.mT.reshape(call.initial_state.shape)
-    states = jnp.where(plan.has_tokens[:, None, None, None], states, 0)
     return results | {
         "out": ar.round_to(o, np.float16, site="out"),
         "state_f32": states,
@@ -70,21 +96,23 @@ def _run(settings: Settings, call: Call, plan: Plan) -> Results:
 
 
 def _scan(
-    settings: Settings, call: Call, steps: Steps, states: Array
+    settings: Settings, call: Call, steps: Steps, initial: Array
 ) -> tuple[Array, Array, Results]:
+    """Returns each item's last state, and each step's O and noted intermediates."""
     hooks = settings.hooks
     # A gradient then keeps one state for each chunk, not every intermediate of both paths.
-    chunk = jax.checkpoint(functools.partial(run_chunk, settings), prevent_cse=False)  # type: ignore[attr-defined]
+    chunk = jax.checkpoint(functools.partial(run_chunk, settings), prevent_cse=False)
 
-    def advance(states: Array, work: tuple[Steps, Tokens]) -> tuple[Array, tuple[Array, Results]]:
-        step, tokens = work
-        state = lax.dynamic_index_in_dim(states, step.item, keepdims=False)
-        state, leftover = hooks.incoming_state(state, step), hooks.leftover(states, step)
-        state, o, noted = chunk(step, tokens, call.scale, state, leftover)
-        return lax.dynamic_update_index_in_dim(states, state, step.item, 0), (o, noted)
+    def advance(carry: tuple[Array, Array], work: tuple[Steps, Tokens]) -> tuple[Any, Any]:
+        # `finals` is only written: reading it too would make XLA copy all of it at each step.
+        (previous, finals), (step, tokens) = carry, work
+        state = hooks.incoming_state(jnp.where(step.first, initial[step.item], previous), step)
+        state, o, noted = chunk(step, tokens, call.scale, state, hooks.leftover(previous, step))
+        return (state, lax.dynamic_update_index_in_dim(finals, state, step.item, 0)), (o, noted)
 
-    states, (o, noted) = lax.scan(advance, states, (steps, _tokens(call, steps)))
-    return states, o, noted
+    carry = jnp.zeros_like(initial[0]), jnp.zeros_like(initial)
+    (_, finals), (o, noted) = lax.scan(advance, carry, (steps, _tokens(call, steps)))
+    return finals, o, noted
 
 
 def _tokens(call: Call, steps: Steps) -> Tokens:

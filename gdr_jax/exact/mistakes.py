@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from gdr_jax import stages
 from gdr_jax.exact import bugs
-from gdr_jax.exact.hooks import Call, Hooks, Results, Run
+from gdr_jax.exact.hooks import Call, Hooks, Results, Run, Wrapper
 from gdr_jax.exact.plan import Plan, Steps
 from gdr_jax.tiling import CHUNK, Problem, Tiling
 from npu_model.numerics import Arithmetic
@@ -25,18 +25,19 @@ class Mistake(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Slip(Hooks):
+class Slip(Wrapper):
     """A correct kernel that is given other arguments than were meant, or is read wrongly."""
 
     change: Change
     reads_state_transposed: bool = False
 
     def around(self, run: Run, call: Call, plan: Plan, arithmetic: Arithmetic) -> Results:
-        results = run(self.change(call, plan, arithmetic), plan)
+        # Arguments keep their types, as they must to be accepted by the kernel.
+        changed = self.change(call, plan, arithmetic)
+        results = run(jax.tree.map(lambda new, old: new.astype(old.dtype), changed, call), plan)
         if self.reads_state_transposed:
-            for name in ("state_f32", "final_state"):
-                x = results[name]
-                results[name] = x.reshape(x.mT.shape).mT
+            for name in results.keys() & {"state_f32", "final_state"}:
+                results[name] = results[name].reshape(results[name].mT.shape).mT
         return results
 
 
@@ -63,10 +64,6 @@ def _g_summed(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
     place = plan.chunk_of, slice(None), plan.row_of
     g = jnp.zeros((*plan.step_of.shape, CHUNK), call.g.dtype).at[place].set(call.g)
     return call._replace(g=stages.prefix_sum(g, method="serial", arithmetic=arithmetic)[place])
-
-
-def _g_and_beta_swapped(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
-    return call._replace(g=call.beta, beta=arithmetic.round_to(call.g, np.float16, site="beta"))
 
 
 MISTAKES: Mapping[str, Mistake] = {
@@ -118,9 +115,7 @@ MISTAKES: Mapping[str, Mistake] = {
     "scale_twice": _slip(
         "M",
         "the queries are scaled by the caller and again by the kernel",
-        lambda call, _, ar: call._replace(
-            query=ar.round_to(ar.mul(call.query, call.scale), np.float16, site="query")
-        ),
+        lambda call, _, ar: call._replace(query=ar.mul(call.query, call.scale)),
     ),
     "heads_tiled": _slip("Kb", "value head h reads key head h % H, not h // group", _heads_tiled),
     "g_summed": _slip("G", "g is already summed within each chunk", _g_summed),
@@ -133,5 +128,7 @@ MISTAKES: Mapping[str, Mistake] = {
     "g_ignored": _slip(
         "G", "g is not passed", lambda call, *_: call._replace(g=jnp.zeros_like(call.g))
     ),
-    "g_and_beta_swapped": _slip("beta", "g and beta change places", _g_and_beta_swapped),
+    "g_and_beta_swapped": _slip(
+        "beta", "g and beta change places", lambda call, *_: call._replace(g=call.beta, beta=call.g)
+    ),
 }

@@ -29,7 +29,6 @@ class Plan(NamedTuple):
     step_of: Any  # [chunk, head]: the position in `steps`
     chunk_of: Any  # [token]
     row_of: Any  # [token]
-    has_tokens: Any  # [sequence]
 
 
 class FixedPaths(NamedTuple):
@@ -60,7 +59,6 @@ def make_plan(problem: Problem, paths_of: Callable[[int], Paths]) -> tuple[Plan,
         step_of=np.argsort(order).astype(np.int32).reshape(len(rows), heads),
         chunk_of=chunk_of,
         row_of=np.arange(len(chunk_of), dtype=np.int32) - start[chunk_of],
-        has_tokens=np.array(problem.lengths, bool),
     )
     return plan, FixedPaths(*(_common(getattr(paths, name)) for name in FixedPaths._fields))
 

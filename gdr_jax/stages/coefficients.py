@@ -1,20 +1,13 @@
 """The decay coefficients of a chunk."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from gdr_jax.stages.calling import stage, working_types
+from gdr_jax.stages.calling import stage
 from npu_model.arguments import one_of
 from npu_model.numerics import EXACT, Arithmetic
-
-TAYLOR_TERMS = 12
-# exp(2**7) is already infinite in fp32, so more halvings than this change no result.
-MOST_HALVINGS = 8
 
 
 @stage
@@ -49,7 +42,8 @@ def prefix_sum(
 
     if len(g) < 2:
         return g
-    return lax.scan(add_partners, g, 2 ** np.arange((len(g) - 1).bit_length(), dtype=np.int32))[0]
+    distances = jnp.asarray([2**k for k in range((len(g) - 1).bit_length())], np.int32)
+    return lax.scan(add_partners, g, distances)[0]
 
 
 @stage
@@ -73,57 +67,3 @@ def decay_matrix(
         [[1.0, 1.0], [0.0, 1.0]]
     """
     return arithmetic.exponential(jnp.tril(arithmetic.sub(g_cumsum[:, None], g_cumsum)))
-
-
-def taylor_exp(x: Float[Array, "..."], *, arithmetic: Arithmetic = EXACT) -> Float[Array, "..."]:
-    """The scalar exp with which the vector path weighs the keys of the state update.
-
-    `|x|` is halved until it is at most 1, put through 12 terms of the series, and squared back;
-    a negative `x` takes the reciprocal. At infinities, where the kernel's loop never ends, this
-    gives 0 and inf. An arithmetic with a native exp uses that instead.
-
-    Args:
-        x: Exponents.
-        arithmetic: How to round.
-
-    Returns:
-        About `exp(x)`: each squaring doubles the relative error.
-
-    Example:
-        >>> taylor_exp(np.array([0.0, -1.0, -np.inf])).tolist()
-        [1.0, 0.3678793907165527, 0.0]
-    """
-    with working_types(arithmetic):
-        if arithmetic.exp == "native":
-            return arithmetic.exponential(x)
-        result: Array = _series(arithmetic, arithmetic.widen(x))
-        return result
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)
-def _series(arithmetic: Arithmetic, x: Array) -> Array:
-    def add_term(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
-        term = arithmetic.mul(carry[0], arithmetic.divide(reduced, i))
-        return (term, arithmetic.add(carry[1], term)), None
-
-    def square(y: Array, bound: Array) -> tuple[Array, None]:
-        return jnp.where(size > bound, arithmetic.mul(y, y), y), None
-
-    bounds = np.float32(2) ** np.arange(MOST_HALVINGS, dtype=np.float32)
-    size = reduced = jnp.minimum(abs(x), 2 * bounds[-1])
-    for _ in bounds:
-        reduced = lax.select(reduced > 1, reduced * np.float32(0.5), reduced)
-    ones = jnp.ones_like(x)
-    (_, y), _ = lax.scan(add_term, (ones, ones), np.arange(1, TAYLOR_TERMS + 1, dtype=np.float32))
-    y, _ = lax.scan(square, y, bounds)
-    return jnp.where(x < 0, arithmetic.divide(ones, y), y)
-
-
-@_series.defjvp
-def _series_derivative(
-    arithmetic: Arithmetic, x: tuple[Array], dx: tuple[Array]
-) -> tuple[Array, Array]:
-    # Through the squarings, an underflow to 0 would have the derivative inf / inf.
-    y = _series(arithmetic, x[0])
-    return y, y * dx[0]

@@ -87,7 +87,7 @@ def _substitute(a: Array, arithmetic: Arithmetic, *, from_identity: bool) -> Arr
 
     Starting from I and starting from A give the same sums, except that `+0 + A` loses a -0.
     """
-    index = np.arange(a.shape[-1], dtype=np.int32)
+    index = jnp.arange(a.shape[-1], dtype=np.int32)
 
     def add_row(t: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
         k, column = step

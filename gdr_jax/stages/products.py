@@ -8,7 +8,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from gdr_jax.stages.calling import working_types
 from npu_model.numerics import EXACT, Arithmetic
 
 FRACTAL = 16
@@ -35,9 +34,8 @@ def hi_lo_split(
         >>> [float(part) for part in hi_lo_split(2049.0)]
         [2048.0, 1.0]
     """
-    with working_types(arithmetic):
-        hi = arithmetic.round_to(x, np.float16, site=f"{site}.hi")
-        return hi, arithmetic.round_to(arithmetic.sub(x, hi), np.float16, site=f"{site}.lo")
+    hi = arithmetic.round_to(x, np.float16, site=f"{site}.hi")
+    return hi, arithmetic.round_to(arithmetic.sub(x, hi), np.float16, site=f"{site}.lo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +59,14 @@ class Cube:
         Within a term the order is hi hi, lo hi, hi lo, lo lo. Mmads into one accumulator equal a
         single Mmad over their operands joined along K, which compiles to one loop.
         """
-        pairs = [(a, b) for left, right in terms for b in right for a in left]
-        a = jnp.concatenate([_whole_fractals(a, -1) for a, _ in pairs], -1)
-        b = jnp.concatenate([_whole_fractals(b, -2) for _, b in pairs], -2)
-        return self.arithmetic.matmul_add(jnp.zeros((), a.dtype), a, b)
+        total = jnp.zeros((), self.arithmetic.dtype)
+        for left, right in terms:
+            a = jnp.concatenate([_whole_fractals(part, -1) for part in left] * len(right), -1)
+            # A repeat compiles to a vector loop, which a concatenation does not.
+            parts = jnp.stack([_whole_fractals(part, -2) for part in right], -3)
+            b = jnp.repeat(parts, len(left), -3).reshape(*a.mT.shape[:-1], parts.shape[-1])
+            total = self.arithmetic.matmul_add(total, a, b)
+        return total
 
 
 def _whole_fractals(x: Array, axis: int) -> Array:

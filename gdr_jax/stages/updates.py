@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gdr_jax.stages.calling import stage
-from gdr_jax.stages.coefficients import taylor_exp
 from gdr_jax.stages.products import Cube, axpy_product, row_dots
 from npu_model.numerics import EXACT, Arithmetic
+from npu_model.numerics.series import taylor_exp
 
 
 @stage
@@ -178,7 +178,7 @@ def chunk_output(
         )
     qe = arithmetic.mul(arithmetic.mul(q, scale), e[:, None])
     left = jnp.concatenate([qe, m], axis=1)
-    used = jnp.tri(*left.shape, k=len(state), dtype=bool)
+    used = jnp.tri(len(left), left.shape[1], k=len(state), dtype=bool)
     return axpy_product(left, jnp.concatenate([state, vn]), arithmetic, used=used)
 
 

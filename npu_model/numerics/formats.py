@@ -32,7 +32,7 @@ def to_16_bits(x: Array, dtype: np.dtype[np.generic], *, saturate: bool) -> Arra
 def from_16_bits(x: Array) -> Array:
     """fp16 or bf16 to fp32, which is exact."""
     if x.dtype == np.float16:
-        return lax.convert_element_type(pin(x), np.float32)
+        return lax.convert_element_type(x, np.float32)
     bits = lax.bitcast_convert_type(x, np.uint16).astype(np.uint32)
     return lax.bitcast_convert_type(bits << 16, np.float32)
 

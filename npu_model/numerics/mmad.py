@@ -6,6 +6,7 @@ No rule uses `dot` or `sum`: XLA picks their order by shape, version and CPU.
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,43 +15,42 @@ from npu_model.numerics.formats import from_float64, to_float64
 from npu_model.numerics.guards import pin
 
 STEP = 16
-# Adds the products of [..., M, 16] and [..., 16, N] to [..., M, N].
-Step = Callable[[Array, Array, Array], Array]
+# A step adds the products of [..., M, 16] and [..., 16, N] to [..., M, N]. Jitted, it is traced
+# once for all depths.
+_step = functools.partial(jax.jit, static_argnames="keep")
 
 
-def step16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+@_step
+def _step16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
     """Sums 16 products and the accumulator in float64, then rounds once."""
-
-    def step(c: Array, a: Array, b: Array) -> Array:
-        # Products of fp32 values are exact in float64, so a fused multiply-add changes nothing.
-        products = (lax.mul(*pair) for pair in _outer_operands(c, a, b))
-        total = functools.reduce(lax.add, products) + to_float64(c, keep_subnormals=keep)
-        return from_float64(total, keep_subnormals=keep)
-
-    return _in_steps(step, c, *(to_float64(x, keep_subnormals=keep) for x in (a, b)))
+    # Products of fp32 values are exact in float64, so a fused multiply-add changes nothing.
+    total = functools.reduce(lax.add, (lax.mul(*pair) for pair in _outer_operands(c, a, b)))
+    return from_float64(lax.add(total, to_float64(c, keep_subnormals=keep)), keep_subnormals=keep)
 
 
-def serial(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+@_step
+def _serial(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
     """Adds each product to the accumulator, k ascending."""
-
-    def step(c: Array, a: Array, b: Array) -> Array:
-        for pair in _outer_operands(c, a, b):
-            c = _add(c, elementwise.mul(*pair, keep=keep), keep=keep)
-        return c
-
-    return _in_steps(step, c, a, b)
+    for pair in _outer_operands(c, a, b):
+        c = _add(c, elementwise.mul(*pair, keep=keep), keep=keep)
+    return c
 
 
-def tree16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+@_step
+def _tree16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
     """Sums 16 products as a tree of neighbours, then adds the sum; every addition rounds."""
+    terms = [elementwise.mul(*pair, keep=keep) for pair in _outer_operands(c, a, b)]
+    while len(terms) > 1:
+        terms = [_add(*pair, keep=keep) for pair in zip(terms[::2], terms[1::2], strict=True)]
+    return _add(c, terms[0], keep=keep)
 
-    def step(c: Array, a: Array, b: Array) -> Array:
-        terms = [elementwise.mul(*pair, keep=keep) for pair in _outer_operands(c, a, b)]
-        while len(terms) > 1:
-            terms = [_add(*pair, keep=keep) for pair in zip(terms[::2], terms[1::2], strict=True)]
-        return _add(c, terms[0], keep=keep)
 
-    return _in_steps(step, c, a, b)
+def ordered(rule: str, c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+    """`c + a @ b` in the order of `rule`; `keep` says whether fp32 subnormals stay."""
+    step = {"step16": _step16, "serial": _serial, "tree16": _tree16}[rule]
+    if rule == "step16":
+        a, b = (to_float64(x, keep_subnormals=keep) for x in (a, b))
+    return _in_steps(functools.partial(step, keep=keep), c, a, b)
 
 
 def native(c: Array, a: Array, b: Array) -> Array:
@@ -58,9 +58,6 @@ def native(c: Array, a: Array, b: Array) -> Array:
     batch = tuple(range(a.ndim - 2))
     contraction = (((a.ndim - 1,), (b.ndim - 2,)), (batch, batch))
     return c + lax.dot_general(a, b, contraction, precision=lax.Precision.HIGHEST)
-
-
-RULES = {"step16": step16, "serial": serial, "tree16": tree16}
 
 
 def _add(a: Array, b: Array, *, keep: bool) -> Array:
@@ -80,7 +77,7 @@ def _outer_operands(c: Array, a: Array, b: Array) -> list[tuple[Array, Array]]:
     ]
 
 
-def _in_steps(step: Step, c: Array, a: Array, b: Array) -> Array:
+def _in_steps(step: Callable[[Array, Array, Array], Array], c: Array, a: Array, b: Array) -> Array:
     """Scans `step` over K, padded with zeros to whole steps. A zero result is +0."""
     *batch, rows, depth = a.shape
     steps, missing = -(-depth // STEP), -depth % STEP

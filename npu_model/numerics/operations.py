@@ -139,7 +139,7 @@ def widen(arithmetic: "Arithmetic", x: Array) -> Array:
 def _matmul_add(arithmetic: "Arithmetic", c: Array, a: Array, b: Array) -> Array:
     if arithmetic.mmad == "native":
         return mmad.native(c, a, b)
-    return mmad.RULES[arithmetic.mmad](c, a, b, keep=arithmetic.subnormals != "flush")
+    return mmad.ordered(arithmetic.mmad, c, a, b, keep=arithmetic.subnormals != "flush")
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,4 +1,4 @@
-"""The Taylor series that stands in for exp on the scalar unit."""
+"""An exp for the scalar unit, which has no instruction for one."""
 
 import functools
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from npu_model.numerics.arithmetic import EXACT, Arithmetic
 
@@ -15,11 +15,11 @@ TAYLOR_TERMS = 12
 MOST_HALVINGS = 8
 
 
-def taylor_exp(x: Float[Array, "..."], *, arithmetic: Arithmetic = EXACT) -> Float[Array, "..."]:
-    """exp as scalar code computes it, since the scalar unit has no such instruction.
+def taylor_exp(x: ArrayLike, *, arithmetic: Arithmetic = EXACT) -> Float[Array, "..."]:
+    """The Taylor exp with which the delta rule's vector path weighs its state update.
 
     `|x|` is halved until it is at most 1, put through 12 terms of the series, and squared back;
-    a negative `x` takes the reciprocal. At infinities, where such a loop never ends, this
+    a negative `x` takes the reciprocal. At infinities, where the kernel's loop never ends, this
     gives 0 and inf. An arithmetic with a native exp uses that instead.
 
     Args:
@@ -33,11 +33,10 @@ def taylor_exp(x: Float[Array, "..."], *, arithmetic: Arithmetic = EXACT) -> Flo
         >>> taylor_exp(np.array([0.0, -1.0, -np.inf])).tolist()
         [1.0, 0.3678793907165527, 0.0]
     """
-    with jax.enable_x64(True):
-        if arithmetic.exp == "native":
-            return arithmetic.exponential(x)
-        result: Array = _series(arithmetic, arithmetic.widen(x))
-        return result
+    if arithmetic.exp == "native":
+        return arithmetic.exponential(x)
+    result: Array = _series(arithmetic, arithmetic.widen(x))
+    return result
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -50,12 +49,12 @@ def _series(arithmetic: Arithmetic, x: Array) -> Array:
     def square(y: Array, bound: Array) -> tuple[Array, None]:
         return jnp.where(size > bound, arithmetic.mul(y, y), y), None
 
-    bounds = np.float32(2) ** np.arange(MOST_HALVINGS, dtype=np.float32)
-    size = reduced = jnp.minimum(abs(x), 2 * bounds[-1])
-    for _ in bounds:
+    bounds = jnp.asarray([2**k for k in range(MOST_HALVINGS)], np.float32)
+    size = reduced = jnp.minimum(abs(x), np.float32(2**MOST_HALVINGS))
+    for _ in range(MOST_HALVINGS):
         reduced = lax.select(reduced > 1, reduced * np.float32(0.5), reduced)
-    ones = jnp.ones_like(x)
-    (_, y), _ = lax.scan(add_term, (ones, ones), np.arange(1, TAYLOR_TERMS + 1, dtype=np.float32))
+    ones, divisors = jnp.ones_like(x), jnp.asarray(range(1, TAYLOR_TERMS + 1), np.float32)
+    (_, y), _ = lax.scan(add_term, (ones, ones), divisors)
     y, _ = lax.scan(square, y, bounds)
     return jnp.where(x < 0, arithmetic.divide(ones, y), y)
 
