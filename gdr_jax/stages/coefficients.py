@@ -66,4 +66,7 @@ def decay_matrix(
         >>> decay_matrix(np.array([0.0, -200.0])).tolist()
         [[1.0, 1.0], [0.0, 1.0]]
     """
-    return arithmetic.exponential(jnp.tril(arithmetic.sub(g_cumsum[:, None], g_cumsum)))
+    spans = arithmetic.sub(g_cumsum[:, None], g_cumsum)
+    # The two terms of G[i] - G[i] would swallow a small gradient before they cancel.
+    spans = jnp.where(jnp.eye(len(spans), dtype=bool), lax.stop_gradient(spans), spans)
+    return arithmetic.exponential(jnp.tril(spans))

@@ -6,6 +6,7 @@ stays in fp32, and is the more accurate.
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from gdr_jax.stages.calling import stage
@@ -220,9 +221,12 @@ def next_state(
         5.0
     """
     last = jnp.minimum(rows, len(k)).astype(np.int32) - 1
-    live = jnp.arange(len(k), dtype=np.int32) <= last
+    index = jnp.arange(len(k), dtype=np.int32)
+    live = index <= last
     state = arithmetic.mul(state, e[last])
     remaining = jnp.where(live, arithmetic.sub(g_cumsum[last], g_cumsum), 0)
+    # As on the diagonal of D: G[last] - G[last] would swallow a small gradient.
+    remaining = jnp.where(index == last, lax.stop_gradient(remaining), remaining)
     if on_cube:
         cube = Cube(arithmetic, split)
         kw = arithmetic.mul(k.T, arithmetic.exponential(remaining))

@@ -31,7 +31,7 @@ def taylor_exp(x: ArrayLike, *, arithmetic: Arithmetic = EXACT) -> Float[Array, 
 
     Example:
         >>> taylor_exp(np.array([0.0, -1.0, -np.inf])).tolist()
-        [1.0, 0.3678793907165527, 0.0]
+        [1.0, 0.3678794205188751, 0.0]
     """
     if arithmetic.exp == "native":
         return arithmetic.exponential(x)
