@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -120,11 +120,15 @@ class Program:
             return (tuple(self.streams),)
         return tuple((group,) for group in self.streams)
 
-    def batches(self, expansion: Expansion, rows: int) -> list[tuple[int, ...]]:
+    def batches(
+        self, expansion: Expansion, rows: int, only: Container[int] | None = None
+    ) -> list[tuple[int, ...]]:
         """Whole clusters, gathered into batches of at most about `rows` rows."""
         batches: list[tuple[int, ...]] = []
         filled = rows
         for cluster in self.clusters:
+            if only is not None and cluster[0] not in only:
+                continue
             size = self.size(expansion, cluster)
             if filled + size > rows or not batches:
                 batches.append(())

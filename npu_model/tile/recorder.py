@@ -39,6 +39,7 @@ class Context:
     listed: bool = True
     runs: bool = True
     timed: bool = True
+    part_of: str = ""
 
 
 def _user_line() -> str:
@@ -205,6 +206,10 @@ class Recorder:
     def _in_software(self, instruction: Instruction) -> bool:
         return instruction.name in self.chip["software_calls"]
 
+    def _steps_of(self, instruction: Instruction) -> contextlib.AbstractContextManager[None]:
+        """Calls inside it only give the cost and the flags of a call done in software."""
+        return self._within(listed=False, runs=False, part_of=instruction.name)
+
     @property
     def _routing(self) -> bool:
         """Whether code for one unified core is being spread over a cube and a vector core."""
@@ -263,7 +268,7 @@ class Recorder:
         self._sites.append(
             Site(
                 *(instruction, pipe, unit, context.stage, _user_line(), operands, signal, drains),
-                *(context.listed, context.runs, context.timed),
+                *(context.listed, context.runs, context.timed, context.part_of),
             )
         )
         nodes = self._nodes

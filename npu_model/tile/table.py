@@ -15,7 +15,8 @@ from npu_model.tile.tree import COLUMNS, GEOMETRY, OPERANDS, Site
 if TYPE_CHECKING:
     from npu_model.tile.program import Program
 
-Rows = Ints | slice
+Rows = Ints | slice  # some rows by number, or ALL
+ALL = slice(None)
 Bools = npt.NDArray[np.bool_]
 
 
@@ -76,6 +77,7 @@ class Table:
         self.site, self.weight = expansion.place(bodies)
         self.group = np.repeat(np.array(groups, np.int32), [expansion.size(b) for b in bodies])
         self.cuts, self._placements = expansion.cuts, expansion.placements
+        self._changes: dict[str, tuple[Ints, Ints]] = {}
 
     def __len__(self) -> int:
         return len(self.site)
@@ -83,9 +85,19 @@ class Table:
     def site_at(self, row: int | np.integer[Any]) -> Site:
         return self.program.sites[self.site[row]]
 
-    def static(self, read: Callable[[Site], Any], dtype: npt.DTypeLike = bool) -> npt.NDArray[Any]:
-        """`read(site)` for every row."""
-        return np.array([read(site) for site in self.program.sites], dtype)[self.site]
+    def static(
+        self, read: Callable[[Site], Any], dtype: npt.DTypeLike = bool, rows: Rows = ALL
+    ) -> npt.NDArray[Any]:
+        """`read(site)` for each row."""
+        used, number = self._used_sites
+        return np.array([read(site) for site in used], dtype)[number[self.site[rows]]]
+
+    @functools.cached_property
+    def _used_sites(self) -> tuple[list[Site], npt.NDArray[np.int32]]:
+        used = np.zeros(len(self.program.sites), bool)
+        used[self.site] = True
+        sites = [self.program.sites[number] for number in np.flatnonzero(used).tolist()]
+        return sites, np.cumsum(used, dtype=np.int32) - np.int32(1)
 
     @functools.cached_property
     def core(self) -> npt.NDArray[np.int32]:
@@ -102,30 +114,54 @@ class Table:
         """One number for each pipe of each core."""
         return (self.core * len(isa.PIPES) + self.pipe).astype(np.int16)
 
-    def column(self, name: str) -> Ints:
-        values: Ints = self.program.values[COLUMNS.index(name)][self.site]
-        for run, starts, bound in self._placements:
-            for term in run.terms:
-                if term.column == name:
-                    values[starts + (term.site - run.start)] += term.factor * bound[term.variable]
+    def column(self, name: str, rows: Rows = ALL) -> Ints:
+        """One of `COLUMNS`, with the loop variables filled in."""
+        values: Ints = self.program.values[COLUMNS.index(name)][self.site[rows]]
+        if name not in self._changes:
+            self._changes[name] = self._changes_of(name)
+        changed, change = self._changes[name]
+        if len(changed) and isinstance(rows, slice):
+            values[changed] += change
+        elif len(changed):
+            found = np.minimum(np.searchsorted(changed, rows), len(changed) - 1)
+            values += np.where(changed[found] == rows, change[found], 0)
         return values
 
-    def extent(self, operand: str) -> tuple[Ints, Ints, Ints]:
+    def _changes_of(self, name: str) -> tuple[Ints, Ints]:
+        """The rows whose column depends on a loop variable, in order, and by how much."""
+        rows, changes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for run, starts, bound in self._placements:
+            totals: dict[int, Any] = {}
+            for term in run.terms:
+                if term.column == name:
+                    totals[term.site] = totals.get(term.site, 0) + term.factor * bound[term.variable]
+            rows += [starts + (site - run.start) for site in totals]
+            changes += totals.values()
+        changed = np.concatenate(rows)
+        order = np.argsort(changed, kind="stable")
+        return changed[order], np.concatenate(changes)[order]
+
+    def extent(self, operand: str, rows: Rows = ALL) -> tuple[Ints, Ints, Ints]:
         """An operand's repeats, lanes and elements."""
-        count = self.column("count")
-        repeats, lanes = (np.maximum(self.column(f"{operand}_{f}"), 0) for f in GEOMETRY[1:3])
+        count = self.column("count", rows)
+        repeats, lanes = (np.maximum(self.column(f"{operand}_{f}", rows), 0) for f in GEOMETRY[1:3])
         elements = repeats * lanes
         counted = np.flatnonzero((repeats == 0) & (lanes > 0) & (count > 0))
         elements[counted] = count[counted]
         repeats[counted] = -(-count[counted] // lanes[counted])
         return repeats, lanes, elements
 
-    def geometry(self, operand: str, rows: Rows = slice(None)) -> Geometry:
+    def geometry(self, operand: str, rows: Rows = ALL) -> Geometry:
         slot = OPERANDS.index(operand)
-        repeats, lanes, elements = (field[rows] for field in self.extent(operand))
-        at, *strides = (self.column(f"{operand}_{f}")[rows] for f in ("at", *GEOMETRY[3:]))
-        size = self.static(lambda s: o.dtype.itemsize if (o := s.operands[slot]) else 0, np.int64)
-        return Geometry(at, repeats, lanes, *strides, elements, size[rows])  # type: ignore[call-arg]
+        repeats, lanes, elements = self.extent(operand, rows)
+        at, *strides = (self.column(f"{operand}_{f}", rows) for f in ("at", *GEOMETRY[3:]))
+        size = self.static(lambda s: o.dtype.itemsize if (o := s.operands[slot]) else 0, int, rows)
+        return Geometry._make([at, repeats, lanes, *strides, elements, size])
+
+    def working(self, rows: Ints) -> Ints:
+        """Those of `rows` that change memory."""
+        rows = rows[self.static(lambda s: s.runs and s.instruction.flow != "none", bool, rows)]
+        return rows[self.extent("dst", rows)[2] > 0]
 
     def core_name(self, core: int | np.integer[Any]) -> str:
         group, unit = divmod(int(core), isa.UNITS)

@@ -90,7 +90,7 @@ class Transfers(Vectors):
         if not software:
             return
         side = _SOFTWARE_TILE_BYTES // size
-        with self._within(listed=False, runs=False):
+        with self._steps_of(isa.DATA_COPY_ND2NZ):
             for height, down in ((side, rows // side), (rows % side, 1)):
                 for width, across in ((side, columns // side), (columns % side, 1)):
                     for _ in self.repeat(down * across if height and width else 0):

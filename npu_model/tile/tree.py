@@ -14,7 +14,7 @@ OPERANDS = ("dst", "src0", "src1")
 GEOMETRY = ("at", "repeats", "lanes", "repeat_stride", "block", "block_stride", "lane_stride")
 # `count` cuts the lanes of a count-form call short; it is -1 for other calls.
 COLUMNS = ("count", "immediate", *(f"{op}_{field}" for op in OPERANDS for field in GEOMETRY))
-_SIZE_COLUMNS = {name for name in COLUMNS if name.endswith(("count", "_repeats", "_lanes"))}
+SIZE_COLUMNS = {name for name in COLUMNS if name.endswith(("count", "_repeats", "_lanes"))}
 
 
 class Signal(NamedTuple):
@@ -60,6 +60,12 @@ class Site(NamedTuple):
     listed: bool = True
     runs: bool = True
     timed: bool = True
+    part_of: str = ""  # for a step of a call done in software, that call
+
+    @property
+    def call(self) -> str:
+        """The call that the user wrote."""
+        return self.part_of or self.instruction.name
 
     @property
     def path(self) -> tuple[str, str] | None:
@@ -149,7 +155,7 @@ class Body:
     def _add_run(self, run: Run, sites: Sequence[Site]) -> None:
         for term in run.terms:
             self.free.add(term.variable)
-            if term.column in _SIZE_COLUMNS:
+            if term.column in SIZE_COLUMNS:
                 self.sizing.add(term.variable)
             elif term.column != "immediate":
                 operand = sites[term.site].operands[OPERANDS.index(term.column.split("_")[0])]

@@ -139,7 +139,7 @@ class Vectors(Scalars):
         with self._within(timed=not software):
             self._emit(isa.BRCB, rows_of(dst, repeats, lanes, REPEAT_BYTES), source)
         if software:
-            self._software_steps(2 * repeats)
+            self._software_steps(isa.BRCB, 2 * repeats)
 
     def create_vec_index(self, dst: Tensor, first: Int, count: int) -> None:
         """Writes the int32 values `first, first + 1, ...`."""
@@ -150,11 +150,12 @@ class Vectors(Scalars):
             access = rows_of(dst, 0, lanes, REPEAT_BYTES)
             self._emit(isa.CREATE_VEC_INDEX, access, count=count, immediate=first)
         if software:
-            with self._within(listed=False, runs=False):
+            with self._steps_of(isa.CREATE_VEC_INDEX):
                 for _ in self.repeat(min(count, _BLOCKS)):
                     self.set_value(LIBRARY_SCRATCH, 0, 0.0)
             # One Adds for each further block of the first repeat, then for each further repeat.
-            self._software_steps(max(0, (min(count, lanes) - 1) // _BLOCKS + (count - 1) // lanes))
+            adds = (min(count, lanes) - 1) // _BLOCKS + (count - 1) // lanes
+            self._software_steps(isa.CREATE_VEC_INDEX, max(adds, 0))
 
     def gather(
         self,
@@ -258,9 +259,9 @@ class Vectors(Scalars):
         results = rows_of(dst, repeats, 1, dst_stride // BLOCK_BYTES * size)
         self._emit(instruction, results, rows_of(a, repeats, mask, src_stride))
 
-    def _software_steps(self, steps: int) -> None:
+    def _software_steps(self, instruction: Instruction, steps: int) -> None:
         """The cost of one-repeat vector instructions, each followed by a barrier."""
-        with self._within(listed=False, runs=False):
+        with self._steps_of(instruction):
             for _ in self.repeat(steps):
                 self.adds(LIBRARY_SCRATCH, LIBRARY_SCRATCH, 0.0, _BLOCKS, repeats=1)
                 self.pipe_barrier("V")

@@ -1,0 +1,1 @@
+"""The readers of a program: execution, timing, hazards and traces."""

@@ -1,0 +1,207 @@
+"""`execute`: runs a program on modelled memories."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from jax import Array, lax
+
+from npu_model.numerics import EXACT, Arithmetic
+from npu_model.progress import track
+from npu_model.sim import interpreter
+from npu_model.sim.links import link, require_progress
+from npu_model.sim.memory_map import CELL_BYTES, MemoryMap
+from npu_model.sim.steps import BLOCK_CELLS, STOP, WIDTH, Steps
+from npu_model.sim.support import as_program, require_supported
+from npu_model.tile import Program
+from npu_model.tile.expansion import Expansion
+from npu_model.tile.index import Ints
+from npu_model.tile.table import Table
+from npu_model.tile.tensor import FLOAT32, INT32, Buffer
+
+MAX_EXECUTED = 200_000_000
+MAX_EXECUTED_ON_A_CORE = 16_000_000
+MAX_MEMORY_BYTES = 2**31
+
+# All bits set is a NaN in every float type, so a read of unwritten memory shows.
+_UNWRITTEN = 0xFFFF
+_LEAST_MEMORY_BYTES = 2**24
+_ROWS_AT_ONCE = 2**17
+_STEPS_AT_ONCE = 2**13
+
+
+def execute(
+    program: Program, inputs: Mapping[str, Any], *, arithmetic: Arithmetic = EXACT
+) -> dict[str, Array]:
+    """Runs a program, instruction by instruction, on byte-addressed memories.
+
+    Each core runs in program order, so a missing flag does not show here: `check` finds those.
+    Cores take turns at their cross-core flags. The repeats of a call run in order. Outputs start
+    as zeros and all other memory as NaN. It works under jit and vmap, and has no derivative.
+
+    Args:
+        program: What to run.
+        inputs: An array for each of its inputs and a number for each argument, by name. Floats of
+            a wider type are rounded.
+        arithmetic: How to round; `program.chip.arithmetic` is the chip's own.
+
+    Returns:
+        The outputs, by name.
+
+    Raises:
+        ValueError: If an input does not fit, or the program would hang or is too large.
+
+    Example:
+        >>> from npu_model.tile import Builder
+        >>> b = Builder("310P3")
+        >>> x, y = b.input("x", 8, "float32"), b.output("y", 8, "float32")
+        >>> b.set_value(y, 1, b.get_value(x, 7) * 2.0)
+        >>> execute(b.finish(), {"x": np.arange(8.0)})["y"][:3].tolist()
+        [0.0, 14.0, 0.0]
+    """
+    require_supported(as_program(program), program.chip)
+    program.require_size(Expansion(), MAX_EXECUTED, "execute", whole=True)
+    program.require_size(Expansion(), MAX_EXECUTED_ON_A_CORE, "execute")
+    return run_in_order(program, inputs, _orders(program), arithmetic)
+
+
+def run_in_order(
+    program: Program,
+    inputs: Mapping[str, Any],
+    orders: Iterable[tuple[Table, Ints]],
+    arithmetic: Arithmetic,
+) -> dict[str, Array]:
+    """Runs the given rows of each table, in the given order."""
+    if not isinstance(arithmetic, Arithmetic) or arithmetic.dtype != FLOAT32:
+        raise ValueError(f"arithmetic must work in float32, as the chip does; got {arithmetic!r}")
+    layout = MemoryMap(program)
+    if layout.total_bytes > MAX_MEMORY_BYTES:
+        raise ValueError(
+            f"{program.name} is too large to execute: it needs {layout.total_bytes:,} bytes of "
+            f"modelled memory and the limit is {MAX_MEMORY_BYTES:,}; use a smaller problem"
+        )
+    with jax.enable_x64(False):
+        memory = _initial_memory(program, layout, inputs, arithmetic)
+        for table, order in orders:
+            for batch in _batches(Steps(table, order, layout)):
+                memory = interpreter.run(memory, batch, arithmetic=arithmetic)
+                if not isinstance(memory, jax.core.Tracer):
+                    # Waiting keeps the progress bar true, and batches from piling up.
+                    memory.block_until_ready()
+        outputs = (buffer for buffer in layout.shared if buffer.role == "output")
+        return {buffer.name: _read_out(memory, layout, buffer) for buffer in outputs}
+
+
+def _orders(program: Program) -> Iterator[tuple[Table, Ints]]:
+    pieces = [
+        (groups, start)
+        for groups in program.batches(Expansion(), _ROWS_AT_ONCE)
+        for start in range(0, program.size(Expansion(), groups), _ROWS_AT_ONCE)
+    ]
+    for groups, start in track(pieces, "Executing"):
+        if start == 0:
+            table = Table(program, groups, Expansion())
+            links = link(table)
+            require_progress(table, links)
+            order = np.arange(len(table)) if links.order is None else links.order
+        yield table, order[start : start + _ROWS_AT_ONCE]
+
+
+def _batches(steps: Steps) -> Iterator[npt.NDArray[np.int32]]:
+    """Tables of one shape, each ending in STOP."""
+    bounds = np.flatnonzero(np.diff(np.cumsum(steps.counts) // (8 * _STEPS_AT_ONCE))) + 1
+    for start, stop in itertools.pairwise([0, *bounds, len(steps.counts)]):
+        packed = steps.packed(slice(start, stop))
+        for first in range(0, len(packed), _STEPS_AT_ONCE):
+            batch = np.full((_STEPS_AT_ONCE + 1, WIDTH), STOP, np.int32)
+            part = packed[first : first + _STEPS_AT_ONCE]
+            batch[: len(part)] = part
+            yield batch
+
+
+def _initial_memory(
+    program: Program, layout: MemoryMap, inputs: Mapping[str, Any], arithmetic: Arithmetic
+) -> Array:
+    _check_names(program, inputs)
+    size_bytes = max(1 << (layout.total_bytes - 1).bit_length(), _LEAST_MEMORY_BYTES)
+    memory = np.full(size_bytes // CELL_BYTES, _UNWRITTEN, np.uint16)
+    contents: list[tuple[int, Any]] = []
+    for buffer, at in layout.shared.items():
+        if buffer.role == "input":
+            contents.append((at, _checked(buffer, inputs[buffer.name], arithmetic)))
+        elif buffer.role == "output":
+            memory[at // CELL_BYTES :][: buffer.size_bytes // CELL_BYTES] = 0
+    for at in layout.group_start(np.array(list(program.streams), np.int64)).tolist():
+        contents.append((at, program.registers))
+        for name, (register, default) in program.arguments.items():
+            number = Buffer(name, "REG", FLOAT32.itemsize)
+            value = _checked(number, inputs.get(name, default), arithmetic)
+            contents.append((at + register * FLOAT32.itemsize, value))
+    # Concrete values go in on the host, so that a new shape compiles nothing.
+    for at, array in contents:
+        if isinstance(array, np.ndarray):
+            cells = array.ravel().view(np.uint16)
+            memory[at // CELL_BYTES :][: len(cells)] = cells
+    flat: Array = jax.device_put(memory.reshape(-1, BLOCK_CELLS))
+    for at, array in contents:
+        if not isinstance(array, np.ndarray):
+            cells = lax.bitcast_convert_type(_without_derivative(array), jnp.uint16).ravel()
+            flat = lax.dynamic_update_slice(flat.ravel(), cells, [at // CELL_BYTES])
+    return flat.reshape(-1, BLOCK_CELLS) if flat.ndim == 1 else flat
+
+
+def _check_names(program: Program, inputs: Mapping[str, Any]) -> None:
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must map names to arrays; got a {type(inputs).__name__}")
+    needed = [buffer.name for buffer in program.buffers if buffer.role == "input"]
+    needed += [name for name, (_, default) in program.arguments.items() if default is None]
+    if missing := [name for name in needed if inputs.get(name) is None]:
+        raise ValueError(f"inputs must hold {', '.join(missing)}; got {', '.join(inputs) or 'none'}")
+    for name, fixed in program.fixed_inputs.items():
+        given = inputs.get(name, fixed)
+        if (given is None) != (fixed is None) or not (
+            given is None or isinstance(given, jax.core.Tracer) or np.array_equal(given, fixed)  # type: ignore[arg-type]
+        ):
+            built = f"without {name}" if fixed is None else f"for {name} = {fixed}"
+            raise ValueError(f"{program.name} was built {built}; build it again for these inputs")
+
+
+def _checked(buffer: Buffer, value: Any, arithmetic: Arithmetic) -> Any:
+    """An input in its buffer's type: a NumPy array, unless it is being traced."""
+    array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    if array.shape != buffer.shape:
+        raise ValueError(f"{buffer.name} must have shape {buffer.shape}; got {array.shape}")
+    if array.dtype == buffer.dtype:
+        return array
+    is_integer = jnp.issubdtype(array.dtype, jnp.integer)
+    is_wider = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize >= 4
+    if not (is_integer if buffer.dtype == INT32 else is_wider or (is_integer and not array.ndim)):
+        raise TypeError(f"{buffer.name} must be {buffer.dtype} or wider; got {array.dtype}")
+    if buffer.dtype.itemsize == CELL_BYTES:
+        return _checked(buffer, arithmetic.narrow(array, buffer.dtype), arithmetic)
+    return array.astype(buffer.dtype)
+
+
+def _read_out(memory: Array, layout: MemoryMap, buffer: Buffer) -> Array:
+    start = layout.shared[buffer] // CELL_BYTES
+    part = slice(start, start + buffer.size_bytes // CELL_BYTES)
+    if not isinstance(memory, jax.core.Tracer):
+        cells = np.asarray(memory).ravel()[part].copy()
+        return jax.device_put(cells.view(buffer.dtype).reshape(buffer.shape))  # type: ignore[no-any-return]
+    pairs = () if buffer.dtype.itemsize == CELL_BYTES else (2,)
+    return lax.bitcast_convert_type(memory.ravel()[part].reshape(buffer.shape + pairs), buffer.dtype)
+
+
+@jax.custom_jvp
+def _without_derivative(x: Array) -> Array:
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: Any) -> tuple[Array, Array]:
+    # Bit casts would give a silent zero.
+    raise TypeError("execute has no derivative; differentiate the kernel's reference instead")

@@ -1,0 +1,126 @@
+"""Pairs each wait and barrier with what it waits for, and merges the cores into one order."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from npu_model.tile import isa
+from npu_model.tile.index import Ints
+from npu_model.tile.table import Table
+from npu_model.tile.tree import Site
+
+NONE = -1
+
+
+class Links(NamedTuple):
+    """How the rows of a table wait for each other.
+
+    Attributes:
+        source: For each row, the row whose pipe must have finished first, or `NONE`.
+        unmatched: Waits that no set answers.
+        order: The rows in an order that respects every link; None if they are in one already.
+        stuck: The waits at which cores block each other for ever. `order` stops there.
+    """
+
+    source: Ints
+    unmatched: Ints
+    order: Ints | None
+    stuck: Ints
+
+
+def ordinals(keys: npt.NDArray[Any]) -> Ints:
+    """How many earlier entries have the same key."""
+    order = np.argsort(keys, kind="stable")
+    result = np.empty(len(keys), np.int64)
+    result[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return result
+
+
+def earlier_with_same(keys: npt.NDArray[Any], *distances: int) -> list[Ints]:
+    """For each distance, the entry that many places back among those with the same key."""
+    order = np.argsort(keys, kind="stable")
+    results = []
+    for distance in distances:
+        later, earlier = order[distance:], order[: max(len(order) - distance, 0)]
+        result = np.full(len(keys), NONE)
+        result[later] = np.where(keys[later] == keys[earlier], earlier, NONE)
+        results.append(result)
+    return results
+
+
+def last_before(keys: npt.NDArray[Any], wanted: npt.NDArray[Any], rows: Ints) -> Ints:
+    """For each of `rows`, the last entry before it whose key is `wanted`, or `NONE`."""
+    order = np.argsort(keys, kind="stable")
+    places = keys[order].astype(np.int64) * len(keys) + order
+    found = np.searchsorted(places, wanted.astype(np.int64) * len(keys) + rows) - 1
+    return np.where((found >= 0) & (keys[order[found]] == wanted), order[found], NONE)
+
+
+def signal_keys(table: Table) -> Ints:
+    """One number for each flag or counter and the group that sends it; `NONE` for other rows."""
+    numbers: dict[Any, int] = {None: NONE}
+    signal = table.static(lambda site: numbers.setdefault(site.signal, len(numbers)), np.int64)
+    sender = table.group
+    if (from_afar := table.static(_waits_for_any_group)).any():
+        sender = np.where(from_afar, table.column("immediate"), sender)
+    return np.where(signal == NONE, NONE, sender * len(numbers) + signal)
+
+
+def _waits_for_any_group(site: Site) -> bool:
+    return bool(site.signal and not site.signal.receivers and site.instruction in isa.WAITS)
+
+
+def link(table: Table) -> Links:
+    source = np.full(len(table), NONE)
+    drained = table.static(
+        lambda site: isa.PIPES.index(site.drains) if site.drains in isa.PIPES else NONE, np.int8
+    )
+    barriers = np.flatnonzero(drained != NONE)
+    lanes = table.core[barriers] * len(isa.PIPES) + drained[barriers]
+    source[barriers] = last_before(table.lane, lanes, barriers)
+
+    # A receiver's k-th wait takes the sender's k-th set.
+    keys = signal_keys(table)
+    sets = np.flatnonzero(table.static(lambda site: site.instruction in isa.SETS))
+    waits = np.flatnonzero(table.static(lambda site: site.instruction in isa.WAITS))
+    sets = sets[np.argsort(keys[sets], kind="stable")]
+    turn = ordinals(keys[waits] * (int(table.core.max(initial=0)) + 1) + table.core[waits])
+    answer = np.searchsorted(keys[sets], keys[waits]) + turn
+    answered = answer < np.searchsorted(keys[sets], keys[waits], side="right")
+    source[waits[answered]] = sets[answer[answered]]
+
+    if (source < np.arange(len(table))).all():
+        return Links(source, waits[~answered], None, waits[:0])
+    return Links(source, waits[~answered], *_merged(table.core, source))
+
+
+def _merged(core: npt.NDArray[np.int32], source: Ints) -> tuple[Ints, Ints]:
+    """Runs each core up to a wait whose set has not run yet, round and round."""
+    place, rows = ordinals(core), np.arange(len(core))
+    blocking = (source != NONE) & ((core[source] != core) | (source > rows))
+    streams = {int(c): np.flatnonzero(core == c) for c in np.unique(core)}
+    ahead = {c: stream[blocking[stream]][::-1].tolist() for c, stream in streams.items()}
+    done, pieces, moved = dict.fromkeys(streams, 0), [], True
+    while moved:
+        moved = False
+        for c, waits in ahead.items():
+            while waits and done[core[source[waits[-1]]]] > place[source[waits[-1]]]:
+                waits.pop()
+            stop = place[waits[-1]] if waits else len(streams[c])
+            if stop > done[c]:
+                pieces.append(streams[c][done[c] : stop])
+                done[c], moved = stop, True
+    stuck = [waits[-1] for waits in ahead.values() if waits]
+    return np.concatenate([rows[:0], *pieces]), np.array(stuck, np.int64)
+
+
+def require_progress(table: Table, links: Links) -> None:
+    """Refuses a program that would hang."""
+    for rows, reason in ((links.unmatched, "is never set"), (links.stuck, "is set only after it")):
+        if len(rows):
+            site = table.site_at(rows[0])
+            raise ValueError(
+                f"{table.program.name} would hang: the flag of {site.instruction.name} at "
+                f"{site.line} {reason}; check() lists every such place"
+            )

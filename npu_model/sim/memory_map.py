@@ -1,0 +1,70 @@
+"""Lays every modelled memory out in one flat address space."""
+
+import numpy as np
+
+from npu_model.tile import Program, isa
+from npu_model.tile.index import Ints
+from npu_model.tile.table import Table
+from npu_model.tile.tensor import ALIGNMENT, Buffer
+from npu_model.tile.tree import OPERANDS, Site
+
+CELL_BYTES = 2
+# Kernel arguments start on 512 bytes. The gap after each also takes a small overrun harmlessly.
+GUARD_BYTES = 512
+
+
+def _padded(size_bytes: int) -> int:
+    return (-(-size_bytes // GUARD_BYTES) + 1) * GUARD_BYTES
+
+
+class MemoryMap:
+    """The shared GM tensors come first, then each group's own memories."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.shared: dict[Buffer, int] = {}
+        self.shared_bytes = 0
+        sizes: dict[object, int] = {"REG": program.registers.nbytes}
+        for buffer in program.buffers:
+            if buffer.role == "private":
+                sizes[buffer] = buffer.size_bytes
+            elif buffer.memory == "GM":
+                self.shared[buffer] = self.shared_bytes
+                self.shared_bytes += _padded(buffer.size_bytes)
+        for memory in ALIGNMENT:
+            sizes[memory] = max(program.chip.capacity(memory), program.buffer_use[memory])
+        if not program.chip.unified:
+            sizes["second UB"] = sizes["UB"]
+        self._sizes, self._offsets, self.group_bytes = sizes, {}, 0
+        for region, size in sizes.items():
+            self._offsets[region] = self.group_bytes
+            self.group_bytes += _padded(size)
+        self._groups = np.array(list(program.streams), np.int64)
+        self.total_bytes = self.shared_bytes + self.group_bytes * len(self._groups)
+
+    def group_start(self, group: Ints) -> Ints:
+        """Where a group's memories start. Its registers come first."""
+        return self.shared_bytes + self.group_bytes * np.searchsorted(self._groups, group)
+
+    def base(self, table: Table, operand: str, rows: Ints) -> Ints:
+        """What to add to an operand's addresses to make them flat."""
+        slot = OPERANDS.index(operand)
+        place = table.static(lambda site: self._place(site, slot), np.int64, rows)
+        return place[:, 0] + place[:, 1] * self.group_start(table.group[rows].astype(np.int64))
+
+    def size(self, table: Table, operand: str, rows: Ints) -> Ints:
+        """The bytes of the tensor or memory that holds an operand."""
+        slot = OPERANDS.index(operand)
+        return table.static(lambda site: self._place(site, slot)[2], np.int64, rows)
+
+    def _place(self, site: Site, slot: int) -> tuple[int, bool, int]:
+        operand = site.operands[slot]
+        if operand is None:
+            return 0, False, 0
+        buffer = operand.buffer
+        if buffer in self.shared:
+            return self.shared[buffer], False, buffer.size_bytes
+        region: object = buffer if buffer.role == "private" else buffer.memory
+        if region == "UB" and site.unit == isa.VECTOR_UNITS[1]:
+            region = "second UB"
+        return self._offsets[region], True, self._sizes[region]

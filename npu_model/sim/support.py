@@ -1,0 +1,86 @@
+"""Which of a program's calls its chip does not have."""
+
+from collections.abc import Iterator
+
+from npu_model.chips import Chip
+from npu_model.tile import Program, isa
+from npu_model.tile.tensor import BFLOAT16
+from npu_model.tile.tree import Site
+
+_CUBE_PIPES = {"S", "M", "MTE1", "MTE2", "MTE3", "FIX"}
+_VECTOR_PIPES = {"S", "V", "MTE2", "MTE3"}
+
+
+def as_program(program: Program) -> Program:
+    if not isinstance(program, Program):
+        raise TypeError(
+            f"program must come from Builder.finish or build_program; got {type(program).__name__}"
+        )
+    return program
+
+
+def unsupported(program: Program, chip: Chip) -> Iterator[tuple[Site, str]]:
+    """Each recorded call that cannot run on `chip`, with the reason."""
+    for site in program.sites:
+        if site.timed or site.listed:
+            reason = _missing_path(site, chip) or _missing_sync(site, chip) or _missing(site, chip)
+            if reason:
+                yield site, reason
+
+
+def require_supported(program: Program, chip: Chip) -> None:
+    for site, reason in unsupported(program, chip):
+        raise ValueError(f"{site.instruction.name} at {site.line} cannot run: {reason}")
+
+
+def _missing_path(site: Site, chip: Chip) -> str | None:
+    if site.path is None:
+        return None
+    pipe = chip.copy_pipe(*site.path)
+    if pipe is None or (site.instruction is isa.FIXPIPE and pipe != "FIX"):
+        return f"the {chip.name} has no such path from {site.path[0]} to {site.path[1]}"
+    if not chip.unified and (set(site.path) <= {"GM", "UB"}) == (site.unit == isa.CUBE_UNIT):
+        # Only the 950 joins UB and L1, and there either core may do it.
+        if set(site.path) != {"UB", "L1"}:
+            return f"{_kind(site)} cannot copy from {site.path[0]} to {site.path[1]}"
+    return None
+
+
+def _missing_sync(site: Site, chip: Chip) -> str | None:
+    signal = site.signal
+    if signal is None:
+        return None
+    if signal.crosses_cores:
+        modes = chip["cross_core_modes"]
+        if signal.mode in modes:
+            return None
+        has = f"modes {', '.join(map(str, modes))} only" if modes else "no cross-core flags"
+        return f"it uses mode {signal.mode} and the {chip.name} has {has}"
+    pair = {signal.source, signal.target}
+    if not chip.unified and site.unit == isa.CUBE_UNIT and "S" in pair:
+        return f"a cube core of the {chip.name} has no flags with the scalar unit"
+    if chip.family == "A2" and signal.kind == "flag" and signal.id > 5:
+        return f"event ids 6 and 7 are reserved on the {chip.name}"
+    return None
+
+
+def _missing(site: Site, chip: Chip) -> str | None:
+    call = site.instruction
+    if call.name in chip["missing_calls"]:
+        return f"the {chip.name} has no {call.name}"
+    if chip.unified:
+        if site.pipe == "FIX":
+            return f"the {chip.name} has no FIX pipe"
+    elif site.pipe not in (_CUBE_PIPES if site.unit == isa.CUBE_UNIT else _VECTOR_PIPES):
+        return f"{_kind(site)} has no {site.pipe} pipe"
+    if any(operand and operand.dtype == BFLOAT16 for operand in site.operands):
+        if chip["bf16"] == "none":
+            return f"the {chip.name} has no bfloat16; use float16"
+        moves = call.meaning is isa.CAST.meaning
+        if chip["bf16"] == "casts" and site.pipe == "V" and not moves:
+            return f"the {chip.name}'s vector unit only casts and moves bfloat16; cast to float32"
+    return None
+
+
+def _kind(site: Site) -> str:
+    return "a cube core" if site.unit == isa.CUBE_UNIT else "a vector core"

@@ -1,0 +1,162 @@
+"""When each instruction runs: turns a table into edges, scans them, and walks the critical path."""
+
+import dataclasses
+from collections.abc import Container, Iterator, Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from npu_model.chips import Chip
+from npu_model.progress import track
+from npu_model.sim import clocks
+from npu_model.sim.cache import traffic_of
+from npu_model.sim.clocks import DONE, ISSUED, LEFT, node
+from npu_model.sim.costs import CostModel, Costs
+from npu_model.sim.extension import Shortening, Skips
+from npu_model.sim.links import NONE, earlier_with_same, link, require_progress
+from npu_model.sim.support import require_supported
+from npu_model.tile import Program, isa
+from npu_model.tile.expansion import Expansion, Floats
+from npu_model.tile.index import Ints
+from npu_model.tile.table import Table
+
+# Rows on one core after loops are shortened. Each takes about 400 bytes while it is timed.
+MAX_TIMED = 8_000_000
+_BATCH_ROWS = 250_000
+_SCALAR_PIPE = isa.PIPES.index("S")
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """A table with its times, in cycles from the launch."""
+
+    table: Table
+    costs: Costs
+    skips: Skips
+    edges: npt.NDArray[np.int32]
+    weights: Floats
+    times: Floats
+
+    def time(self, which: int) -> Floats:
+        return self.times[len(clocks.TIMES) + which :: len(clocks.TIMES)]
+
+    @property
+    def start(self) -> Floats:
+        return self.time(LEFT) - self.costs.busy
+
+    def rows_of(self, group: int) -> slice:
+        rows = np.flatnonzero(self.table.group == group)
+        return slice(rows[0], rows[-1] + 1) if len(rows) else slice(0, 0)
+
+    def finish(self, group: int) -> float:
+        return float(self.time(DONE)[self.rows_of(group)].max(initial=0))
+
+    def critical_path(self, group: int) -> tuple[Floats, Floats, Floats]:
+        """Each row's cycles on the path to a group's finish: issuing, working, and signalling."""
+        rows = self.rows_of(group)
+        on_path = np.zeros(len(self.times), bool)
+        parents, by_signal = self._parents()
+        here = int(node(rows.start + self.time(DONE)[rows].argmax(), DONE))
+        step = parents.item
+        while here >= len(clocks.TIMES):
+            on_path[here] = True
+            here = step(here)
+        issued, left, done = on_path.reshape(-1, len(clocks.TIMES))[1:].T
+        own_latency = done & (parents[node(0, DONE) :: 3] == node(np.arange(len(done)), LEFT))
+        parts = (
+            issued * self.costs.issue,
+            left * self.costs.busy + own_latency * self.costs.latency,
+            (left & by_signal) * self.costs.signal,
+        )
+        # The kept iterations of a shortened loop stand for the skipped ones.
+        issuing, working, signalling = (part * self.table.weight for part in parts)
+        total = issuing.sum() + working.sum() + signalling.sum()
+        scale = self.finish(group) / total if total else 0.0
+        return issuing * scale, working * scale, signalling * scale
+
+    def _parents(self) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.bool_]]:
+        """The node that decided each node's time, and the rows that a signal held up."""
+        rows, edge = np.arange(len(self.table)), self.edges.T
+        core, queue, pipe, signal = (self.times[edge[e]] + self.weights[:, e] for e in clocks.EDGES)
+        by_signal = signal > np.maximum(self.time(ISSUED), pipe)
+        before_done = edge[clocks.PIPE_EDGE] + (DONE - LEFT)
+        parents = np.zeros((len(rows) + 1, len(clocks.TIMES)), np.int32)
+        parents[1:, ISSUED] = np.where(core >= queue, edge[clocks.CORE_EDGE], edge[clocks.QUEUE_EDGE])
+        parents[1:, LEFT] = np.select(
+            [by_signal, pipe > self.time(ISSUED)],
+            [edge[clocks.SIGNAL_EDGE], edge[clocks.PIPE_EDGE]],
+            node(rows, ISSUED),
+        )
+        own = self.time(LEFT) + self.costs.latency >= self.time(DONE)
+        parents[1:, DONE] = np.where(own, node(rows, LEFT), before_done)
+        return parents.ravel(), by_signal
+
+
+class Timer:
+    """Times one program on one chip, a batch of independent cores at a time."""
+
+    def __init__(self, program: Program, chip: Chip, *, extend_loops: bool = True) -> None:
+        require_supported(program, chip)
+        self._program, self._chip = program, chip
+        self._shortening = Shortening(chip["queue_depth"]) if extend_loops else None
+        program.require_size(self._expansion(), MAX_TIMED, "time")
+        self.traffic = traffic_of(program)
+        self._costs = CostModel(program, chip, self.traffic)
+
+    @property
+    def rows(self) -> int:
+        return self._program.size(self._expansion())
+
+    def timelines(self, only: Container[int] | None = None) -> Iterator[Timeline]:
+        for groups in track(self._program.batches(self._expansion(), _BATCH_ROWS, only), "Timing"):
+            yield self.timeline(groups)
+
+    def timeline(self, groups: Sequence[int]) -> Timeline:
+        while True:
+            timeline = self._scanned(Table(self._program, groups, self._expansion()))
+            unsettled = timeline.skips.unsettled(float(timeline.times.max()))
+            if not (unsettled and self._shortening):
+                return timeline
+            self._shortening.lengthen(unsettled)
+            self._program.require_size(self._expansion(), MAX_TIMED, "time")
+
+    def _expansion(self) -> Expansion:
+        return self._shortening.expansion() if self._shortening else Expansion()
+
+    def _scanned(self, table: Table) -> Timeline:
+        links = link(table)
+        require_progress(table, links)
+        costs, edges = self._costs.of(table), _edges(table, links.source, self._chip["queue_depth"])
+        weights = np.zeros((len(table), len(clocks.EDGES) + 3))
+        for column, cost in enumerate((costs.signal, *costs[:3]), start=clocks.SIGNAL_EDGE):
+            weights[:, column] = cost
+        skips = Skips(table, edges)
+        times = _scan_in_order(edges, weights, links.order)
+        # Each pass settles one more level of nesting, from the inside out.
+        for _ in range(2 * skips.depth + 2):
+            if not skips.update(times, weights):
+                break
+            times = _scan_in_order(edges, weights, links.order)
+        return Timeline(table, costs, skips, edges, weights, times)
+
+
+def _edges(table: Table, source: Ints, queue_depth: int) -> npt.NDArray[np.int32]:
+    (on_core,) = earlier_with_same(table.core.astype(np.int16), 1)
+    on_pipe, ahead_in_queue = earlier_with_same(table.lane, 1, queue_depth)
+    on_scalar_unit = table.pipe == _SCALAR_PIPE
+    edges = np.empty((len(table), len(clocks.EDGES)), np.int32)
+    # The scalar unit moves on once a call is queued, but it runs its own instructions itself.
+    edges[:, clocks.CORE_EDGE] = node(on_core, np.where(on_scalar_unit[on_core], LEFT, ISSUED))
+    edges[:, clocks.QUEUE_EDGE] = node(np.where(on_scalar_unit, NONE, ahead_in_queue), LEFT)
+    edges[:, clocks.PIPE_EDGE] = node(on_pipe, LEFT)
+    edges[:, clocks.SIGNAL_EDGE] = node(source, DONE)
+    return edges
+
+
+def _scan_in_order(edges: npt.NDArray[np.int32], weights: Floats, order: Ints | None) -> Floats:
+    if order is None:
+        return clocks.scan(edges, weights)
+    place = np.full(len(order) + 1, NONE)
+    place[order + 1] = np.arange(len(order))
+    moved = node(place[:, None], np.array(clocks.TIMES)).ravel()
+    return clocks.scan(moved[edges[order]].astype(np.int32), weights[order])[moved]
