@@ -180,12 +180,12 @@ def _check_and_run(
     if segment_ids is not None:
         segment_ids = checks.check_segment_ids(segment_ids, tokens)
     if cu_seqlens is not None:
-        offsets = orderly_offsets(checks.check_offsets(cu_seqlens, tokens), length)
+        bounds = orderly_offsets(checks.check_offsets(cu_seqlens, tokens), length)
         if initial_state is None and not output_final_state:
             # Nobody sees the sequences' states, so one will do for all of them.
-            offsets, segment_ids = None, ids_from_offsets(offsets, length)
+            segment_ids = ids_from_offsets(bounds, length)
         else:
-            count = {"N": len(offsets) - 1}
+            offsets, count = bounds, {"N": len(bounds) - 1}
 
     if initial_state is None:
         states = jnp.zeros_like(tokens.v, dtype, (*count.values(), heads, key_dim, value_dim))

@@ -4,14 +4,16 @@ With S the state on entry, and vectors scaling rows:
 
     D_ij = exp(g_(j+1) + ... + g_i) for j <= i, else 0
     e_i = exp(g_1 + ... + g_i)                  f = the last row of D
-    T = inverse(I + strict_lower(beta * K K^T * D))
-    Z = V - e * (K S)                           U = T (beta * Z)
+    A = strict_lower(K K^T * D)                 B = diag(beta)
+    E = inverse(I + A B) (V - e * (K S))        U = B E
     O = e * (Q S) + (Q K^T * D) U               S' = e_C * S + K^T (f * U)
 
+Row i of E is what token i finds missing from the state, and row i of U what it writes.
 K and Q are stacked wherever both meet the same matrix. That saves a product, and leaves the
 state one reader, after which XLA can update it in place.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -42,9 +44,11 @@ class Saved(NamedTuple):
     """What the backward step needs from the forward one."""
 
     state: State  # S
-    inverse: Square  # T
-    errors: Float[Array, "... C Dv"]  # Z
-    updates: Float[Array, "... C Dv"]  # U
+    decays: Decays
+    overlaps: Square  # K K^T * D
+    scores: Square  # Q K^T * D
+    coupling: Square  # W, as in `_coupling`
+    errors: Float[Array, "... C Dv"]  # E
 
 
 def _dot(a: Array, b: Array, precision: Precision, axes: tuple[int, int] = (-1, -2)) -> Array:
@@ -98,11 +102,19 @@ def _gate_gradient(d_spans: Square, d_prefixes: Float[Array, "... C"]) -> Float[
     return row_sums(_lower(opened + d_prefixes[..., None]).mT)
 
 
-def _unit_lower_inverse(a: Square, precision: Precision) -> Square:
-    """The inverse of `I + strict_lower(a)`, by merging diagonal blocks of doubling size.
+def _identity_minus(x: Square) -> Square:
+    return jnp.broadcast_to(np.eye(x.shape[-1], dtype=x.dtype), x.shape) - x
 
-    Every intermediate is part of the answer. The shorter `(I - A)(I + A^2)(I + A^4)...` passes
-    through huge powers when keys are alike, and loses all its digits.
+
+def _coupling(a: Square, beta: Float[Array, "... C 1"], precision: Precision) -> Square:
+    """W such that `I - W B` inverts `I + A B` and `I - B W` inverts `I + B A`.
+
+    Only the strictly lower part of `a` is read. The two passes need one inverse each, and W
+    gives both without dividing by beta.
+
+    It merges diagonal blocks of doubling size, so every intermediate is part of the answer.
+    The shorter `(I - X)(I + X^2)(I + X^4)...` passes through huge powers when keys are alike,
+    and loses all its digits.
     """
     size = a.shape[-1]
 
@@ -110,77 +122,93 @@ def _unit_lower_inverse(a: Square, precision: Precision) -> Square:
         block = np.arange(size) // width
         return _masked(a, (block[:, None] == block + 1) & (block % 2 == 0))
 
-    inverse = jnp.broadcast_to(np.eye(size, dtype=a.dtype), a.shape) - joins(1)
+    w = joins(1)
     for level in range(1, (size - 1).bit_length()):
-        inverse -= _dot(_dot(inverse, joins(2**level), precision), inverse, precision)
-    return inverse
+        left, right = _identity_minus(w * beta.mT), _identity_minus(beta * w)
+        w += _dot(_dot(left, joins(2**level), precision), right, precision)
+    return w
+
+
+def _gram(kq: Array, k: Array, precision: Precision) -> Array:
+    """`K K^T` over `Q K^T`.
+
+    When keys are alike, the rounding of these long sums is the largest error of all, and longer
+    chunks amplify it more. So they sum fewer channels at a time.
+    """
+    width = max(32, 2048 // k.shape[-2])
+    blocks = (np.s_[..., start : start + width] for start in range(0, k.shape[-1], width))
+    return reduce(jnp.add, (_dot_transposed(kq[block], k[block], precision) for block in blocks))
 
 
 def _advance(
-    state: State, chunk: Tokens, decays: Decays, kk: Square, recalled: Array, precision: Precision
+    state: State, chunk: Tokens, kq: Array, recalled: Array, precision: Precision
 ) -> tuple[State, Saved]:
-    """Finds U and S', given `K K^T` and `K S`."""
+    """Finds E and S', given K over Q and `K S`."""
     beta = chunk.beta[..., None]
-    inverse = _unit_lower_inverse(beta * kk * decays.between, precision)
-    errors = chunk.v - decays.from_start * recalled
-    updates = _dot(inverse * beta.mT, errors, precision)
-    written = _dot((decays.to_end * chunk.k).mT, updates, precision)
-    return decays.whole * state + written, Saved(state, inverse, errors, updates)
+    decays = _decays(chunk.g)
+    kk, qk = _halves(_gram(kq, chunk.k, precision))
+    overlaps, scores = kk * decays.between, qk * decays.between
+    coupling = _coupling(overlaps, beta, precision)
+    inverse = _identity_minus(coupling * beta.mT)
+    errors = _dot(inverse, chunk.v - decays.from_start * recalled, precision)
+    written = _dot(chunk.k.mT, decays.to_end * beta * errors, precision)
+    saved = Saved(state, decays, overlaps, scores, coupling, errors)
+    return decays.whole * state + written, saved
 
 
 def forward_step(
     state: State, chunk: Tokens, precision: Precision
 ) -> tuple[State, Float[Array, "... C Dv"]]:
     """The state after the chunk, and the chunk's outputs."""
-    decays = _decays(chunk.g)
     kq = _stack(chunk.k, chunk.q)
-    kk, qk = _halves(_dot_transposed(kq, chunk.k, precision))
     recalled, read = _halves(_dot(kq, state, precision))
-    state, saved = _advance(state, chunk, decays, kk, recalled, precision)
-    return state, decays.from_start * read + _dot(qk * decays.between, saved.updates, precision)
+    state, saved = _advance(state, chunk, kq, recalled, precision)
+    within = _dot(saved.scores * chunk.beta[..., None, :], saved.errors, precision)
+    return state, saved.decays.from_start * read + within
 
 
 def replay_step(state: State, chunk: Tokens, precision: Precision) -> tuple[State, Saved]:
     """`forward_step` without the outputs, keeping what `backward_step` needs."""
-    kk = _dot_transposed(chunk.k, chunk.k, precision)
     recalled = _dot(chunk.k, state, precision)
-    return _advance(state, chunk, _decays(chunk.g), kk, recalled, precision)
+    return _advance(state, chunk, _stack(chunk.k, chunk.q), recalled, precision)
 
 
 def backward_step(
     d_state: State, d_out: Array, chunk: Tokens, saved: Saved, precision: Precision
 ) -> tuple[State, Tokens]:
     """From the gradients of S' and O, those of S and of the chunk's tokens."""
-    between, from_start, to_end, whole = _decays(chunk.g)
+    between, from_start, to_end, whole = saved.decays
     beta = chunk.beta[..., None]
+    updates = beta * saved.errors
     kq = _stack(chunk.k, chunk.q)
-    kk, qk = _halves(_dot_transposed(kq, chunk.k, precision))
 
-    # Through U = T (beta * Z).
+    # U reaches S', O and the later rows of E.
     d_via_state = to_end * _dot(chunk.k, d_state, precision)
-    d_updates = _dot((qk * between).mT, d_out, precision) + d_via_state
-    d_weighted = _dot(saved.inverse.mT, d_updates, precision)
-    d_v = beta * d_weighted
-
-    # Through K K^T and Q K^T.
-    d_mix, d_scores = _halves(_dot_transposed(_stack(d_weighted, d_out), saved.updates, precision))
-    d_mix = -_lower(d_mix, -1) * between
-    d_kk, d_qk = beta * d_mix, d_scores * between
-    d_gram = _stack(d_kk, d_qk)
-    d_beta = row_sums(d_weighted * saved.errors) + row_sums(d_mix * kk)
+    d_direct = _dot(saved.scores.mT, d_out, precision) + d_via_state
+    d_updates = _dot(_identity_minus(beta * saved.coupling).mT, d_direct, precision)
+    d_v = beta * d_updates
+    d_beta = row_sums(d_updates * saved.errors)
 
     # Through K S, Q S and the write to the state.
     d_reads = _stack(-from_start * d_v, from_start * d_out)
     d_kq_via_reads = _dot_transposed(d_reads, saved.state, precision)
-    d_k, d_q = _halves(d_kq_via_reads + _dot(d_gram, chunk.k, precision))
-    d_k += _dot(d_gram.mT, kq, precision)
-    d_k += to_end * _dot_transposed(saved.updates, d_state, precision)
+    d_k, d_q = _halves(d_kq_via_reads)
+    d_k += to_end * _dot_transposed(updates, d_state, precision)
+
+    # Through K K^T and Q K^T.
+    d_overlaps, d_scores = _halves(_dot_transposed(_stack(-d_v, d_out), updates, precision))
+    d_overlaps = _lower(d_overlaps, -1)
+    d_kk, d_qk = d_overlaps * between, d_scores * between
+    d_q += _dot(d_qk, chunk.k, precision)
+    d_k += _dot(_stack(d_kk + d_kk.mT, d_qk).mT, kq, precision)
 
     # Through the exponents. f is the last row of D, and e_C the last entry of e.
-    is_last = jnp.broadcast_to(np.arange(kk.shape[-1]) == kk.shape[-1] - 1, chunk.g.shape)
-    d_to_end = row_sums(saved.updates * d_via_state)[..., None, :]
-    d_spans = d_kk * kk + d_qk * qk + jnp.where(is_last[..., None], d_to_end, 0)
-    d_whole = whole[..., 0] * row_sums(row_sums(saved.state * d_state))[..., None]
+    size = between.shape[-1]
+    is_last = jnp.broadcast_to(np.arange(size) == size - 1, chunk.g.shape)
+    d_to_end = row_sums(updates * d_via_state)[..., None, :]
+    d_spans = d_overlaps * saved.overlaps + d_scores * saved.scores
+    d_spans += jnp.where(is_last[..., None], d_to_end, 0)
+    d_whole = whole[..., 0] * (saved.state * d_state).sum((-2, -1))[..., None]
     d_prefixes = row_sums(jnp.add(*_halves(kq * d_kq_via_reads)))
     d_g = _gate_gradient(d_spans, d_prefixes + jnp.where(is_last, d_whole, 0))
 

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 # On a CPU, short chunks waste the least arithmetic and a tile's states should stay in cache.
 # The backward pass stores a state for each chunk of a tile: longer chunks and smaller tiles.
 CPU_FORWARD = Schedule(chunk_size=8, tile_state_bytes=2**20)
-CPU_BACKWARD = Schedule(chunk_size=32, tile_state_bytes=2**17)
+CPU_BACKWARD = Schedule(chunk_size=16, tile_state_bytes=2**16)
 ACCELERATOR = Schedule(chunk_size=64, tile_state_bytes=None)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from gdr_jax.fast.tokens import Tokens, keep
 
@@ -38,7 +38,8 @@ class Window(NamedTuple):
 def plan_windows(length: int, size: int, offsets: Int[Array, " N+1"] | None) -> Window:
     """Windows that own each token once, in order, and never span two sequences."""
     if offsets is None:
-        first, stop, sequence = jnp.arange(0, length, size, dtype=np.int32), length, None
+        first, sequence = jnp.arange(0, length, size, dtype=np.int32), None
+        stop = jnp.int32(length)
         if length % size == 0:
             return Window(first, None, None)
     else:
@@ -54,15 +55,17 @@ def plan_windows(length: int, size: int, offsets: Int[Array, " N+1"] | None) -> 
     return Window(start, (position >= first[:, None]) & (position < stop), sequence)
 
 
+def _start(x: Array, corner: tuple[Array, ...]) -> list[ArrayLike]:
+    return [*corner, *(np.int32(0) for _ in x.shape[len(corner) :])]
+
+
 def _slice(x: Array, corner: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
-    start = (*corner, *[np.int32(0)] * (x.ndim - len(corner)))
     sizes = (*shape, *x.shape[len(shape) :])
-    return jax.lax.dynamic_slice(x, start, sizes, allow_negative_indices=False)
+    return jax.lax.dynamic_slice(x, _start(x, corner), sizes, allow_negative_indices=False)
 
 
 def _update(x: Array, corner: tuple[Array, ...], part: Array) -> Array:
-    start = (*corner, *[np.int32(0)] * (x.ndim - len(corner)))
-    return jax.lax.dynamic_update_slice(x, part, start, allow_negative_indices=False)
+    return jax.lax.dynamic_update_slice(x, part, _start(x, corner), allow_negative_indices=False)
 
 
 def current_state(states: Array, sequence: Array | None) -> Array:
@@ -132,5 +135,5 @@ def for_each_tile(
             carry, Tile(cell[0], cell[1], row_parts, head_parts, schedule.chunk_size)
         ), None
 
-    cells = np.array(list(np.ndindex(row_parts, head_parts)), np.int32)
+    cells = jnp.array(list(np.ndindex(row_parts, head_parts)), np.int32)
     return jax.lax.scan(step, carry, cells)[0]

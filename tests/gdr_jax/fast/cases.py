@@ -1,0 +1,94 @@
+"""Random inputs, and one way to get a call's outputs and gradients beside the oracle's."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from gdr_jax.fast import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from tests.gdr_jax import oracle
+
+# About 30 float32 roundings. A wrong formula or mask is off by far more.
+TOLERANCE = 2e-6
+# With beta near 2 every step is almost a reflection, so rounding errors do not die away.
+REFLECTING_TOLERANCE = 1e-5
+
+DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "initial_state", "scale")
+DECAYS = {"none": (0, 0), "weak": (0, 0.1), "strong": (0, 5), "wiping": (10, 30)}
+
+both_calls = pytest.mark.parametrize(
+    "rule", [chunk_gated_delta_rule, recurrent_gated_delta_rule], ids=["chunk", "recurrent"]
+)
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def random_case(
+    *, rows=2, length=77, heads=2, value_heads=4, key_dim=24, value_dim=20, states=None,
+    correlation=0.5, decay="weak", beta=(0, 2), seed=0,
+):  # fmt: skip
+    """float32 arguments and output gradients. Tests share the default sizes to compile less."""
+    random = np.random.default_rng(seed)
+    keys, gates = (rows, length, heads, key_dim), (rows, length, value_heads)
+    state = (states or rows, value_heads, key_dim, value_dim)
+    common = unit(random.normal(size=(rows, 1, heads, key_dim)))
+    own = unit(random.normal(size=keys))
+    case = {
+        "q": unit(random.normal(size=keys)),
+        "k": unit(np.sqrt(correlation) * common + np.sqrt(1 - correlation) * own),
+        "v": random.normal(size=(*gates, value_dim)),
+        "g": -random.uniform(*DECAYS[decay], gates),
+        "beta": random.uniform(*beta, gates),
+        "initial_state": random.normal(size=state),
+        "scale": 0.7,
+        "d_out": random.normal(size=(*gates, value_dim)),
+        "d_state": random.normal(size=state),
+    }
+    return {name: np.asarray(x, np.float32) for name, x in case.items()}
+
+
+def arguments(case):
+    """The case without its output gradients."""
+    return {name: x for name, x in case.items() if name not in ("d_out", "d_state")}
+
+
+def outputs_and_gradients(rule, case, **options):
+    """The same dict as the oracle's. Everything in `case` may be traced."""
+    variables = {name: case[name] for name in DIFFERENTIABLE}
+    packing = {name: x for name, x in arguments(case).items() if name not in variables}
+    (out, state), pull_back = jax.vjp(
+        lambda variables: rule(**variables, **packing, **options, output_final_state=True),
+        variables,
+    )
+    (gradients,) = pull_back((case["d_out"].astype(out.dtype), case["d_state"]))
+    return {"o": out, "final_state": state, **gradients}
+
+
+@functools.cache
+def compiled(rule, **options):
+    return jax.jit(functools.partial(outputs_and_gradients, rule, **options))
+
+
+def errors(actual, expected):
+    """Relative rms errors by name. Scale's gradient is a sum that can cancel, so its error is
+    taken against the size of its terms, which is about that of q's gradient.
+    """
+    found = {name: oracle.relative_rms(x, expected[name]) for name, x in actual.items()}
+    if "scale" in found:
+        size = max(abs(expected["scale"]), np.linalg.norm(expected["q"]))
+        found["scale"] = abs(float(actual["scale"]) - expected["scale"]) / (size or 1)
+    return found
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE):
+    too_large = {name: e for name, e in errors(actual, expected).items() if not e <= tolerance}
+    assert not too_large
+
+
+def assert_matches_oracle(rule, case, tolerance=TOLERANCE, **options):
+    l2_norm = options.get("use_qk_l2norm_in_kernel", False)
+    expected = oracle.gated_delta_rule(**case, use_qk_l2norm_in_kernel=l2_norm)
+    assert_close(compiled(rule, **options)(case), expected, tolerance)

@@ -1,0 +1,146 @@
+"""The calls under JAX's transformations and global settings."""
+
+import functools
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from gdr_jax.fast import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from tests.gdr_jax import oracle
+from tests.gdr_jax.fast.cases import (
+    DIFFERENTIABLE,
+    assert_close,
+    assert_matches_oracle,
+    both_calls,
+    compiled,
+    outputs_and_gradients,
+    random_case,
+)
+
+SHORT = {"rows": 1, "length": 11}
+PACKINGS = {
+    "plain": ({}, {}),
+    "segment_ids": ({}, {"segment_ids": np.int32([[1] * 3 + [0] + [2] * 7])}),
+    "cu_seqlens": ({"states": 3}, {"cu_seqlens": np.int32([0, 3, 3, 10])}),
+}
+plain_chunks = functools.partial(chunk_gated_delta_rule, custom_vjp=False, chunk_size=4)
+short_chunks = functools.partial(chunk_gated_delta_rule, chunk_size=4)
+
+
+def short_case(packing, seed=0):
+    sizes, layout = PACKINGS[packing]
+    return random_case(**SHORT, **sizes, seed=seed) | layout
+
+
+def packings(quick):
+    marked = [pytest.param(p, marks=[] if p == quick else pytest.mark.slow) for p in PACKINGS]
+    return pytest.mark.parametrize("packing", marked)
+
+
+def oracle_slope(case, direction):
+    """The derivative of the oracle's outputs and gradients along `direction`."""
+    ahead, behind = (
+        oracle.gated_delta_rule(
+            **case
+            | {name: np.float64(case[name]) + step * np.float64(x) for name, x in direction.items()}
+        )
+        for step in (1e-6, -1e-6)
+    )
+    return {name: (ahead[name] - behind[name]) / 2e-6 for name in ahead}
+
+
+def split(case):
+    """The differentiable arguments, and a random direction to move them in."""
+    random = np.random.default_rng(1)
+    point = {name: case[name] for name in DIFFERENTIABLE}
+    return point, {name: np.float32(random.normal(size=x.shape)) for name, x in point.items()}
+
+
+@both_calls
+@packings("plain")
+def test_vmap_maps_every_argument_boundaries_included(rule, packing):
+    cases = [short_case(packing, seed) for seed in range(2)]
+    if packing != "plain":
+        cases[1][packing] = cases[1][packing] // 2
+    results = jax.jit(jax.vmap(compiled(rule)))(jax.tree.map(lambda *x: np.stack(x), *cases))
+    for n, case in enumerate(cases):
+        assert_close({name: x[n] for name, x in results.items()}, oracle.gated_delta_rule(**case))
+
+
+@pytest.mark.slow
+def test_gradients_work_under_checkpoint_without_jit():
+    def rematerialized(output_final_state, **inputs):
+        return jax.checkpoint(lambda x: short_chunks(**x, output_final_state=output_final_state))(
+            inputs
+        )
+
+    case = short_case("segment_ids")
+    assert_close(outputs_and_gradients(rematerialized, case), oracle.gated_delta_rule(**case))
+
+
+@pytest.mark.parametrize("rule", [plain_chunks, recurrent_gated_delta_rule], ids=["chunk", "token"])
+@packings("segment_ids")
+def test_forward_mode_works_without_the_custom_rule(rule, packing):
+    case = short_case(packing)
+    point, direction = split(case)
+    run = functools.partial(rule, **PACKINGS[packing][1], output_final_state=True)
+    _, (out, state) = jax.jvp(lambda point: run(**point), (point,), (direction,))
+    assert_close({"o": out, "final_state": state}, oracle_slope(case, direction))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", ["segment_ids", "cu_seqlens"])
+def test_plain_autodiff_gives_the_same_gradients(packing):
+    case = short_case(packing)
+    case["g"][0, 6] = -np.inf
+    assert_matches_oracle(plain_chunks, case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "packing"), [("forward", "segment_ids"), ("reverse", "cu_seqlens")]
+)
+def test_second_derivatives_pass_through_the_custom_rule(mode, packing):
+    case = short_case(packing)
+    point, direction = split(case)
+
+    def gradients(point):
+        results = outputs_and_gradients(short_chunks, case | point)
+        return {name: results[name] for name in point}
+
+    @jax.jit
+    def hessian_times(direction):
+        if mode == "forward":
+            return jax.jvp(gradients, (point,), (direction,))[1]
+        return jax.vjp(gradients, point)[1](direction)[0]
+
+    assert_close(hessian_times(direction), oracle_slope(case, direction))
+
+
+@both_calls
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", ["segment_ids", "cu_seqlens"])
+def test_results_do_not_depend_on_global_settings(rule, packing):
+    case = short_case(packing)
+    usual = compiled(rule, use_qk_l2norm_in_kernel=True)(case)
+    with (
+        jax.enable_x64(True),
+        jax.default_matmul_precision("bfloat16"),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+    ):
+        chex.assert_trees_all_equal(
+            compiled(rule, use_qk_l2norm_in_kernel=True)(case), usual, strict=True
+        )
+
+
+def test_precision_reaches_the_matrix_products():
+    def low_precision_products(**options):
+        program = compiled(chunk_gated_delta_rule, **options).lower(short_case("plain")).as_text()
+        return sum("dot_general" in line and "HIGHEST" not in line for line in program.splitlines())
+
+    with jax.default_matmul_precision("bfloat16"):
+        assert low_precision_products() == 0
+    assert low_precision_products(precision="default") > 0
