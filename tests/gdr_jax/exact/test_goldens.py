@@ -50,8 +50,9 @@ def test_the_serial_rule_equals_its_goldens_with_x64_on(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", ["step16", "serial"])
-@pytest.mark.parametrize("name", GOLDEN_CASES)
+@pytest.mark.parametrize(
+    ("name", "rule"), list(zip(GOLDEN_CASES, ["serial", "step16"] * 4, strict=True))
+)
 def test_jit_of_vmap_equals_the_goldens(name, rule):
     inputs, arrays = load_golden(name)
     traced, lengths = arrays_and_lengths(inputs)

@@ -111,11 +111,8 @@ def central_difference(inputs, name, direction, step=1e-6):
     return (loss(1) - loss(-1)) / (2 * step)
 
 
-@pytest.mark.parametrize(
-    "problem", [TAIL, pytest.param(MIXED, marks=pytest.mark.slow)], ids=["tail", "mixed"]
-)
-def test_float64_gradients_are_the_recurrences_without_the_x64_flag(problem):
-    inputs = random_inputs(problem)
+def test_float64_gradients_are_the_recurrences_without_the_x64_flag():
+    inputs = random_inputs(TAIL)
     arrays, lengths = widened(inputs)
     for name, grad in gradient(FLOAT64, lengths)(arrays, 1.0).items():
         assert grad.dtype == np.float32

@@ -48,6 +48,7 @@ def test_tiny_gradients_survive_where_exp_underflows():
 
 def test_inverses_equal_numpy_and_ignore_the_upper_triangle():
     a = gates(2, 64, 64) / 4
+    a[1, :, ::3] = -0.0  # which only the row form keeps
     lower = np.tril(a, -1)
     assert_same_bits(stages.row_inverse(a), np.stack([*map(transcript.row_inverse, lower)]))
     assert_same_bits(stages.block_inverse(a), np.stack([*map(transcript.block_inverse, lower)]))
