@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from gdr_jax.fast.packing import documents_from_ids, find_spoiled
-from gdr_jax.fast.passes import Method, Operands, backward_pass, forward_pass
+from gdr_jax.fast.passes import Method, Operands, Results, backward_pass, forward_pass
 from gdr_jax.fast.schedule import Schedule
+from gdr_jax.fast.slicing import with_bfloat16_as_bits
 from gdr_jax.fast.tokens import keep
 
 Result = TypeVar("Result")
@@ -19,7 +20,7 @@ Result = TypeVar("Result")
 # On a CPU, short chunks waste the least arithmetic and a tile's states should stay in cache.
 # The backward pass stores a state for each chunk of a tile: longer chunks and smaller tiles.
 CPU_FORWARD = Schedule(chunk_size=8, tile_state_bytes=2**20)
-CPU_BACKWARD = Schedule(chunk_size=16, tile_state_bytes=2**16)
+CPU_BACKWARD = Schedule(chunk_size=32, tile_state_bytes=2**17)
 ACCELERATOR = Schedule(chunk_size=64, tile_state_bytes=None)
 
 
@@ -31,33 +32,34 @@ class Options(NamedTuple):
     custom_vjp: bool
 
 
-def _on_this_platform(
-    run: Callable[[Schedule], Result], on_cpu: Schedule, operands: Operands, options: Options
+def _run_on_this_platform(
+    run: Callable[..., Result], on_cpu: Schedule, options: Options, operands: Operands, *rest: Array
 ) -> Result:
     length = operands.tokens.v.shape[1]
 
-    def branch(schedule: Schedule) -> Callable[[], Result]:
+    def following(schedule: Schedule) -> Callable[..., Result]:
         size = min(options.chunk_size or schedule.chunk_size, length)
-        return lambda: run(schedule._replace(chunk_size=size))
+        return partial(run, method=options.method, schedule=schedule._replace(chunk_size=size))
 
-    result: Result = jax.lax.platform_dependent(cpu=branch(on_cpu), default=branch(ACCELERATOR))
+    result: Result = jax.lax.platform_dependent(
+        operands,
+        *rest,
+        cpu=partial(with_bfloat16_as_bits, following(on_cpu)),
+        default=following(ACCELERATOR),
+    )
     return result
 
 
-def _forward(operands: Operands, options: Options) -> tuple[Array, Array]:
-    run = partial(forward_pass, operands, options.method)
-    return _on_this_platform(run, CPU_FORWARD, operands, options)
+def _forward(operands: Operands, options: Options) -> Results:
+    return _run_on_this_platform(forward_pass, CPU_FORWARD, options, operands)
 
 
-def _forward_keeping_inputs(
-    operands: Operands, options: Options
-) -> tuple[tuple[Array, Array], Operands]:
+def _forward_keeping_inputs(operands: Operands, options: Options) -> tuple[Results, Operands]:
     return _forward(operands, options), operands
 
 
-def _backward(options: Options, operands: Operands, d: tuple[Array, Array]) -> tuple[Operands]:
-    run = partial(backward_pass, operands, *d, options.method)
-    return (_on_this_platform(run, CPU_BACKWARD, operands, options),)
+def _backward(options: Options, operands: Operands, d_results: Results) -> tuple[Operands]:
+    return (_run_on_this_platform(backward_pass, CPU_BACKWARD, options, operands, *d_results),)
 
 
 _forward_with_rule = jax.custom_vjp(_forward, nondiff_argnums=(1,))
@@ -67,7 +69,7 @@ _forward_with_rule.defvjp(_forward_keeping_inputs, _backward)
 @partial(jax.jit, static_argnames="options")
 def run_chunked(
     operands: Operands, segment_ids: Int[Array, "B T"] | None, options: Options
-) -> tuple[Array, Array]:
+) -> Results:
     """The outputs and final states of a call with at least one token."""
     run = _forward_with_rule if options.custom_vjp else _forward
     if segment_ids is None:

@@ -51,6 +51,9 @@ def find_spoiled(
     Returns the marks of the tokens and of the final states. A chunk's matrix products would
     carry such a value into the documents beside it, so these tokens must be kept out of them.
     """
+    # XLA would take seconds to fold these reductions over a constant, such as a zero state.
+    values = jax.lax.stop_gradient((tokens, states))
+    tokens, states = jax.lax.optimization_barrier(values)  # type: ignore[no-untyped-call]
     q, k, v = (jnp.isfinite(x).all(-1) for x in tokens[:3])
     group = v.shape[2] // k.shape[2]
     sound = (q & k).repeat(group, 2) & v & jnp.isfinite(tokens.beta) & (tokens.g < np.inf)

@@ -4,18 +4,16 @@ Nothing is padded or transposed as a whole: each step slices its chunk from the 
 and updates the results in place.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, Bool, Int
 
-from gdr_jax.fast.tokens import Tokens, keep
-
-Carry = TypeVar("Carry")
+from gdr_jax.fast.slicing import read_part, write_part
+from gdr_jax.fast.tokens import Tokens
 
 
 class Schedule(NamedTuple):
@@ -55,61 +53,47 @@ def plan_windows(length: int, size: int, offsets: Int[Array, " N+1"] | None) -> 
     return Window(start, (position >= first[:, None]) & (position < stop), sequence)
 
 
-def _start(x: Array, corner: tuple[Array, ...]) -> list[ArrayLike]:
-    return [*corner, *(np.int32(0) for _ in x.shape[len(corner) :])]
-
-
-def _slice(x: Array, corner: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
-    sizes = (*shape, *x.shape[len(shape) :])
-    return jax.lax.dynamic_slice(x, _start(x, corner), sizes, allow_negative_indices=False)
-
-
-def _update(x: Array, corner: tuple[Array, ...], part: Array) -> Array:
-    return jax.lax.dynamic_update_slice(x, part, _start(x, corner), allow_negative_indices=False)
-
-
 def current_state(states: Array, sequence: Array | None) -> Array:
     """One sequence's state, as a batch of one. With None, every row's."""
-    return states if sequence is None else _slice(states, (sequence,), (1,))
+    return states if sequence is None else read_part(states, (sequence,), (1,))
 
 
 def replace_state(states: Array, sequence: Array | None, state: Array) -> Array:
     """Puts back what `current_state` took."""
-    return state if sequence is None else _update(states, (sequence,), state)
+    return state if sequence is None else write_part(states, (sequence,), state)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Tile:
     """One cell of a grid of equal parts over rows and heads, be they key or value heads."""
 
     row_part: Array
     head_part: Array
-    row_parts: int
-    head_parts: int
-    chunk_size: int
+    row_parts: int = field(metadata={"static": True})
+    head_parts: int = field(metadata={"static": True})
+    chunk_size: int = field(metadata={"static": True})
 
     def read_states(self, states: Array) -> Array:
         rows, heads = states.shape[0] // self.row_parts, states.shape[1] // self.head_parts
-        return _slice(states, (self.row_part * rows, self.head_part * heads), (rows, heads))
+        return read_part(states, (self.row_part * rows, self.head_part * heads), (rows, heads))
 
     def write_states(self, states: Array, part: Array) -> Array:
         rows, heads = part.shape[:2]
-        return _update(states, (self.row_part * rows, self.head_part * heads), part)
+        return write_part(states, (self.row_part * rows, self.head_part * heads), part)
 
     def read(self, x: Array, window: Window) -> Array:
         """`[rows, heads, C, ...]` out of `[B, T, H, ...]`."""
         rows, heads = x.shape[0] // self.row_parts, x.shape[2] // self.head_parts
         corner = (self.row_part * rows, window.start, self.head_part * heads)
-        return _slice(x, corner, (rows, self.chunk_size, heads)).swapaxes(1, 2)
+        return read_part(x, corner, (rows, self.chunk_size, heads)).swapaxes(1, 2)
 
     def write(self, x: Array, window: Window, chunk: Array) -> Array:
         """The reverse of `read`, for the tokens that the window owns."""
         rows, heads = chunk.shape[:2]
         corner = (self.row_part * rows, window.start, self.head_part * heads)
-        part = chunk.swapaxes(1, 2).astype(x.dtype)
-        if window.owned is not None:
-            part = keep(window.owned[None], part, _slice(x, corner, part.shape))
-        return _update(x, corner, part)
+        owned = None if window.owned is None else window.owned[None]
+        return write_part(x, corner, chunk.swapaxes(1, 2), owned)
 
 
 def _fewest_parts(count: int, most_in_a_part: int) -> int:
@@ -117,10 +101,8 @@ def _fewest_parts(count: int, most_in_a_part: int) -> int:
     return count // max(size for size in sizes if count % size == 0)
 
 
-def for_each_tile(
-    visit: Callable[[Carry, Tile], Carry], carry: Carry, tokens: Tokens, schedule: Schedule
-) -> Carry:
-    """Folds `visit` over tiles whose states fit the schedule. Grouped heads stay together."""
+def plan_tiles(tokens: Tokens, schedule: Schedule) -> Tile:
+    """All tiles, stacked. Their states fit the schedule, but grouped heads stay together."""
     rows, _, key_heads, key_dim = tokens.k.shape
     _, _, value_heads, value_dim = tokens.v.shape
     row_parts = head_parts = 1
@@ -129,11 +111,5 @@ def for_each_tile(
         row_bytes = value_heads * key_dim * value_dim * item_bytes
         row_parts = _fewest_parts(rows, schedule.tile_state_bytes // row_bytes)
         head_parts = _fewest_parts(key_heads, schedule.tile_state_bytes * key_heads // row_bytes)
-
-    def step(carry: Carry, cell: Array) -> tuple[Carry, None]:
-        return visit(
-            carry, Tile(cell[0], cell[1], row_parts, head_parts, schedule.chunk_size)
-        ), None
-
-    cells = jnp.array(list(np.ndindex(row_parts, head_parts)), np.int32)
-    return jax.lax.scan(step, carry, cells)[0]
+    row, head = jnp.indices((row_parts, head_parts), np.int32).reshape(2, -1)
+    return Tile(row, head, row_parts, head_parts, schedule.chunk_size)

@@ -4,6 +4,7 @@ import functools
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,6 +12,7 @@ from gdr_jax.fast import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from tests.gdr_jax import oracle
 from tests.gdr_jax.fast.cases import (
     DIFFERENTIABLE,
+    arguments,
     assert_close,
     assert_matches_oracle,
     both_calls,
@@ -88,6 +90,19 @@ def test_forward_mode_works_without_the_custom_rule(rule, packing):
     run = functools.partial(rule, **PACKINGS[packing][1], output_final_state=True)
     _, (out, state) = jax.jvp(lambda point: run(**point), (point,), (direction,))
     assert_close({"o": out, "final_state": state}, oracle_slope(case, direction))
+
+
+@pytest.mark.slow
+def test_forward_mode_is_not_lost_in_bfloat16():
+    inputs = arguments(short_case("cu_seqlens")) | {"initial_state": None}
+    inputs |= {name: jnp.asarray(inputs[name], jnp.bfloat16) for name in ("q", "k", "v")}
+    v = inputs.pop("v")
+    run = functools.partial(plain_chunks, **inputs, output_final_state=True)
+    # From a zero state, both results are linear in v.
+    results, slopes = jax.jvp(lambda v: run(v=v), (v,), (v,))
+    assert results[0].any()
+    assert oracle.relative_rms(slopes[0], results[0]) < 2**-8  # one bfloat16 rounding
+    assert_close({"state": slopes[1]}, {"state": results[1]})
 
 
 @pytest.mark.slow
