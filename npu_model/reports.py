@@ -1,8 +1,11 @@
 """The text form that all reports share."""
 
 import abc
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+_ITEMS_SHOWN = 8
 
 
 class Section(NamedTuple):
@@ -50,3 +53,22 @@ def _table_lines(section: Section) -> list[str]:
         width = max(map(len, cells))
         columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
     return [f"  {'  '.join(row)}".rstrip() for row in zip(*columns, strict=True)]
+
+
+def as_plain(record: Any) -> Any:
+    """A dataclass as a dict; anything else as it is."""
+    return vars(record).copy() if dataclasses.is_dataclass(record) else record
+
+
+def fields_text(record: Any) -> str:
+    """A problem or a tiling as the KEY=VALUE pairs that the command line takes."""
+    if not dataclasses.is_dataclass(record):
+        return "none" if record is None else str(record)
+
+    def text(value: Any) -> str:
+        if not isinstance(value, tuple):
+            return str(value)
+        more = f",... ({len(value)} in all)" if len(value) > _ITEMS_SHOWN else ""
+        return ",".join(map(str, value[:_ITEMS_SHOWN])) + more
+
+    return " ".join(f"{name}={text(value)}" for name, value in vars(record).items())

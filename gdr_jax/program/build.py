@@ -41,7 +41,7 @@ def build_program(
         revision: "vector-only" is the first one, with a call for each row. "batched" adds the
             cube and whole-tile calls, with the vendor's own synchronisation. "repaired" is that
             with its known hazards removed.
-        bugs: Real bugs to put back: "in_place_cast", "inverse_scratch", "missing_flags",
+        bugs: Real bugs to put back: "cast_in_place", "scratch_overflow", "missing_flags",
             "row_overrun" or "stale_upper".
 
     Example:

@@ -52,7 +52,7 @@ class Chunk:
         if not self.revision.batched:
             return Paths(cube=False, blocked=False, scan=False, beta_by_dma=False)
         paths = chunk_paths(self.problem, self.tiling, self.rows)
-        if self.has("inverse_scratch"):
+        if self.has("scratch_overflow"):
             return paths._replace(blocked=self.rows == CHUNK and self.w >= self.tiling.bucket)
         return paths
 

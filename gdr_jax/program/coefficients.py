@@ -9,7 +9,7 @@ def load_coefficients(c: Chunk) -> None:
     """One copy takes the chunk's beta or g for all heads; Gather then picks this head's column."""
     b, m, paths = c.b, c.m, c.paths
     if paths.beta_by_dma:
-        landing = halves(m.chunk_v if c.has("in_place_cast") else m.attn_out)
+        landing = halves(m.chunk_v if c.has("cast_in_place") else m.attn_out)
         _load_slab(c, landing, m.beta_gm)
         b.cast(m.chunk_v, landing, c.rows * c.problem.value_heads)
         c.barrier()

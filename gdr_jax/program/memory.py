@@ -32,9 +32,7 @@ class Memory:
         p = min(tiling.align_k, 128)
         self.state_rows_per_product = p if p <= 96 else CHUNK
         result = self.state_rows_per_product * p
-        self.state_product = b.buffer(
-            "state_product", result, "float32", at=self.chunk_k.buffer.at
-        )
+        self.state_product = b.buffer("state_product", result, "float32", at=self.chunk_k.buffer.at)
         self.l1 = b.buffer("l1", (CHUNK + p) * p, "float16", memory="L1")
         self.l0a = b.buffer("l0a", CHUNK * p, "float16", memory="L0A")
         self.l0b = b.buffer("l0b", p * p, "float16", memory="L0B")

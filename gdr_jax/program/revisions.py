@@ -6,9 +6,9 @@ from typing import NamedTuple
 from npu_model.arguments import one_of
 
 BUGS = {
-    "in_place_cast": "beta is widened onto itself",
-    "inverse_scratch": "the blocked inverse runs with too little scratch when Dk <= 64",
-    "missing_flags": "L0C is read, and L1 refilled, with no flag",
+    "cast_in_place": "beta is widened onto itself",
+    "scratch_overflow": "the blocked inverse runs with too little scratch when Dk <= 64",
+    "missing_flags": "L0C is read, and L1 and the final state's buffer refilled, with no flag",
     "row_overrun": "output rows are stored rounded up to 16 values",
     "stale_upper": "the blocked inverse reads an upper triangle that was never cleared",
 }

@@ -41,6 +41,9 @@ def store_state(c: Chunk) -> None:
         c.transpose(halves(m.k_cumdecay), local, c.dk, c.w)
         b.flag("V", "MTE3")
         b.data_copy(final, halves(m.k_cumdecay), c.dk * c.columns)
+        if not c.has("missing_flags"):
+            # The copy reads a borrowed buffer, not the queue's, and the next work item refills it.
+            b.flag("MTE3", "V")
     else:
         b.flag("V", "S")
         for j in b.repeat(c.columns):

@@ -46,7 +46,9 @@ def scan(edges: npt.NDArray[np.int32], weights: Floats) -> Floats:
         times = _zeros(room * len(TIMES))
         for start in range(0, rows, _BATCH_ROWS):
             batch = [_padded(x[start : start + _BATCH_ROWS]) for x in (edges, weights)]
-            times = _advance(times, *batch, np.int32(start), np.int32(min(rows - start, _BATCH_ROWS)))
+            times = _advance(
+                times, *batch, np.int32(start), np.int32(min(rows - start, _BATCH_ROWS))
+            )
         return np.asarray(times)[: (rows + 1) * len(TIMES)]
 
 

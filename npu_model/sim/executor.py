@@ -1,6 +1,6 @@
 """`execute`: runs a program on modelled memories."""
 
-import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,15 +11,14 @@ import numpy.typing as npt
 from jax import Array, lax
 
 from npu_model.numerics import EXACT, Arithmetic
-from npu_model.progress import track
+from npu_model.progress import progress_bar
 from npu_model.sim import interpreter
 from npu_model.sim.links import link, require_progress
 from npu_model.sim.memory_map import CELL_BYTES, MemoryMap
-from npu_model.sim.steps import BLOCK_CELLS, STOP, WIDTH, Steps
+from npu_model.sim.steps import LANES, STOP, WIDTH, WORD_BYTES, Steps
 from npu_model.sim.support import as_program, require_supported
 from npu_model.tile import Program
 from npu_model.tile.expansion import Expansion
-from npu_model.tile.index import Ints
 from npu_model.tile.table import Table
 from npu_model.tile.tensor import FLOAT32, INT32, Buffer
 
@@ -30,7 +29,8 @@ MAX_MEMORY_BYTES = 2**31
 # All bits set is a NaN in every float type, so a read of unwritten memory shows.
 _UNWRITTEN = 0xFFFF
 _LEAST_MEMORY_BYTES = 2**24
-_ROWS_AT_ONCE = 2**17
+_ROWS_AT_ONCE = 2**19
+_ROWS_KEPT = 2**23
 _STEPS_AT_ONCE = 2**13
 
 
@@ -64,18 +64,14 @@ def execute(
         [0.0, 14.0, 0.0]
     """
     require_supported(as_program(program), program.chip)
-    program.require_size(Expansion(), MAX_EXECUTED, "execute", whole=True)
-    program.require_size(Expansion(), MAX_EXECUTED_ON_A_CORE, "execute")
-    return run_in_order(program, inputs, _orders(program), arithmetic)
+    program.require_size(program.whole, MAX_EXECUTED, "execute", whole=True)
+    program.require_size(program.whole, MAX_EXECUTED_ON_A_CORE, "execute")
+    return run_steps(program, inputs, _steps(program), arithmetic)
 
 
-def run_in_order(
-    program: Program,
-    inputs: Mapping[str, Any],
-    orders: Iterable[tuple[Table, Ints]],
-    arithmetic: Arithmetic,
+def run_steps(
+    program: Program, inputs: Mapping[str, Any], parts: Iterable[Steps], arithmetic: Arithmetic
 ) -> dict[str, Array]:
-    """Runs the given rows of each table, in the given order."""
     if not isinstance(arithmetic, Arithmetic) or arithmetic.dtype != FLOAT32:
         raise ValueError(f"arithmetic must work in float32, as the chip does; got {arithmetic!r}")
     layout = MemoryMap(program)
@@ -86,48 +82,51 @@ def run_in_order(
         )
     with jax.enable_x64(False):
         memory = _initial_memory(program, layout, inputs, arithmetic)
-        for table, order in orders:
-            for batch in _batches(Steps(table, order, layout)):
+        with progress_bar("Executing", program.size(program.whole)) as advance:
+            for batch, rows in _batches(parts):
                 memory = interpreter.run(memory, batch, arithmetic=arithmetic)
                 if not isinstance(memory, jax.core.Tracer):
                     # Waiting keeps the progress bar true, and batches from piling up.
                     memory.block_until_ready()
+                advance(rows)
         outputs = (buffer for buffer in layout.shared if buffer.role == "output")
         return {buffer.name: _read_out(memory, layout, buffer) for buffer in outputs}
 
 
-def _orders(program: Program) -> Iterator[tuple[Table, Ints]]:
-    pieces = [
-        (groups, start)
-        for groups in program.batches(Expansion(), _ROWS_AT_ONCE)
-        for start in range(0, program.size(Expansion(), groups), _ROWS_AT_ONCE)
-    ]
-    for groups, start in track(pieces, "Executing"):
-        if start == 0:
-            table = Table(program, groups, Expansion())
-            links = link(table)
-            require_progress(table, links)
-            order = np.arange(len(table)) if links.order is None else links.order
-        yield table, order[start : start + _ROWS_AT_ONCE]
+def _steps(program: Program) -> Iterator[Steps]:
+    if "steps" in program.prepared:
+        yield from program.prepared["steps"]
+        return
+    kept: list[Steps] | None = [] if program.size(program.whole) <= _ROWS_KEPT else None
+    for groups in program.batches(program.whole, _ROWS_AT_ONCE):
+        table = Table(program, groups, Expansion())
+        links = link(table)
+        require_progress(table, links)
+        steps = Steps(table, np.arange(len(table)) if links.order is None else links.order)
+        yield steps
+        if kept is not None:
+            kept.append(steps)
+    if kept is not None:
+        program.prepared["steps"] = kept
 
 
-def _batches(steps: Steps) -> Iterator[npt.NDArray[np.int32]]:
-    """Tables of one shape, each ending in STOP."""
-    bounds = np.flatnonzero(np.diff(np.cumsum(steps.counts) // (8 * _STEPS_AT_ONCE))) + 1
-    for start, stop in itertools.pairwise([0, *bounds, len(steps.counts)]):
-        packed = steps.packed(slice(start, stop))
-        for first in range(0, len(packed), _STEPS_AT_ONCE):
+def _batches(parts: Iterable[Steps]) -> Iterator[tuple[npt.NDArray[np.int32], float]]:
+    """Tables of steps, all of one shape and ending in STOP, and the rows each stands for."""
+    for steps in parts:
+        for first in range(0, len(steps), _STEPS_AT_ONCE):
+            part = steps.packed(first, first + _STEPS_AT_ONCE)
             batch = np.full((_STEPS_AT_ONCE + 1, WIDTH), STOP, np.int32)
-            part = packed[first : first + _STEPS_AT_ONCE]
             batch[: len(part)] = part
-            yield batch
+            yield batch, steps.rows * len(part) / len(steps)
 
 
 def _initial_memory(
     program: Program, layout: MemoryMap, inputs: Mapping[str, Any], arithmetic: Arithmetic
 ) -> Array:
     _check_names(program, inputs)
-    size_bytes = max(1 << (layout.total_bytes - 1).bit_length(), _LEAST_MEMORY_BYTES)
+    # A step's window may reach past its last lane.
+    needed = layout.total_bytes + WORD_BYTES * max(LANES.values())
+    size_bytes = max(1 << (needed - 1).bit_length(), _LEAST_MEMORY_BYTES)
     memory = np.full(size_bytes // CELL_BYTES, _UNWRITTEN, np.uint16)
     contents: list[tuple[int, Any]] = []
     for buffer, at in layout.shared.items():
@@ -146,12 +145,14 @@ def _initial_memory(
         if isinstance(array, np.ndarray):
             cells = array.ravel().view(np.uint16)
             memory[at // CELL_BYTES :][: len(cells)] = cells
-    flat: Array = jax.device_put(memory.reshape(-1, BLOCK_CELLS))
+    words: Array = jax.device_put(memory.view(np.uint32))
     for at, array in contents:
         if not isinstance(array, np.ndarray):
             cells = lax.bitcast_convert_type(_without_derivative(array), jnp.uint16).ravel()
-            flat = lax.dynamic_update_slice(flat.ravel(), cells, [at // CELL_BYTES])
-    return flat.reshape(-1, BLOCK_CELLS) if flat.ndim == 1 else flat
+            pairs = jnp.pad(cells, (0, len(cells) % 2)).astype(jnp.uint32)
+            new = pairs[0::2] | (pairs[1::2] << 16)
+            words = lax.dynamic_update_slice(words, new, [at // WORD_BYTES])
+    return words
 
 
 def _check_names(program: Program, inputs: Mapping[str, Any]) -> None:
@@ -160,7 +161,9 @@ def _check_names(program: Program, inputs: Mapping[str, Any]) -> None:
     needed = [buffer.name for buffer in program.buffers if buffer.role == "input"]
     needed += [name for name, (_, default) in program.arguments.items() if default is None]
     if missing := [name for name in needed if inputs.get(name) is None]:
-        raise ValueError(f"inputs must hold {', '.join(missing)}; got {', '.join(inputs) or 'none'}")
+        raise ValueError(
+            f"inputs must hold {', '.join(missing)}; got {', '.join(inputs) or 'none'}"
+        )
     for name, fixed in program.fixed_inputs.items():
         given = inputs.get(name, fixed)
         if (given is None) != (fixed is None) or not (
@@ -187,13 +190,14 @@ def _checked(buffer: Buffer, value: Any, arithmetic: Arithmetic) -> Any:
 
 
 def _read_out(memory: Array, layout: MemoryMap, buffer: Buffer) -> Array:
-    start = layout.shared[buffer] // CELL_BYTES
-    part = slice(start, start + buffer.size_bytes // CELL_BYTES)
-    if not isinstance(memory, jax.core.Tracer):
-        cells = np.asarray(memory).ravel()[part].copy()
-        return jax.device_put(cells.view(buffer.dtype).reshape(buffer.shape))  # type: ignore[no-any-return]
-    pairs = () if buffer.dtype.itemsize == CELL_BYTES else (2,)
-    return lax.bitcast_convert_type(memory.ravel()[part].reshape(buffer.shape + pairs), buffer.dtype)
+    start = layout.shared[buffer] // WORD_BYTES
+    part, size = slice(start, start - (-buffer.size_bytes // WORD_BYTES)), math.prod(buffer.shape)
+    if isinstance(memory, jax.core.Tracer):
+        values = lax.bitcast_convert_type(memory[part], buffer.dtype)
+        return values.ravel()[:size].reshape(buffer.shape)
+    on_host = np.asarray(memory)[part].view(buffer.dtype)[:size].reshape(buffer.shape)
+    result: Array = jax.device_put(on_host.copy())
+    return result
 
 
 @jax.custom_jvp

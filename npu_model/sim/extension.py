@@ -39,7 +39,9 @@ class Shortening:
         if loop not in self._kept:
             # A loop settles only once its pipes' queues have had time to fill.
             rows = loop.body.pipe_rows
-            fewest = min((n for (_, pipe), n in rows.items() if n and pipe != "S"), default=math.inf)
+            fewest = min(
+                (n for (_, pipe), n in rows.items() if n and pipe != "S"), default=math.inf
+            )
             filling = math.ceil(1.5 * self._queue_depth / fewest)
             affordable = _ROWS_WORTH_KEEPING // max(rows.total(), 1)
             self._kept[loop] = max(2, min(max(filling, 4), affordable))

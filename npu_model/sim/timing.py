@@ -81,7 +81,9 @@ class Timeline:
         by_signal = signal > np.maximum(self.time(ISSUED), pipe)
         before_done = edge[clocks.PIPE_EDGE] + (DONE - LEFT)
         parents = np.zeros((len(rows) + 1, len(clocks.TIMES)), np.int32)
-        parents[1:, ISSUED] = np.where(core >= queue, edge[clocks.CORE_EDGE], edge[clocks.QUEUE_EDGE])
+        parents[1:, ISSUED] = np.where(
+            core >= queue, edge[clocks.CORE_EDGE], edge[clocks.QUEUE_EDGE]
+        )
         parents[1:, LEFT] = np.select(
             [by_signal, pipe > self.time(ISSUED)],
             [edge[clocks.SIGNAL_EDGE], edge[clocks.PIPE_EDGE]],

@@ -12,7 +12,6 @@ from npu_model.files import atomic_writer
 from npu_model.sim.clocks import DONE, ISSUED, LEFT
 from npu_model.sim.timing import Timeline, Timer
 from npu_model.tile import Program, isa
-from npu_model.tile.expansion import Expansion
 from npu_model.tile.index import Ints
 
 FORMAT_VERSION = 1
@@ -28,7 +27,7 @@ Event = dict[str, Any]
 
 
 def save_trace(program: Program, chip: Chip, path: str | os.PathLike[str]) -> None:
-    whole = program.size(Expansion()) <= MAX_EVENTS
+    whole = program.size(program.whole) <= MAX_EVENTS
     timer = Timer(program, chip, extend_loops=not whole)
     detailed = timer.rows <= MAX_EVENTS
     detail = "instructions" if whole else "shortened loops" if detailed else "stages"
@@ -98,4 +97,10 @@ def _names(core: int, chip: Chip) -> Iterator[Event]:
     process = f"core{group}" if chip.unified else f"core{group}.{_PROCESSES[unit]}"
     yield {"name": "process_name", "ph": "M", "pid": core + 1, "args": {"name": process}}
     for thread, name in enumerate(_THREADS, start=1):
-        yield {"name": "thread_name", "ph": "M", "pid": core + 1, "tid": thread, "args": {"name": name}}
+        yield {
+            "name": "thread_name",
+            "ph": "M",
+            "pid": core + 1,
+            "tid": thread,
+            "args": {"name": name},
+        }

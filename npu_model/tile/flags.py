@@ -178,5 +178,7 @@ def _user_flag(source: str, target: str, event_id: int) -> Flag:
     one_of("source", source, isa.PIPES)
     one_of("target", target, isa.PIPES)
     if source == target:
-        raise ValueError(f"a flag joins two pipes; got {source} twice: use pipe_barrier({source!r})")
+        raise ValueError(
+            f"a flag joins two pipes; got {source} twice: use pipe_barrier({source!r})"
+        )
     return Flag(source, target, whole_number("event_id", event_id, least=0, most=7))

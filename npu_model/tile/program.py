@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,7 +13,7 @@ from npu_model.arguments import one_of
 from npu_model.chips import Chip
 from npu_model.tile.expansion import Expansion, keep_one
 from npu_model.tile.index import Ints
-from npu_model.tile.table import Table
+from npu_model.tile.table import Table, core_name
 from npu_model.tile.tensor import ALIGNMENT, Buffer
 from npu_model.tile.tree import OPERANDS, Body, Site
 
@@ -78,7 +78,9 @@ class Program:
     def buffer_use(self) -> dict[str, int]:
         """Bytes of each on-chip memory up to the end of its last buffer."""
         return {
-            memory: max((b.at + b.size_bytes for b in self.buffers if b.memory == memory), default=0)
+            memory: max(
+                (b.at + b.size_bytes for b in self.buffers if b.memory == memory), default=0
+            )
             for memory in ALIGNMENT
         }
 
@@ -94,7 +96,7 @@ class Program:
 
     def listing(self) -> Iterator[ListedCall]:
         """Every call in program order, core by core, with the bytes that it touches."""
-        self.require_size(Expansion(), MAX_LISTED, "list", whole=True)
+        self.require_size(self.whole, MAX_LISTED, "list", whole=True)
         table = Table(self, list(self.streams), Expansion())
         rows = np.flatnonzero(table.static(lambda site: site.listed))
         fields = [
@@ -110,8 +112,10 @@ class Program:
             pipe = site.drains or site.pipe
             if site.signal and not site.signal.crosses_cores:
                 pipe = f"{site.signal.source}_{site.signal.target}"
-            core, call = table.core_name(table.core[row]), site.instruction
-            yield ListedCall(core, site.stage, call.name, pipe, site.line, call.reads_dst, *operands)
+            core, call = core_name(self.chip, table.core[row]), site.instruction
+            yield ListedCall(
+                core, site.stage, call.name, pipe, site.line, call.reads_dst, *operands
+            )
 
     @functools.cached_property
     def clusters(self) -> tuple[tuple[int, ...], ...]:
@@ -136,6 +140,16 @@ class Program:
             batches[-1] += cluster
             filled += size
         return batches
+
+    @functools.cached_property
+    def whole(self) -> Expansion:
+        """Measures the program with no loop shortened."""
+        return Expansion()
+
+    @functools.cached_property
+    def prepared(self) -> dict[str, Any]:
+        """What its readers have worked out and may use again, as jit keeps what it compiles."""
+        return {}
 
     def size(self, expansion: Expansion, groups: Sequence[int] | None = None) -> int:
         chosen = self.streams if groups is None else groups

@@ -18,7 +18,19 @@ from npu_model.tile import isa
 from npu_model.tile.index import Index, Int, checked_size, variables
 from npu_model.tile.isa import Instruction
 from npu_model.tile.tensor import Access, Buffer
-from npu_model.tile.tree import COLUMNS, GEOMETRY, Body, Call, Loop, Node, Operand, Run, Signal, Site, Term
+from npu_model.tile.tree import (
+    COLUMNS,
+    GEOMETRY,
+    Body,
+    Call,
+    Loop,
+    Node,
+    Operand,
+    Run,
+    Signal,
+    Site,
+    Term,
+)
 
 MAX_RECORDED = 2_000_000
 

@@ -1,12 +1,14 @@
 """A program as rows: one for each instruction that runs, in each core's program order."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from npu_model.chips import Chip
 from npu_model.tile import isa
 from npu_model.tile.expansion import Expansion
 from npu_model.tile.index import Ints
@@ -51,6 +53,21 @@ class Geometry(NamedTuple):
         last = start + reach(self.elements - (self.repeats - 1) * self.lanes)
         before = np.where(self.repeats > 1, start - self.repeat_stride + reach(self.lanes), 0)
         return np.where(self.elements > 0, np.maximum(last, before) + self.size, 0)
+
+    @property
+    def span_of_repeat(self) -> Ints:
+        lanes = np.minimum(self.lanes, self.elements)
+        return self._replace(repeats=np.ones_like(lanes), elements=lanes).span
+
+    @property
+    def unbroken(self) -> Bools:
+        """Whether the elements follow each other in memory, in the order of their lanes."""
+        unbroken: Bools = (self.elements <= 1) | (
+            (self.lane_stride == self.size)
+            & ((self.block_stride == self.block * self.size) | (self.lanes <= self.block))
+            & ((self.repeat_stride == self.lanes * self.size) | (self.repeats == 1))
+        )
+        return unbroken
 
     def addresses(self, row: int) -> Ints:
         """The byte address of each element of one row, in the order of its repeats and lanes."""
@@ -134,7 +151,9 @@ class Table:
             totals: dict[int, Any] = {}
             for term in run.terms:
                 if term.column == name:
-                    totals[term.site] = totals.get(term.site, 0) + term.factor * bound[term.variable]
+                    totals[term.site] = (
+                        totals.get(term.site, 0) + term.factor * bound[term.variable]
+                    )
             rows += [starts + (site - run.start) for site in totals]
             changes += totals.values()
         changed = np.concatenate(rows)
@@ -163,8 +182,27 @@ class Table:
         rows = rows[self.static(lambda s: s.runs and s.instruction.flow != "none", bool, rows)]
         return rows[self.extent("dst", rows)[2] > 0]
 
-    def core_name(self, core: int | np.integer[Any]) -> str:
-        group, unit = divmod(int(core), isa.UNITS)
-        if self.program.chip.unified:
-            return f"core {group}"
-        return f"vector core {2 * group + unit - 1}" if unit else f"cube core {group}"
+    def distinct(self, rows: Ints) -> tuple[Ints, Ints]:
+        """One of each set of identical `rows`, and for each of `rows`, which one."""
+        # Rows are identical if their group, site and loop variables are; number those in turn.
+        key = self.site.astype(np.int64)
+        taken = len(self.program.sites)
+        for run, starts, bound in self._placements:
+            for site, terms in itertools.groupby(run.terms, lambda term: term.site):
+                number = np.zeros(len(starts), np.int64)
+                for variable in {term.variable for term in terms}:
+                    values, rank = np.unique(bound[variable], return_inverse=True)
+                    number = np.unique(number * len(values) + rank, return_inverse=True)[1]
+                key[starts + (site - run.start)] = taken + number
+                taken += len(starts)
+        key = key[rows] + self.group[rows].astype(np.int64) * taken
+        _, first, which = np.unique(key, return_index=True, return_inverse=True)
+        return rows[first], which
+
+
+def core_name(chip: Chip, core: int | np.integer[Any]) -> str:
+    """The name of a value of `Table.core`."""
+    group, unit = divmod(int(core), isa.UNITS)
+    if chip.unified:
+        return f"core {group}"
+    return f"vector core {2 * group + unit - 1}" if unit else f"cube core {group}"

@@ -54,7 +54,10 @@ class Transfers(Vectors):
         assert count is not None
         written, read = (
             _bursts(tensor, block_count, count, checked_size(name, gap) * block)
-            for tensor, name, gap in ((dst, "dst_stride", dst_stride), (src, "src_stride", src_stride))
+            for tensor, name, gap in (
+                (dst, "dst_stride", dst_stride),
+                (src, "src_stride", src_stride),
+            )
         )
         if self._routing and (src.memory, dst.memory) == ("L0C", "UB"):
             self._hand_result_over(written, read)

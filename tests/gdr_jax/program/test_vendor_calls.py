@@ -125,7 +125,7 @@ def test_program_size_does_not_grow_with_the_tokens():
     ("options", "message"),
     [
         ({"revision": "latest"}, "revision must be one of vector-only, batched, repaired"),
-        ({"bugs": ["typo"]}, "bug must be one of in_place_cast"),
+        ({"bugs": ["typo"]}, "bug must be one of cast_in_place"),
         ({"tiling": Tiling(128, 256)}, "lower v_step"),
         ({"tiling": Tiling(64, 64)}, "align_k must be at least key_dim 128"),
         ({"tiling": Tiling(128, 128, cores=9)}, "cores must be at most the 310P3's 8"),

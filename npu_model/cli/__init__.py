@@ -1,0 +1,5 @@
+"""The `npu-model` command. Each subcommand imports jax only once it runs."""
+
+from npu_model.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,53 @@
+"""Applies KEY=VALUE pairs to a problem or a tiling."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def parse_overrides(
+    option: str,
+    pairs: Sequence[str],
+    record: Any,
+    aliases: Mapping[str, tuple[str, ...]] | None = None,
+) -> dict[str, Any]:
+    """New values for fields of a dataclass, each read as the type of its present value."""
+    if pairs and not dataclasses.is_dataclass(record):
+        raise ValueError(f"this kernel has nothing that {option} can set; got {pairs[0]}")
+    changes = {}
+    # One option may hold several pairs, apart by commas or spaces.
+    for pair in (p for text in pairs for p in re.split(r"[,\s]+(?=[\w-]+\s*=)", text.strip())):
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        targets = {**{name: (name,) for name in vars(record)}, **(aliases or {})}
+        names = targets.get(key.lower().replace("-", "_"))
+        if not equals or names is None:
+            raise ValueError(
+                f"{option} takes KEY=VALUE with a key of {', '.join(targets)}; got {pair!r}"
+            )
+        for name in names:
+            changes[name] = _value(f"{option} {key}", text, getattr(record, name))
+    return changes
+
+
+def _value(name: str, text: str, present: Any) -> Any:
+    expected = "a whole number"
+    try:
+        if isinstance(present, bool):
+            expected = "true or false"
+            return _TRUTH[text.lower()]
+        if isinstance(present, tuple):
+            expected = "whole numbers with commas between them"
+            items = [item.strip() for item in text.strip("()[]").split(",") if item.strip()]
+            if any(len(item) > 1 and item.startswith("0") for item in items):
+                expected += ", and no separator within a number"
+                raise ValueError
+            return tuple(map(int, items))
+        if isinstance(present, float):
+            expected = "a number"
+            return float(text)
+        return text if isinstance(present, str) else int(text)
+    except (KeyError, ValueError):
+        raise ValueError(f"{name} must be {expected}; got {text!r}") from None

@@ -1,0 +1,1 @@
+"""Reads users' files. No reader runs code from one."""

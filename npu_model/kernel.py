@@ -1,0 +1,109 @@
+"""`Kernel`: the record by which a kernel plugs into replay, check and estimate."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from npu_model.arguments import one_of
+from npu_model.chips import Chip
+from npu_model.faults import Fault
+from npu_model.tile import Program
+
+Inputs = Mapping[str, Any]
+
+
+class Version(NamedTuple):
+    """A named form of a kernel: keywords for its `build_program` and for its `reference`."""
+
+    program: Mapping[str, Any] = {}
+    reference: Mapping[str, Any] = {}
+
+
+def _no_tiling(problem: Any, chip: Chip) -> Iterable[None]:
+    return [None]
+
+
+def _as_given(arrays: Inputs) -> tuple[dict[str, Any], list[str]]:
+    return dict(arrays), []
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Kernel:
+    """One kernel in its three forms, with what the commands need to drive them.
+
+    `inputs` is always one dict under the reference's argument names. A form returns its outputs
+    in the order of `outputs`; a single output needs no tuple.
+
+    Attributes:
+        name: What commands and reports call it.
+        definition: `(**inputs)`: the plain mathematics, in float64.
+        reference: `(**inputs, tiling, arithmetic)`: the algorithm, rounding as the kernel does.
+        stages: The names of its intermediates, each with a description.
+        build_program: `(problem, *, chip, tiling)`: the kernel in the tile language.
+        tilings: `(problem, chip)`: the tilings that fit, the default first. A tiling is a frozen
+            dataclass, or None if the kernel has no such choice.
+        cases: Functions that return example inputs. The first is the commands' default.
+        faults: Known wrong versions and calling slips.
+        outputs: The names of the outputs, the main one first.
+        problem_of: `(inputs)`: checks the inputs and returns their sizes as a frozen dataclass.
+        run_stages: `(**inputs, names, given, tiling, arithmetic)`: a dict of intermediates.
+        variants: Other forms of the kernel by name, each a pair of keyword dicts: one for
+            `build_program` and one for `reference`.
+        complete_inputs: `(arrays)`: a file's arrays as inputs, and a note on each thing filled in.
+        size_aliases: Short names for the problem's fields on the command line.
+    """
+
+    name: str
+    definition: Callable[..., Any]
+    reference: Callable[..., Any]
+    stages: Mapping[str, str]
+    build_program: Callable[..., Program]
+    tilings: Callable[[Any, Chip], Iterable[Any]] = _no_tiling
+    cases: Mapping[str, Callable[..., dict[str, Any]]] = dataclasses.field(default_factory=dict)
+    faults: Mapping[str, Fault] = dataclasses.field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    outputs: tuple[str, ...]
+    problem_of: Callable[[Inputs], Any]
+    run_stages: Callable[..., Mapping[str, Any]] | None = None
+    variants: Mapping[str, tuple[Inputs, Inputs]] = dataclasses.field(default_factory=dict)
+    complete_inputs: Callable[[Inputs], tuple[dict[str, Any], list[str]]] = _as_given
+    size_aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.outputs, str) or not self.outputs:
+            raise TypeError(f"outputs must list names, such as ('y',); got {self.outputs!r}")
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name!r}>"
+
+
+def as_kernel(kernel: Kernel) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must be a Kernel, such as gdr_jax.KERNEL; got {kernel!r}")
+    return kernel
+
+
+def as_inputs(inputs: Inputs) -> Inputs:
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must map names to arrays; got a {type(inputs).__name__}")
+    return inputs
+
+
+def version_of(kernel: Kernel, variant: str | None) -> Version:
+    if variant is None:
+        return Version()
+    if not kernel.variants:
+        raise ValueError(f"{kernel.name} has no variants; got {variant!r}")
+    return Version(*kernel.variants[one_of("variant", variant, kernel.variants)])
+
+
+def named_outputs(kernel: Kernel, results: Any) -> dict[str, Any]:
+    """What a form returned, under the outputs' names."""
+    if isinstance(results, Mapping):
+        return {name: results[name] for name in kernel.outputs}
+    listed = results if isinstance(results, tuple) else (results,)
+    if len(listed) != len(kernel.outputs):
+        raise ValueError(
+            f"{kernel.name} must return {', '.join(kernel.outputs)}; got {len(listed)} results"
+        )
+    return dict(zip(kernel.outputs, listed, strict=True))

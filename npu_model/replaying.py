@@ -1,0 +1,150 @@
+"""`replay`: one kernel on one set of inputs, with its error and its modelled time."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from npu_model.chips import Chip, get_chip
+from npu_model.compare.metrics import differing_values, nrmse
+from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, named_outputs, version_of
+from npu_model.numerics import Arithmetic
+from npu_model.precision import intermediates, stage_errors
+from npu_model.progress import progress_bar
+from npu_model.reports import Report, Section, as_plain, fields_text
+from npu_model.sim import executor
+from npu_model.sim.estimate import Estimate, estimate
+
+# Input values up to which intermediates are kept. They take about 50 bytes for each.
+MAX_VALUES_BY_STAGE = 2**25
+MAX_VALUES = 2**28
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Replay(Report):
+    """A kernel's outputs, their error against its float64 definition, and its modelled time.
+
+    Attributes:
+        outputs: By name.
+        errors: Each output's `rms(error) / rms(truth)`.
+        stage_errors: The same for the reference's intermediates, against the algorithm in float64.
+            Empty if the kernel has none, or the inputs are over 2**25 values.
+        estimate: The modelled run.
+        differing: If the program was executed: how many values of each output differ from the
+            reference's in their bits. Otherwise None.
+    """
+
+    kernel: Kernel
+    problem: Any
+    tiling: Any
+    arithmetic: Arithmetic
+    outputs: Mapping[str, Array]
+    errors: Mapping[str, float]
+    stage_errors: Mapping[str, float]
+    estimate: Estimate
+    differing: Mapping[str, int] | None
+
+    @property
+    def nrmse(self) -> float:
+        """The error of the main output."""
+        return self.errors[self.kernel.outputs[0]]
+
+    @property
+    def time_us(self) -> float:
+        return self.estimate.time_us
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "kernel": self.kernel.name,
+            "chip": self.estimate.chip.name,
+            "time_us": self.time_us,
+            "nrmse": self.nrmse,
+            "what_if": self.estimate.program.what_if,
+            "problem": as_plain(self.problem),
+            "tiling": as_plain(self.tiling),
+            "arithmetic": as_plain(self.arithmetic),
+            "errors": dict(self.errors),
+            "stage_errors": dict(self.stage_errors),
+            "executed": self.differing is not None,
+            "differing_from_reference": self.differing,
+            "estimate": self.estimate.to_dict(),
+        }
+
+    def sections(self) -> list[Section]:
+        source = "the reference"
+        if self.differing is not None:
+            count = sum(self.differing.values())
+            verdict = f"{count:,} values differ from" if count else "bit-equal to"
+            source = f"the executed program ({verdict} the reference)"
+        head = (
+            f"{self.estimate.program.name}: {fields_text(self.problem)}\n"
+            f"Tiling: {fields_text(self.tiling)}\nOutputs are from {source}."
+        )
+        outputs = [(name, f"{error:.2e}") for name, error in self.errors.items()]
+        stages = [(n, f"{e:.2e}", self.kernel.stages[n]) for n, e in self.stage_errors.items()]
+        return [
+            Section(head),
+            Section("Error against float64, by output", ("output", "nrmse"), outputs),
+            Section("Error of the reference, by stage", ("stage", "nrmse", "what"), stages),
+            *self.estimate.sections(),
+        ]
+
+
+def replay(
+    kernel: Kernel,
+    inputs: Inputs,
+    *,
+    chip: Chip | str,
+    tiling: Any = None,
+    arithmetic: Arithmetic | None = None,
+    variant: str | None = None,
+    execute: bool = False,
+) -> Replay:
+    """Computes a kernel's outputs as a chip would, and models how long that takes.
+
+    Args:
+        kernel: Such as `gdr_jax.KERNEL`.
+        inputs: The reference's arguments, by name.
+        chip: A chip or its name.
+        tiling: None for the kernel's default on that chip.
+        arithmetic: None for the chip's own.
+        variant: A key of `kernel.variants`.
+        execute: Take the outputs from the executed program instead of the reference.
+
+    Example:
+        >>> from gdr_jax import KERNEL
+        >>> result = replay(KERNEL, KERNEL.cases["correlated"](), chip="310P3")
+        >>> 1e-4 < result.nrmse < 1e-3, result.estimate.limiting_pipe
+        (True, 'S')
+    """
+    chip, version = get_chip(chip), version_of(as_kernel(kernel), variant)
+    arithmetic = chip.arithmetic if arithmetic is None else arithmetic
+    problem = kernel.problem_of(as_inputs(inputs))
+    if (values := sum(np.size(x) for x in inputs.values())) > MAX_VALUES:
+        raise ValueError(
+            f"inputs may hold at most {MAX_VALUES:,} values; got {values:,}: replay a part of "
+            "them, or use estimate, which needs sizes only"
+        )
+    tiling = next(iter(kernel.tilings(problem, chip))) if tiling is None else tiling
+    program = kernel.build_program(problem, chip=chip, tiling=tiling, **version.program)
+    executed = executor.execute(program, inputs, arithmetic=arithmetic) if execute else None
+    timing = estimate(program)
+
+    arguments, by_stage = {**inputs, **version.reference}, {}
+    with progress_bar("Replaying", 3) as advance:
+        if kernel.run_stages and values <= MAX_VALUES_BY_STAGE:
+            results: Any = intermediates(kernel, arguments, tiling=tiling, arithmetic=arithmetic)
+            advance(1)
+            by_stage = stage_errors(kernel, arguments, results, tiling)
+        else:
+            results = kernel.reference(**arguments, tiling=tiling, arithmetic=arithmetic)
+        advance(1)
+        truth = named_outputs(kernel, kernel.definition(**inputs))
+    outputs, differing = named_outputs(kernel, results), None
+    if executed is not None:
+        differing = {name: differing_values(executed[name], x) for name, x in outputs.items()}
+        outputs = named_outputs(kernel, executed)
+    errors = {name: nrmse(x, truth[name]) for name, x in outputs.items()}
+    return Replay(kernel, problem, tiling, arithmetic, outputs, errors, by_stage, timing, differing)

@@ -1,0 +1,118 @@
+"""`check`: chooses the calls to look at and runs every check on them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from npu_model.progress import track
+from npu_model.sim.hazards import races
+from npu_model.sim.hazards.addresses import address_hazards
+from npu_model.sim.hazards.findings import ERROR, Bytes, Findings, Hazard, Location
+from npu_model.sim.hazards.operands import operands_of
+from npu_model.sim.hazards.ordering import Ordering
+from npu_model.sim.hazards.signals import COUNTER_LIMIT, signal_hazards
+from npu_model.sim.hazards.unwritten import Follower, unfinished_outputs
+from npu_model.sim.links import link
+from npu_model.sim.memory_map import MemoryMap
+from npu_model.sim.support import as_program, unsupported
+from npu_model.tile import Program
+from npu_model.tile.expansion import Expansion
+from npu_model.tile.table import Table
+from npu_model.tile.tree import Loop
+
+# Up to this many rows, every call is checked. Beyond it, repeated blocks are sampled.
+CHECKED_WHOLE = 500_000
+MAX_CHECKED = 4_000_000
+
+_ROWS_AT_ONCE = 200_000
+_ROWS_OF_A_SAMPLE = 4096
+
+
+def check(program: Program, *, auto_sync: bool = True) -> Findings:
+    """Finds a program's hazards from its addresses and flags. Nothing is executed.
+
+    Args:
+        program: What to check.
+        auto_sync: Whether the compiler orders the vector pipe with itself, and scalar accesses of
+            UB with the other pipes, as it does by default.
+
+    Returns:
+        A list of `Hazard`, errors first. Its `coverage` says which calls were checked.
+
+    Example:
+        >>> from npu_model.tile import Builder
+        >>> b = Builder("310P3")
+        >>> x, row = b.input("x", 64, "float32"), b.buffer("row", 64, "float32")
+        >>> b.data_copy(row, x, 64)
+        >>> b.exp(row, row, 64)
+        >>> hazard = check(b.finish())[0]
+        >>> hazard.kind, hazard.fix
+        ('read-after-write', 'flag("MTE2", "V") between them (MTE2_V)')
+    """
+    whole = as_program(program).size(program.whole)
+    keep = _sample if whole > CHECKED_WHOLE else lambda _: None
+    sizes = Expansion(keep)
+    program.require_size(sizes, MAX_CHECKED, "check")
+    all_calls = program.size(sizes) == whole
+    layout, hazards = MemoryMap(program), [*_static_hazards(program)]
+    follower, shared, calls = Follower(layout, all_calls=all_calls), [], 0
+    for groups in track(program.batches(sizes, _ROWS_AT_ONCE), "Checking"):
+        table = Table(program, groups, Expansion(keep, with_last=True))
+        links = link(table)
+        order = np.arange(len(table)) if links.order is None else links.order
+        ordering = Ordering(table, links, order, auto_sync=auto_sync)
+        hazards += signal_hazards(table, links, ordering)
+        calls += int(table.static(lambda site: site.listed, rows=order).sum())
+        if not len(table.working(order)):
+            continue
+        operands = operands_of(table, order, layout)
+        accesses = races.accesses_of(operands, auto_sync=auto_sync)
+        hazards += address_hazards(operands)
+        hazards += races.races_within_clusters(table, accesses, ordering, auto_sync=auto_sync)
+        follower.follow(operands)
+        shared.append(races.in_shared_memory(accesses, layout))
+    everywhere = races.Accesses._make(
+        np.concatenate([np.zeros(0, np.int64), *(part[field] for part in shared)])
+        for field in range(len(races.Accesses._fields))
+    )
+    hazards += races.races_between_clusters(program, everywhere)
+    hazards += follower.hazards()
+    total = program.counts().total()
+    if calls == total:
+        hazards += unfinished_outputs(everywhere, layout)
+    return Findings(hazards, _coverage(calls, total, all_calls=all_calls))
+
+
+def _sample(loop: Loop) -> int | None:
+    """A loop's first iterations and its last, if all of them use the same bytes on chip."""
+    if not loop.body.local.isdisjoint(loop.bound):
+        return None
+    counts = any(signal.kind == "cross" for signal, _ in loop.body.signals)
+    least = COUNTER_LIMIT + 3 if counts else 3
+    return max(least, _ROWS_OF_A_SAMPLE // max(loop.body.pipe_rows.total(), 1))
+
+
+def _coverage(calls: int, total: int, *, all_calls: bool) -> str:
+    if calls == total:
+        return f"Checked all {total:,} calls."
+    if all_calls:
+        return f"Checked {calls:,} of {total:,} calls: those before the deadlock."
+    return (
+        f"Checked {calls:,} of {total:,} calls: on every core, the first iterations and the last "
+        "of each long loop whose iterations differ only in GM addresses."
+    )
+
+
+def _static_hazards(program: Program) -> Iterator[Hazard]:
+    chip = program.chip
+    for site, reason in unsupported(program, chip):
+        fix = f"use what the {chip.name} has; Builder.core routes copies and flags by itself"
+        yield Hazard("unsupported", ERROR, reason, fix, (Location.of_site(site),))
+    for buffer in program.buffers:
+        end = buffer.at + buffer.size_bytes
+        if buffer.memory != "GM" and end > (capacity := chip.capacity(buffer.memory)):
+            message = (
+                f"{buffer.name} ends past the {capacity} bytes of the {chip.name}'s {buffer.memory}"
+            )
+            where = Bytes(buffer.memory, buffer.name, buffer.at, end)
+            yield Hazard("over-capacity", ERROR, message, "use smaller or fewer buffers", (), where)

@@ -1,0 +1,131 @@
+"""What the checker reports."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npu_model.tile.index import Ints
+from npu_model.tile.table import Table, core_name
+from npu_model.tile.tree import Site
+
+ERROR, WARNING = "error", "warning"
+
+
+class Location(NamedTuple):
+    """One call of a program. `line` is its file and line number."""
+
+    call: str
+    line: str
+    stage: str
+    pipe: str
+    core: str = ""
+
+    @classmethod
+    def of_site(cls, site: Site, core: str = "") -> "Location":
+        return cls(site.call, site.line, site.stage, site.pipe, core)
+
+    @classmethod
+    def of_row(cls, table: Table, row: int | np.integer[Any]) -> "Location":
+        return cls.of_site(table.site_at(row), core_name(table.program.chip, table.core[row]))
+
+    def __str__(self) -> str:
+        details = (self.stage and f"stage {self.stage}", f"pipe {self.pipe}", self.core)
+        return f"{self.call} at {self.line} ({', '.join(filter(None, details))})"
+
+
+class Bytes(NamedTuple):
+    """`start..stop`: addresses in an on-chip memory, or offsets into a GM tensor."""
+
+    memory: str
+    buffer: str
+    start: int
+    stop: int
+
+    def __str__(self) -> str:
+        return f"{self.memory} bytes {self.start}..{self.stop} ({self.buffer})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Hazard:
+    """One finding, standing for all `count` like it on the same source lines.
+
+    Attributes:
+        kind: "read-after-write", "write-after-read", "write-after-write", "overlap",
+            "out-of-bounds", "over-capacity", "misaligned", "unwritten", "unmatched-flag",
+            "doubled-flag", "counter-overflow", "deadlock" or "unsupported".
+        severity: "error" if it can change a result or stop the kernel, else "warning".
+        message: What is wrong.
+        fix: What would put it right, such as the flag to add.
+        calls: The calls involved, the earlier first.
+        bytes: The memory in question, for the first occurrence.
+        count: Occurrences among the calls that were checked.
+    """
+
+    kind: str
+    severity: str
+    message: str
+    fix: str
+    calls: tuple[Location, ...] = ()
+    bytes: Bytes | None = None
+    count: int = 1
+
+    def __str__(self) -> str:
+        times = f" ({self.count:,} times)" if self.count > 1 else ""
+        details = [*self.calls, *([self.bytes] if self.bytes else []), f"fix: {self.fix}"]
+        head = f"{self.severity}: {self.kind}: {self.message}{times}"
+        return "\n    ".join([head, *map(str, details)])
+
+    def to_dict(self) -> dict[str, Any]:
+        calls = [call._asdict() for call in self.calls]
+        return vars(self) | {"calls": calls, "bytes": self.bytes and self.bytes._asdict()}
+
+
+class Findings(list[Hazard]):
+    """A list of hazards, errors first. `coverage` says how much of the program was checked."""
+
+    def __init__(self, hazards: Iterable[Hazard], coverage: str) -> None:
+        alike: dict[object, Hazard] = {}
+        for hazard in hazards:
+            places = tuple(call[:3] for call in hazard.calls) or hazard.message
+            key = hazard.kind, hazard.severity, hazard.fix, places
+            if (first := alike.get(key)) is not None:
+                hazard = dataclasses.replace(first, count=first.count + hazard.count)
+            alike[key] = hazard
+        super().__init__(sorted(alike.values(), key=lambda hazard: hazard.severity != ERROR))
+        self.coverage = coverage
+
+    @property
+    def errors(self) -> list[Hazard]:
+        return [hazard for hazard in self if hazard.severity == ERROR]
+
+    def __str__(self) -> str:
+        totals = f"Errors: {len(self.errors)}. Warnings: {len(self) - len(self.errors)}."
+        return "\n\n".join([*map(str, self), f"{totals} {self.coverage}"])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "errors": len(self.errors),
+            "warnings": len(self) - len(self.errors),
+            "coverage": self.coverage,
+            "hazards": [hazard.to_dict() for hazard in self],
+        }
+
+
+def first_of_each(*keys: Ints) -> Iterator[tuple[int, int]]:
+    """For each combination of keys: where it first occurs, and how often it does."""
+    if len(keys[0]):
+        _, first, count = np.unique(combined(*keys), return_index=True, return_counts=True)
+        yield from sorted(zip(first.tolist(), count.tolist(), strict=True))
+
+
+def combined(*keys: Ints) -> Ints:
+    """Numbers the combinations of keys: equal where all the keys are."""
+    order = np.lexsort(keys)
+    new = np.zeros(len(order), bool)
+    for key in keys:
+        new[1:] |= np.diff(key[order]) != 0
+    numbers = np.empty(len(order), np.int64)
+    numbers[order] = np.cumsum(new)
+    return numbers

@@ -1,0 +1,175 @@
+"""Accesses of the same bytes, one a write, that nothing puts in order."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_model.chips import Chip
+from npu_model.sim.hazards.findings import (
+    ERROR,
+    WARNING,
+    Bytes,
+    Hazard,
+    Location,
+    combined,
+    first_of_each,
+)
+from npu_model.sim.hazards.operands import Operands
+from npu_model.sim.hazards.ordering import Ordering
+from npu_model.sim.hazards.segments import Conflicts, conflicts, segments_of
+from npu_model.sim.memory_map import MemoryMap
+from npu_model.tile import Program, isa
+from npu_model.tile.index import Ints
+from npu_model.tile.table import Bools, Geometry, Table, core_name
+from npu_model.tile.tensor import FRACTAL
+from npu_model.tile.tree import Site
+
+# Two Mmads into one accumulator need a barrier only below this many fractals.
+_SMALL_MMAD_FRACTALS = 10
+_S, _V, _M = (isa.PIPES.index(pipe) for pipe in ("S", "V", "M"))
+_COPY_PIPES = [isa.PIPES.index(pipe) for pipe in ("MTE2", "MTE3", "FIX")]
+
+
+class Accesses(NamedTuple):
+    """Segments in running order. `start` and `stop` are flat; `base` undoes that."""
+
+    start: Ints
+    stop: Ints
+    base: Ints
+    slot: Ints  # 0 is the destination, and so a write
+    row: Ints
+    site: Ints
+    core: Ints
+    elements: Ints
+
+    def take(self, which: Ints | Bools) -> "Accesses":
+        return Accesses._make(field[which] for field in self)
+
+
+def accesses_of(operands: list[Operands], *, auto_sync: bool) -> Accesses:
+    """All but those that cannot race: registers, tensors never written, and what auto_sync orders."""
+    table, rows = operands[0].table, operands[0].rows
+    written = {site.operands[0].buffer for site in table.program.sites if site.operands[0]}
+    pipe, chosen = table.pipe[rows], []
+    for o in operands:
+
+        def may_race(site: Site, slot: int = o.slot) -> bool:
+            operand = site.operands[slot]
+            if operand is None or operand.buffer.memory == "REG":
+                return False
+            if operand.buffer.memory == "GM":
+                return operand.buffer in written
+            return not (auto_sync and site.pipe == "S")
+
+        chosen.append(o.used & table.static(may_race, rows=rows))
+    # Only the first and the last of equal vector accesses matter while no other pipe steps in.
+    repeatable = (pipe == _V) & auto_sync
+    period = np.cumsum(np.logical_or.reduce(chosen) & ~repeatable)
+    parts = []
+    for o, wanted in zip(operands, chosen, strict=True):
+        numbers = np.flatnonzero(wanted)
+        g = o.geometry.take(numbers)
+        g = g._replace(at=g.at + o.base[numbers])
+        keep = _ends_of_each(combined(period[numbers], g.at, o.span[numbers], g.elements))
+        keep |= ~(repeatable[numbers] & g.unbroken)
+        parts.append(_segments(o, numbers[keep], g.take(keep)))
+    turn, *fields = (np.concatenate(field) for field in zip(*parts, strict=True))
+    found = Accesses._make(fields)
+    # An instruction reads before it writes.
+    return found.take(np.argsort(2 * turn + (found.slot == 0), kind="stable"))
+
+
+def _ends_of_each(key: Ints) -> Bools:
+    ends = np.zeros(len(key), bool)
+    ends[np.unique(key, return_index=True)[1]] = True
+    ends[len(key) - 1 - np.unique(key[::-1], return_index=True)[1]] = True
+    return ends
+
+
+def _segments(o: Operands, numbers: Ints, geometry: Geometry) -> tuple[Ints, ...]:
+    owner, start, stop = segments_of(geometry)
+    turn, row = numbers[owner], o.rows[numbers[owner]]
+    site, core = o.table.site[row].astype(np.int64), o.table.core[row].astype(np.int64)
+    slot = np.full(len(row), o.slot)
+    return turn, start, stop, o.base[turn], slot, row, site, core, geometry.elements[owner]
+
+
+def races_within_clusters(
+    table: Table, accesses: Accesses, ordering: Ordering, *, auto_sync: bool
+) -> Iterator[Hazard]:
+    # Moving each cluster to addresses of its own keeps it from meeting the others in GM.
+    apart = _cluster(table.program, accesses) << 48
+    for found in conflicts(accesses.start + apart, accesses.stop + apart, accesses.slot == 0):
+        first, second = accesses.row[found.earlier], accesses.row[found.later]
+        pipe = table.pipe[first]
+        unsafe = np.isin(pipe, _COPY_PIPES) & (accesses.slot[found.earlier] == 0)
+        unsafe |= (pipe == _V) & (not auto_sync)
+        unsafe |= (pipe == _M) & (
+            accesses.elements[found.later] < _SMALL_MMAD_FRACTALS * FRACTAL**2
+        )
+        suspect = (first != second) & (unsafe | (table.lane[first] != table.lane[second]))
+        if auto_sync:
+            suspect &= (pipe != _S) | (table.core[first] != table.core[second])
+        pairs = np.flatnonzero(suspect)
+        pairs = pairs[~ordering.holds(first[pairs], second[pairs])]
+        yield from _hazards(table.program, accesses, Conflicts._make(x[pairs] for x in found))
+
+
+def races_between_clusters(program: Program, shared: Accesses) -> Iterator[Hazard]:
+    """Cores that never signal each other are in no order at all."""
+    cluster = _cluster(program, shared)
+    for found in conflicts(shared.start, shared.stop, shared.slot == 0):
+        across = cluster[found.earlier] != cluster[found.later]
+        yield from _hazards(program, shared, Conflicts._make(x[across] for x in found))
+
+
+def in_shared_memory(accesses: Accesses, layout: MemoryMap) -> Accesses:
+    shared = accesses.take(accesses.base < layout.shared_bytes)
+    key = combined(shared.start, shared.stop, shared.slot, shared.core)
+    return shared.take(np.sort(np.unique(key, return_index=True)[1]))
+
+
+def _cluster(program: Program, accesses: Accesses) -> Ints:
+    return accesses.core // isa.UNITS * (len(program.clusters) > 1)
+
+
+def _hazards(program: Program, accesses: Accesses, found: Conflicts) -> Iterator[Hazard]:
+    pairs = [
+        index for index, _ in first_of_each(accesses.row[found.earlier], accesses.row[found.later])
+    ]
+    earlier, later = (accesses.take(side[pairs]) for side in found[:2])
+    same_core = (earlier.core == later.core).astype(np.int64)
+    for n, count in first_of_each(earlier.site, later.site, earlier.slot, later.slot, same_core):
+        first, second = (
+            Location.of_site(program.sites[side.site[n]], core_name(program.chip, side.core[n]))
+            for side in (earlier, later)
+        )
+        verbs = ["write" if side.slot[n] == 0 else "read" for side in (earlier, later)]
+        operand = program.sites[later.site[n]].operands[later.slot[n]]
+        assert operand is not None
+        start = max(earlier.start[n], later.start[n]) - later.base[n]
+        stop = min(earlier.stop[n], later.stop[n]) - later.base[n]
+        yield Hazard(
+            kind=f"{verbs[1]}-after-{verbs[0]}",
+            # The scalar unit issues the later call itself, so only the documents object.
+            severity=WARNING if first.pipe == "S" and same_core[n] else ERROR,
+            message=f"the {verbs[1]} of {second.call} may not wait for the {verbs[0]} of {first.call}",
+            fix=_fix(program.chip, first, second),
+            calls=(first, second),
+            bytes=Bytes(operand.buffer.memory, operand.buffer.name, int(start), int(stop)),
+            count=count,
+        )
+
+
+def _fix(chip: Chip, first: Location, second: Location) -> str:
+    if first.core != second.core:
+        if not chip["cross_core_modes"]:
+            return f"keep the cores to bytes of their own; the {chip.name} has no cross-core flags"
+        return (
+            f"keep the cores to bytes of their own, or put cross_core_set_flag on {first.pipe} "
+            "after the first call and cross_core_wait_flag before the second"
+        )
+    if first.pipe == second.pipe:
+        return f'pipe_barrier("{first.pipe}") between them'
+    return f'flag("{first.pipe}", "{second.pipe}") between them ({first.pipe}_{second.pipe})'

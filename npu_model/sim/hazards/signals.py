@@ -1,0 +1,92 @@
+"""Faults of the flags themselves: hangs, leftovers, doubled sets and overflowing counters."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from npu_model.sim.hazards.findings import ERROR, Hazard, Location, combined, first_of_each
+from npu_model.sim.hazards.ordering import Ordering
+from npu_model.sim.links import NONE, Links, earlier_with_same, signal_keys
+from npu_model.tile import isa
+from npu_model.tile.index import Ints
+from npu_model.tile.table import Table
+
+COUNTER_LIMIT = 15
+
+
+def _flag_name(table: Table, row: int) -> str:
+    signal = table.site_at(row).signal
+    assert signal is not None
+    if signal.crosses_cores:
+        return f"cross-core flag {signal.id} (mode {signal.mode})"
+    if signal.kind == "flag":
+        return f"flag {signal.source}_{signal.target} {signal.id}"
+    return f"a queue's {signal.source}_{signal.target} flag"
+
+
+def _report(table: Table, kind: str, message: str, fix: str, *rows: Ints) -> Iterator[Hazard]:
+    for n, count in first_of_each(*(table.site[part].astype(np.int64) for part in rows)):
+        calls = tuple(Location.of_row(table, part[n]) for part in rows)
+        yield Hazard(
+            kind, ERROR, message.format(_flag_name(table, rows[-1][n])), fix, calls, None, count
+        )
+
+
+def signal_hazards(table: Table, links: Links, ordering: Ordering) -> Iterator[Hazard]:
+    message, fix = "{} is never set for this wait, so it hangs", "add the set, or remove the wait"
+    yield from _report(table, "unmatched-flag", message, fix, links.unmatched)
+    message = "{} is set only by a core that is itself held up by a wait"
+    fix = "move the set ahead of its core's wait"
+    yield from _report(table, "deadlock", message, fix, links.stuck, links.source[links.stuck])
+
+    keys = signal_keys(table)
+    sets = np.flatnonzero(table.static(lambda site: site.instruction in isa.SETS))
+    waits = np.flatnonzero(table.static(lambda site: site.instruction in isa.WAITS))
+    waits = waits[links.source[waits] != NONE]
+    crossing = table.static(lambda site: bool(site.signal and site.signal.crosses_cores))
+    yield from _left_over(table, sets, np.bincount(links.source[waits], None, len(table)))
+    yield from _doubled(table, links, keys, sets[~crossing[sets]], waits[~crossing[waits]])
+    if not len(links.stuck):
+        yield from _overflowing(table, links, ordering, keys, waits[crossing[waits]])
+
+
+def _left_over(table: Table, sets: Ints, answered: Ints) -> Iterator[Hazard]:
+    receivers = table.static(lambda s: len(s.signal.receivers) if s.signal else 0, int, sets)
+    if (to_all := receivers == 0).any():
+        # In mode 0 every core that sets also counts every other's set.
+        flag = table.static(lambda s: (s.signal and 2 * s.signal.id + (s.unit > 0)) or 0, int, sets)
+        for number in np.unique(flag[to_all]):
+            same = to_all & (flag == number)
+            receivers[same] = len(np.unique(table.core[sets[same]]))
+    message = "{} is still set when the kernel ends, which corrupts the next kernel"
+    fix = "wait for it on every core that it signals, or remove the set"
+    yield from _report(table, "unmatched-flag", message, fix, sets[answered[sets] < receivers])
+
+
+def _doubled(table: Table, links: Links, keys: Ints, sets: Ints, waits: Ints) -> Iterator[Hazard]:
+    cleared = np.full(len(table), len(table))
+    cleared[links.source[waits]] = waits
+    (previous,) = earlier_with_same(keys[sets], 1)
+    again = (previous != NONE) & (cleared[sets[previous]] > sets)
+    message = "{} is set again before its wait; it is one bit, so a later wait can hang"
+    fix = "wait in between, or use another event_id"
+    yield from _report(table, "doubled-flag", message, fix, sets[previous[again]], sets[again])
+
+
+def _overflowing(
+    table: Table, links: Links, ordering: Ordering, keys: Ints, waits: Ints
+) -> Iterator[Hazard]:
+    """A counter rises when all its senders have set it, so any one held back is enough."""
+    (behind,) = earlier_with_same(
+        combined(keys[waits], table.core[waits].astype(int)), COUNTER_LIMIT
+    )
+    late = np.flatnonzero(behind != NONE)
+    sets, cleared = links.source[waits[late]], waits[behind[late]]
+    # The waits that one call was lowered to, one for each sender, follow each other.
+    call = np.cumsum(table.static(lambda site: site.listed or site.pipe != "S"))[waits[late]]
+    held = np.bincount(call, ordering.holds(cleared, sets), int(call.max(initial=0)) + 1) > 0
+    message = f"nothing keeps {{}} from being set more than {COUNTER_LIMIT} times before its waits"
+    fix = "have the waiting core signal back, and wait for that before setting it again"
+    yield from _report(
+        table, "counter-overflow", message, fix, cleared[~held[call]], sets[~held[call]]
+    )
