@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from npu_model.arguments import whole_number
+from npu_model.arguments import ceil_div, round_up, whole_number
 from npu_model.chips import Chip, get_chip
 
 CHUNK = 64
@@ -12,14 +12,6 @@ BUCKETS = (64, 80, 96, 128)
 # The kernel holds token offsets in int32.
 MAX_TOKENS = 2**31 - 1
 MAX_WORK_ITEMS = 1_000_000
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def round_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
 
 
 @dataclasses.dataclass(frozen=True)

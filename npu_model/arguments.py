@@ -1,4 +1,4 @@
-"""Checks of plain arguments, so that every package words its errors alike."""
+"""Plain arguments: checks that word their errors alike in every package, and rounding of sizes."""
 
 import operator
 from collections.abc import Collection
@@ -26,3 +26,11 @@ def one_of(name: str, value: T, choices: Collection[Any]) -> T:
     if not any(value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")
     return value
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,19 +14,21 @@ from matplotlib.patches import Patch
 from npu_model.files import atomic_writer, require_writable
 from npu_model.sim.clocks import DONE, ISSUED, LEFT
 from npu_model.sim.estimate import Estimate
+from npu_model.sim.hazards.operands import operands_of
+from npu_model.sim.hazards.segments import conflicts, segments_of
+from npu_model.sim.memory_map import MemoryMap
 from npu_model.sim.timing import Timeline, Timer
 from npu_model.sim.trace import stage_spans
 from npu_model.tile import Program, isa
 from npu_model.tile.expansion import Floats, ragged_range
 from npu_model.tile.index import Ints
 from npu_model.tile.table import core_name
-from npu_model.tile.tree import OPERANDS
 
 FORMATS = ("png", "svg", "pdf")
 
-_TIME_BINS, _ADDRESS_BINS = 1600, 600
+_ADDRESS_BINS, _TIME_BINS = _MAP_SHAPE = 600, 1600
 _ROWS_DRAWN_WHOLE = 1_000_000
-_LEAST_ROWS_SHOWN, _MOST_ROWS_SHOWN = 2000, 400_000
+_LEAST_ROWS_SHOWN, _MOST_ROWS_SHOWN = 2000, 50_000
 _EMPTY = -1
 
 Grid = npt.NDArray[np.int64]
@@ -166,42 +167,36 @@ class _Canvas:
         heights = np.sqrt(np.diff(addresses))
         edges = np.append(0, np.cumsum(np.maximum(heights, heights.sum() / 35)))
         edges *= _ADDRESS_BINS / max(edges[-1], 1)
-        writer, read = np.full((2, _ADDRESS_BINS, _TIME_BINS), _EMPTY)
-        for slot in range(len(OPERANDS)):
-            row, line = self._touched(slot, addresses, edges)
-            time = self._bins(self._timeline.time(LEFT)[row] if slot else self._timeline.start[row])
-            (read if slot else writer)[line, time] = self._stage[row]
-        return _live(writer, read != _EMPTY), labels, edges
-
-    def _touched(self, slot: int, addresses: list[int], edges: Floats) -> tuple[Ints, Ints]:
-        """Pairs of a row and a line of the map that one of its operands covers."""
-
-        def in_ub(site: Any) -> bool:
-            return bool(site.operands[slot] and site.operands[slot].buffer.memory == "UB")
-
-        rows = self._table.working(self._rows)
-        rows = rows[self._table.static(in_ub, rows=rows)]
-        # A group's two vector cores have a UB each; this is the first one's that works.
-        rows = rows[
-            self._table.core[rows]
-            <= self._table.core[rows[self._table.pipe[rows] == 1]].min(initial=2**30)
-        ]
-        geometry = self._table.geometry(OPERANDS[slot], rows)
+        writer, start, stop, until = self._lifetimes()
         top, bottom = (
             np.minimum(np.interp(at, addresses, edges), _ADDRESS_BINS - 1).astype(np.int64)
-            for at in (geometry.at, geometry.at + geometry.span - 1)
+            for at in (start, stop - 1)
         )
-        owner, offset = ragged_range(bottom - top + 1)
-        return rows[owner], top[owner] + offset
+        since, grid = self._bins(self._timeline.start[writer]), np.full(_MAP_SHAPE, _EMPTY)
+        patches = np.stack([since, self._stage[writer], top, bottom + 1, self._bins(until) + 1], 1)
+        for begin, stage, high, low, end in np.unique(patches, axis=0).tolist():
+            grid[high:low, begin:end] = stage
+        return grid, labels, edges
 
-
-def _live(writer: Grid, read: npt.NDArray[np.bool_]) -> Grid:
-    """The last writer of each cell, for as long as a read of its data is still to come."""
-    time, written = np.arange(writer.shape[1]), writer != _EMPTY
-
-    def next_time(events: npt.NDArray[np.bool_]) -> Grid:
-        return np.minimum.accumulate(np.where(events, time, len(time))[:, ::-1], axis=1)[:, ::-1]
-
-    last_write = np.maximum.accumulate(np.where(written, time, 0), axis=1)
-    alive = written | (next_time(read) <= np.minimum(next_time(written), len(time) - 1))
-    return np.where(alive, np.take_along_axis(writer, last_write, axis=1), _EMPTY)
+    def _lifetimes(self) -> tuple[Ints, Ints, Ints, Floats]:
+        """Each piece of UB that a row writes: the row, its bytes, and when it is last read."""
+        table, left = self._table, self._timeline.time(LEFT)
+        # A group's two vector cores have a UB each; this is the first one's.
+        rows = self._rows[table.static(lambda s: s.unit != isa.VECTOR_UNITS[1], rows=self._rows)]
+        parts = []
+        for o in reversed(operands_of(table, rows, MemoryMap(self._program))):
+            numbers = np.flatnonzero(o.used & o.where("UB"))
+            owner, start, stop = segments_of(o.geometry.take(numbers))
+            parts.append((o.rows[numbers[owner]], start, stop, np.full(len(owner), o.slot == 0)))
+        row, start, stop, writes = (np.concatenate(field) for field in zip(*parts, strict=True))
+        order = np.argsort(row, kind="stable")
+        row, start, stop, writes = row[order], start[order], stop[order], writes[order]
+        until = left[row]
+        accumulates = table.static(lambda site: site.instruction.reads_dst, rows=row)
+        pieces = [(row[writes], start[writes], stop[writes], until[writes])]
+        for found in conflicts(start, stop, writes):
+            read = writes[found.earlier] & (~writes | accumulates)[found.later]
+            earlier, later, low, high = (field[read] for field in found)
+            pieces.append((row[earlier], low, high, until[later]))
+        writer, low, high, last = (np.concatenate(field) for field in zip(*pieces, strict=True))
+        return writer, low, high, last

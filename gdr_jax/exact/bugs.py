@@ -13,7 +13,8 @@ from gdr_jax.exact.layout import AXES, chunks
 from gdr_jax.exact.plan import Plan, Steps, make_plan
 from gdr_jax.stages.inverse import invert_blocks, unit_lower
 from gdr_jax.stages.products import LANES, Cube
-from gdr_jax.tiling import CHUNK, Paths, Problem, Tiling, ceil_div, chunk_paths, work_split
+from gdr_jax.tiling import CHUNK, Paths, Problem, Tiling, chunk_paths, work_split
+from npu_model.arguments import ceil_div
 from npu_model.numerics import Arithmetic
 
 # Assumed: the writes of a vector repeat land this many repeats after its reads.

@@ -9,15 +9,8 @@ from gdr_jax.program.chunk import Chunk, Int
 from gdr_jax.program.memory import Memory
 from gdr_jax.program.revisions import revision_with
 from gdr_jax.program.state_transfers import store_state
-from gdr_jax.tiling import (
-    CHUNK,
-    Problem,
-    Tiling,
-    ceil_div,
-    check_tiling,
-    default_tiling,
-    work_split,
-)
+from gdr_jax.tiling import CHUNK, Problem, Tiling, check_tiling, default_tiling, work_split
+from npu_model.arguments import ceil_div
 from npu_model.chips import Chip, get_chip
 from npu_model.tile import Builder, Program
 

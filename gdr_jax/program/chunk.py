@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from gdr_jax.program.memory import SLOTS_PER_CORE, STAGE_SLOT_BYTES, Memory
 from gdr_jax.program.revisions import Revision
-from gdr_jax.tiling import CHUNK, Paths, Problem, Tiling, ceil_div, chunk_paths
+from gdr_jax.tiling import CHUNK, Paths, Problem, Tiling, chunk_paths
+from npu_model.arguments import ceil_div
 from npu_model.tile import Builder, Index, Scalar, Tensor
 
 Int = int | Index

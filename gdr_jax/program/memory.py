@@ -1,6 +1,7 @@
 """The kernel's tensors in GM and its buffers on chip."""
 
-from gdr_jax.tiling import CHUNK, Problem, Tiling, round_up
+from gdr_jax.tiling import CHUNK, Problem, Tiling
+from npu_model.arguments import round_up
 from npu_model.tile import Builder
 
 STAGE_SLOT_BYTES = 64 * 1024

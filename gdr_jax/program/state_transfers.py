@@ -1,7 +1,8 @@
 """The state's trips: in as fp16 [Dv, Dk], through the fp32 workspace, and out again."""
 
 from gdr_jax.program.chunk import FLOATS_PER_BLOCK, Chunk, halves
-from gdr_jax.tiling import CHUNK, ceil_div
+from gdr_jax.tiling import CHUNK
+from npu_model.arguments import ceil_div
 
 
 def load_state(c: Chunk) -> None:

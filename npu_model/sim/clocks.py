@@ -20,6 +20,7 @@ import numpy.typing as npt
 from jax import Array, lax
 
 from npu_model.tile.expansion import Floats
+from npu_model.tile.index import Ints
 
 ISSUED, LEFT, DONE = TIMES = range(3)
 CORE_EDGE, QUEUE_EDGE, PIPE_EDGE, SIGNAL_EDGE = EDGES = range(4)
@@ -27,9 +28,9 @@ CORE_EDGE, QUEUE_EDGE, PIPE_EDGE, SIGNAL_EDGE = EDGES = range(4)
 _BATCH_ROWS = 2**14
 
 
-def node(rows: npt.NDArray[np.int64], time: int | npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+def node(rows: int | Ints, time: int | Ints) -> Ints:
     """The index of a row's time. Row -1 is the launch, whose times are all 0."""
-    return (rows + 1) * len(TIMES) + time
+    return (np.asarray(rows) + 1) * len(TIMES) + time
 
 
 def scan(edges: npt.NDArray[np.int32], weights: Floats) -> Floats:

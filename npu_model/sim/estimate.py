@@ -200,13 +200,13 @@ def _cores_launched(program: Program) -> int:
 
 def _explain(timeline: Timeline, group: int, chip: Chip) -> tuple[list[PathStep], dict[str, float]]:
     table, sites = timeline.table, timeline.table.program.sites
-    cycles: dict[tuple[str, ...], float] = collections.defaultdict(float)
+    cycles: dict[tuple[str, str, str, str], float] = collections.defaultdict(float)
     for pipe, part in zip(("S", None, CROSS_CORE), timeline.critical_path(group), strict=True):
         by_site = np.bincount(table.site, part, len(sites))
         for number in np.flatnonzero(by_site):
             site = sites[number]
             cycles[site.stage, site.call, pipe or site.pipe, site.line] += float(by_site[number])
-    steps = [PathStep(*key, value / chip.clock_mhz) for key, value in cycles.items()]  # type: ignore[call-arg]
+    steps = [PathStep(*key, value / chip.clock_mhz) for key, value in cycles.items()]
 
     rows = timeline.rows_of(group)
     unit, weight = table.core[rows] % isa.UNITS, table.weight[rows]

@@ -148,8 +148,8 @@ def _initial_memory(
     words: Array = jax.device_put(memory.view(np.uint32))
     for at, array in contents:
         if not isinstance(array, np.ndarray):
-            cells = lax.bitcast_convert_type(_without_derivative(array), jnp.uint16).ravel()
-            pairs = jnp.pad(cells, (0, len(cells) % 2)).astype(jnp.uint32)
+            halves = lax.bitcast_convert_type(_without_derivative(array), jnp.uint16).ravel()
+            pairs = jnp.pad(halves, (0, len(halves) % 2)).astype(jnp.uint32)
             new = pairs[0::2] | (pairs[1::2] << 16)
             words = lax.dynamic_update_slice(words, new, [at // WORD_BYTES])
     return words

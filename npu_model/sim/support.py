@@ -39,10 +39,10 @@ def _missing_path(site: Site, chip: Chip) -> str | None:
     pipe = chip.copy_pipe(*site.path)
     if pipe is None or (site.instruction is isa.FIXPIPE and pipe != "FIX"):
         return f"the {chip.name} has no such path from {site.path[0]} to {site.path[1]}"
-    if not chip.unified and (set(site.path) <= {"GM", "UB"}) == (site.unit == isa.CUBE_UNIT):
-        # Only the 950 joins UB and L1, and there either core may do it.
-        if set(site.path) != {"UB", "L1"}:
-            return f"{_kind(site)} cannot copy from {site.path[0]} to {site.path[1]}"
+    # Only the 950 joins UB and L1, and there either core may do it.
+    either = chip.unified or set(site.path) == {"UB", "L1"}
+    if not either and (set(site.path) <= {"GM", "UB"}) == (site.unit == isa.CUBE_UNIT):
+        return f"{_kind(site)} cannot copy from {site.path[0]} to {site.path[1]}"
     return None
 
 

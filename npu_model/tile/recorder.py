@@ -15,7 +15,7 @@ import numpy as np
 from npu_model.arguments import whole_number
 from npu_model.chips import Chip, get_chip
 from npu_model.tile import isa
-from npu_model.tile.index import Index, Int, checked_size, variables
+from npu_model.tile.index import Index, Int, Ints, checked_size, variables
 from npu_model.tile.isa import Instruction
 from npu_model.tile.tensor import Access, Buffer
 from npu_model.tile.tree import (
@@ -177,7 +177,8 @@ class Recorder:
         self, bodies: list[Body], names: list[int], table: Any, first: int, rounds: int
     ) -> Loop:
         """A loop whose every round runs `bodies` in turn, starting at iteration `first`."""
-        period, bound, calls = len(bodies), {}, []
+        period, calls = len(bodies), []
+        bound: dict[int, Ints | None] = {}
         for step, body in enumerate(bodies):
             values: dict[int, Int] = {}
             for column, name in enumerate(names):
@@ -189,7 +190,7 @@ class Recorder:
                     bound[variable] = table[first + step :: period, column][:rounds]
                     values[name] = Index({variable: 1})
             calls.append(Call(values, body))
-        return Loop(rounds, dict(bound), self._seal(calls))
+        return Loop(rounds, bound, self._seal(calls))
 
     @property
     def _nodes(self) -> list[Node]:

@@ -137,7 +137,7 @@ class Table:
         if name not in self._changes:
             self._changes[name] = self._changes_of(name)
         changed, change = self._changes[name]
-        if len(changed) and isinstance(rows, slice):
+        if isinstance(rows, slice):
             values[changed] += change
         elif len(changed):
             found = np.minimum(np.searchsorted(changed, rows), len(changed) - 1)

@@ -275,7 +275,7 @@ def _checked_operands(instruction: Instruction, tensors: Sequence[Tensor]) -> in
             raise TypeError(f"{name} takes tensors; got {tensor!r}")
         if tensor.memory != "UB":
             raise ValueError(
-                f"{name} works on UB; {tensor.buffer.name!r} is in {tensor.memory}, so copy it first"
+                f"{name} works on UB; {tensor.buffer.name!r} is in {tensor.memory}: copy it first"
             )
         if not (instruction.integer_meaning if tensor.dtype == INT32 else instruction.meaning):
             raise TypeError(f"{name} does not take {tensor.dtype}")

@@ -48,7 +48,7 @@ class Accesses(NamedTuple):
 
 
 def accesses_of(operands: list[Operands], *, auto_sync: bool) -> Accesses:
-    """All but those that cannot race: registers, tensors never written, and what auto_sync orders."""
+    """All but those that cannot race: registers, read-only tensors, what auto_sync orders."""
     table, rows = operands[0].table, operands[0].rows
     written = {site.operands[0].buffer for site in table.program.sites if site.operands[0]}
     pipe, chosen = table.pipe[rows], []
@@ -154,7 +154,7 @@ def _hazards(program: Program, accesses: Accesses, found: Conflicts) -> Iterator
             kind=f"{verbs[1]}-after-{verbs[0]}",
             # The scalar unit issues the later call itself, so only the documents object.
             severity=WARNING if first.pipe == "S" and same_core[n] else ERROR,
-            message=f"the {verbs[1]} of {second.call} may not wait for the {verbs[0]} of {first.call}",
+            message=f"nothing makes {second.call} wait for the {verbs[0]} of {first.call}",
             fix=_fix(program.chip, first, second),
             calls=(first, second),
             bytes=Bytes(operand.buffer.memory, operand.buffer.name, int(start), int(stop)),

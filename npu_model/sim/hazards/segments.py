@@ -79,7 +79,8 @@ def conflicts(start: Ints, stop: Ints, writes: Bools) -> Iterator[Conflicts]:
 
 
 def _neighbours(writes: Bools) -> Iterator[tuple[Ints, Ints]]:
-    written, before = np.flatnonzero(writes), np.cumsum(writes) - writes
+    written = np.flatnonzero(writes)
+    before: Ints = np.cumsum(writes) - writes
     after_a_write = np.flatnonzero(before > 0)
     yield written[before[after_a_write] - 1], after_a_write
     overwritten = np.flatnonzero(~writes & (before < len(written)))

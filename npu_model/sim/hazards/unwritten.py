@@ -136,7 +136,9 @@ def _spread(flow: str, o: Operands, n: int, origins: Ints, dst: Geometry) -> Int
         lines = fractals.max(axis=(1, 3))[:, None, :, None]
     else:
         lines = fractals.max(axis=(0, 3))[None, :, None, :]
-    return np.broadcast_to(lines, (dst.repeats, dst.lanes // FRACTAL**2, FRACTAL, FRACTAL)).ravel()
+    return np.broadcast_to(
+        lines, (int(dst.repeats), int(dst.lanes) // FRACTAL**2, FRACTAL, FRACTAL)
+    ).ravel()
 
 
 def unfinished_outputs(shared: Accesses, layout: MemoryMap) -> Iterator[Hazard]:
