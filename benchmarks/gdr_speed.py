@@ -13,8 +13,7 @@ import jax.numpy as jnp  # noqa: E402
 import numpy as np  # noqa: E402
 from gdr_peers import load_maxtext, load_transformers  # noqa: E402
 
-from gdr_jax.exact import reference  # noqa: E402
-from gdr_jax.fast import chunk_gated_delta_rule  # noqa: E402
+from gdr_jax import chunk_gated_delta_rule, reference  # noqa: E402
 
 PASSES = ("forward", "forward + backward")
 OURS = "chunk_gated_delta_rule"

@@ -151,7 +151,7 @@ def _advance(
     coupling = _coupling(overlaps, beta, precision)
     inverse = _identity_minus(coupling * beta.mT)
     errors = _dot(inverse, chunk.v - decays.from_start * recalled, precision)
-    written = _dot(chunk.k.mT, decays.to_end * beta * errors, precision)
+    written = _dot((decays.to_end * beta * chunk.k).mT, errors, precision)
     saved = Saved(state, decays, overlaps, scores, coupling, errors)
     return decays.whole * state + written, saved
 

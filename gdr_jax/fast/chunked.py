@@ -72,6 +72,9 @@ def run_chunked(
 ) -> Results:
     """The outputs and final states of a call with at least one token."""
     run = _forward_with_rule if options.custom_vjp else _forward
+    # Under `shard_map`, each device's share of scale's gradient differs as the tokens do.
+    zero = jnp.zeros_like(operands.tokens.v, operands.scale.dtype, ())
+    operands = operands._replace(scale=operands.scale + zero)
     if segment_ids is None:
         return run(operands, options)
 

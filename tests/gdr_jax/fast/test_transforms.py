@@ -151,6 +151,21 @@ def test_results_do_not_depend_on_global_settings(rule, packing):
         )
 
 
+@pytest.mark.slow
+def test_gradients_pass_the_checks_of_shard_map():
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "rows")
+    by_row = jax.sharding.PartitionSpec("rows")
+
+    def sharded(scale, output_final_state, **inputs):
+        def rule(scale, inputs):
+            return short_chunks(**inputs, scale=scale, output_final_state=output_final_state)
+
+        specs = {"in_specs": (jax.sharding.PartitionSpec(), by_row), "out_specs": by_row}
+        return jax.shard_map(rule, mesh=mesh, **specs)(scale, inputs)
+
+    assert_matches_oracle(sharded, short_case("segment_ids"))
+
+
 def test_precision_reaches_the_matrix_products():
     def low_precision_products(**options):
         program = compiled(chunk_gated_delta_rule, **options).lower(short_case("plain")).as_text()
