@@ -1,0 +1,18 @@
+"""Matmul as Ascend's kernels compute it: Stream-K schedules, K splits and a fused LeakyReLU."""
+
+from streamk_jax.defaults import default_tiling
+from streamk_jax.host import host_tiling
+from streamk_jax.problem import FusedProblem, Problem
+from streamk_jax.schedules import Schedule, schedule
+from streamk_jax.tiling import SCHEDULERS, Tiling
+
+__all__ = [
+    "SCHEDULERS",
+    "FusedProblem",
+    "Problem",
+    "Schedule",
+    "Tiling",
+    "default_tiling",
+    "host_tiling",
+    "schedule",
+]

@@ -1,0 +1,113 @@
+"""A sound tiling for every problem, chip and scheduler."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from npu_model.arguments import ceil_div, round_up
+from npu_model.chips import Chip, get_chip
+from streamk_jax.host import host_tiling
+from streamk_jax.problem import Problem, as_problem, check_types
+from streamk_jax.tiling import FRACTAL, SCHEDULERS, Tiling, overflow
+
+SIDES = (256, 128, 64, 32, 16)
+MAX_BASE_K = 256
+MAX_STEPS_IN_PANEL = 4
+
+
+def default_tiling(problem: Problem, chip: Chip | str = "950PR") -> Tiling:
+    """The vendor's Stream-K tiling where the vendor picks one, and otherwise data-parallel.
+
+    On the 950 that is `host_tiling`. On A2 and A3 it is CATLASS's Stream-K, for K above 3072
+    and between one and eight rounds of tiles whose last fills under 80% of the cores. The
+    data-parallel tiling is this library's own: the tile with which the busiest core ends first.
+
+    Args:
+        problem: The sizes and types.
+        chip: A chip or its name.
+
+    Returns:
+        A tiling that fits the chip, with room for two buffers in L1, L0A and L0B.
+
+    Raises:
+        TypeError: If the chip lacks one of the problem's types.
+
+    Example:
+        >>> [default_tiling(Problem(1024, 1536, k, "float16"), "910B3").scheduler
+        ...  for k in (1024, 4096)]
+        ['data_parallel', 'catlass']
+    """
+    problem, chip = as_problem(problem), get_chip(chip)
+    check_types(problem, chip)
+    vendors = host_tiling(problem, chip)
+    if vendors is not None and not overflow(problem, vendors, chip):
+        return vendors
+    if chip.family == "A2" and problem.k > 3072:
+        catlass = _own_tiling(problem, chip, "catlass")
+        rounds, last = divmod(_tiles(problem, catlass), catlass.cores)
+        if 1 <= rounds < 8 and 0 < last < 0.8 * catlass.cores:
+            return catlass
+    return _own_tiling(problem, chip, "data_parallel")
+
+
+def tilings(problem: Problem, chip: Chip | str = "950PR") -> Iterator[Tiling]:
+    """The default tiling, then a sound one for each other scheduler."""
+    default = default_tiling(problem, chip)
+    yield default
+    for scheduler in SCHEDULERS:
+        if scheduler != default.scheduler:
+            yield _own_tiling(problem, get_chip(chip), scheduler)
+
+
+def _own_tiling(problem: Problem, chip: Chip, scheduler: str) -> Tiling:
+    fitting = list(_unsplit_tilings(problem, chip))
+    if not fitting:
+        raise ValueError(f"no tile fits the {chip.name}'s L0 and L1; give it larger memories")
+    if scheduler == "data_parallel":
+        best = min(fitting, key=lambda tiling: _busiest_core_cycles(problem, tiling, chip))
+        return dataclasses.replace(best, cores=max(1, min(best.cores, _tiles(problem, best))))
+    # A K split keeps the cores busy, so the tile can be the one that loads least.
+    largest = max(fitting, key=lambda tiling: tiling.base_m * tiling.base_n)
+    tiles, cores = _tiles(problem, largest), largest.cores
+    slices = cores // (tiles % cores or cores)
+    if scheduler == "fixed_split_k":
+        slices = max(2, cores // max(tiles, 1))
+    return dataclasses.replace(
+        largest,
+        single_core_k=round_up(ceil_div(max(problem.k, 1), slices), FRACTAL),
+        scheduler=scheduler,
+        shuffle_k=scheduler == "catlass",
+    )
+
+
+def _unsplit_tilings(problem: Problem, chip: Chip) -> Iterator[Tiling]:
+    """Data-parallel tilings that leave room for double buffering, larger and wider ones first."""
+    size, k = problem.element_bytes, max(problem.k, 1)
+    # A unified core's results leave through UB, in fp32 and once more after the cast.
+    room = min(chip.capacity("L0C"), chip.ub_bytes // 2) if chip.unified else chip.capacity("L0C")
+    l1_room = chip.capacity("L1") - (8 * SIDES[0] if problem.bias else 0)
+    for sides in sorted(itertools.product(SIDES, SIDES), key=lambda s: (-s[0] * s[1], s[0])):
+        rows, cols = _even_side(problem.m, sides[0]), _even_side(problem.n, sides[1])
+        panel = l1_room // (2 * size * (rows + cols))
+        step = min(chip.capacity("L0A") // rows, chip.capacity("L0B") // cols) // (2 * size)
+        base_k = min(step, panel, MAX_BASE_K, round_up(k, FRACTAL)) // FRACTAL * FRACTAL
+        if base_k > 0 and 4 * rows * cols <= room:
+            k_l1 = base_k * min(panel // base_k, MAX_STEPS_IN_PANEL, ceil_div(k, base_k))
+            yield Tiling(chip.cube_cores, rows, cols, base_k, k, k_l1, scheduler="data_parallel")
+
+
+def _even_side(size: int, most: int) -> int:
+    """The smallest side that covers `size` in as few tiles as a side of `most` does."""
+    return round_up(ceil_div(size, ceil_div(size, most)), FRACTAL) if size else FRACTAL
+
+
+def _tiles(problem: Problem, tiling: Tiling) -> int:
+    return problem.batches * ceil_div(problem.m, tiling.base_m) * ceil_div(problem.n, tiling.base_n)
+
+
+def _busiest_core_cycles(problem: Problem, tiling: Tiling, chip: Chip) -> float:
+    """For each value of k: the cube's time plus the loads', which all cores compete for."""
+    rows, cols, size = tiling.base_m, tiling.base_n, problem.element_bytes
+    cube = rows * cols * size / (2 * FRACTAL**3)
+    loads = (rows + cols) * size / chip["gm_to_l1_bytes_per_cycle"]
+    return ceil_div(_tiles(problem, tiling), tiling.cores) * (cube + loads)
