@@ -123,7 +123,7 @@ class _Canvas:
         stages = [self._table.site_at(part[0]).stage for part in spans]
         for part, stage in zip(spans, stages, strict=True):
             if stage == self._program.stages[0] and part[0] - rows[0] >= _LEAST_ROWS_SHOWN:
-                return rows[rows < part[0]]
+                return rows[: int(part[0] - rows[0])]
         return rows
 
     def _bins(self, cycles: Floats) -> Ints:

@@ -79,5 +79,6 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> npt.NDArray[Any]
         file.seek(0)
         array: npt.NDArray[Any] = formats.read_array(file, allow_pickle=False)
     if dtype == np.dtype("V2"):
-        return array.view(ml_dtypes.bfloat16)
-    return array.astype(dtype.newbyteorder("="), copy=False)
+        array = array.view(ml_dtypes.bfloat16)
+    native: npt.NDArray[Any] = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return native

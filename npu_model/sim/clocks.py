@@ -30,7 +30,8 @@ _BATCH_ROWS = 2**14
 
 def node(rows: int | Ints, time: int | Ints) -> Ints:
     """The index of a row's time. Row -1 is the launch, whose times are all 0."""
-    return (np.asarray(rows) + 1) * len(TIMES) + time
+    index: Ints = (np.asarray(rows) + 1) * len(TIMES) + time
+    return index
 
 
 def scan(edges: npt.NDArray[np.int32], weights: Floats) -> Floats:
@@ -60,13 +61,12 @@ def _padded(batch: npt.NDArray[np.generic]) -> npt.NDArray[np.generic]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _zeros(size: int) -> Array:
-    return jnp.zeros(size, jnp.float64)
+    return jnp.zeros(size, np.float64)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _advance(times: Array, edges: Array, weights: Array, start: Array, rows: Array) -> Array:
-    def at(x: Array, index: Array) -> Array:
-        return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+    at = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 
     def step(row: Array, times: Array) -> Array:
         sources = [at(edges, 4 * row + edge) for edge in EDGES]

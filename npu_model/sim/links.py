@@ -96,23 +96,37 @@ def link(table: Table) -> Links:
 
 
 def _merged(core: npt.NDArray[np.int32], source: Ints) -> tuple[Ints, Ints]:
-    """Runs each core up to a wait whose set has not run yet, round and round."""
+    """Runs a core until it blocks or signals; those that it signals go next.
+
+    Consumers so keep up with their producers, which is the order that an author has in mind.
+    """
     place, rows = ordinals(core), np.arange(len(core))
-    blocking = (source != NONE) & ((core[source] != core) | (source > rows))
+    waits = np.flatnonzero((source != NONE) & ((core[source] != core) | (source > rows)))
+    needs = dict(zip(waits.tolist(), source[waits].tolist(), strict=True))
+    wakes: dict[int, list[int]] = {}
+    for wait, signal in needs.items():
+        wakes.setdefault(signal, []).append(core.item(wait))
     streams = {int(c): np.flatnonzero(core == c) for c in np.unique(core)}
-    ahead = {c: stream[blocking[stream]][::-1].tolist() for c, stream in streams.items()}
-    done, pieces, moved = dict.fromkeys(streams, 0), [], True
-    while moved:
-        moved = False
-        for c, waits in ahead.items():
-            while waits and done[core[source[waits[-1]]]] > place[source[waits[-1]]]:
-                waits.pop()
-            stop = place[waits[-1]] if waits else len(streams[c])
-            if stop > done[c]:
-                pieces.append(streams[c][done[c] : stop])
-                done[c], moved = stop, True
-    stuck = [waits[-1] for waits in ahead.values() if waits]
-    return np.concatenate([rows[:0], *pieces]), np.array(stuck, np.int64)
+    events: dict[int, list[int]] = {c: [] for c in streams}
+    for row in sorted([*needs, *wakes], reverse=True):
+        events[core.item(row)].append(row)
+    done, pieces, turns = dict.fromkeys(streams, 0), [rows[:0]], list(streams)[::-1]
+
+    def has_run(row: int) -> bool:
+        return bool(done[core.item(row)] > place.item(row))
+
+    while turns:
+        ahead = events[c := turns.pop()]
+        while ahead and ahead[-1] in needs and has_run(needs[ahead[-1]]):
+            ahead.pop()
+        stop = place.item(ahead[-1]) if ahead else len(streams[c])
+        if ahead and ahead[-1] in wakes:
+            turns += c, *wakes[ahead.pop()]
+            stop += 1
+        pieces.append(streams[c][done[c] : stop])
+        done[c] = stop
+    stuck = [ahead[-1] for ahead in events.values() if ahead]
+    return np.concatenate(pieces), np.array(stuck, np.int64)
 
 
 def require_progress(table: Table, links: Links) -> None:

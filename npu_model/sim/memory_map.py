@@ -50,7 +50,9 @@ class MemoryMap:
         """What to add to an operand's addresses to make them flat."""
         slot = OPERANDS.index(operand)
         place = table.static(lambda site: self._place(site, slot), np.int64, rows)
-        return place[:, 0] + place[:, 1] * self.group_start(table.group[rows].astype(np.int64))
+        own = self.group_start(table.group[rows].astype(np.int64))
+        base: Ints = place[:, 0] + place[:, 1] * own
+        return base
 
     def size(self, table: Table, operand: str, rows: Ints) -> Ints:
         """The bytes of the tensor or memory that holds an operand."""

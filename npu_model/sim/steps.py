@@ -204,7 +204,8 @@ def _free_of_overlap(dst: Geometry, *sources: Geometry) -> Bools:
     for source in sources:
         apart = (source.at >= dst.at + span) | (source.at + source.span <= dst.at)
         free &= apart | (np.array(source) == np.array(dst)).all(axis=0)
-    return free | (dst.repeats == 1)
+    free |= dst.repeats == 1
+    return free
 
 
 def _in_whole_blocks(g: Geometry) -> Bools:

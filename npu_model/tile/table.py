@@ -100,7 +100,7 @@ class Table:
         return len(self.site)
 
     def site_at(self, row: int | np.integer[Any]) -> Site:
-        return self.program.sites[self.site[row]]
+        return self.program.sites[int(self.site[row])]
 
     def static(
         self, read: Callable[[Site], Any], dtype: npt.DTypeLike = bool, rows: Rows = ALL
@@ -119,7 +119,9 @@ class Table:
     @functools.cached_property
     def core(self) -> npt.NDArray[np.int32]:
         """`3 * group + unit`."""
-        return self.group * np.int32(isa.UNITS) + self.static(lambda site: site.unit, np.int32)
+        units = self.static(lambda site: site.unit, np.int32)
+        core: npt.NDArray[np.int32] = self.group * np.int32(isa.UNITS) + units
+        return core
 
     @functools.cached_property
     def pipe(self) -> npt.NDArray[np.int32]:
@@ -180,7 +182,7 @@ class Table:
     def working(self, rows: Ints) -> Ints:
         """Those of `rows` that change memory."""
         rows = rows[self.static(lambda s: s.runs and s.instruction.flow != "none", bool, rows)]
-        return rows[self.extent("dst", rows)[2] > 0]
+        return np.compress(self.extent("dst", rows)[2] > 0, rows)
 
     def distinct(self, rows: Ints) -> tuple[Ints, Ints]:
         """One of each set of identical `rows`, and for each of `rows`, which one."""

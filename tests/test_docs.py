@@ -1,0 +1,49 @@
+"""Runs the examples of the README and the docs."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from npu_model.cli import main
+from tests.datasets import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def pages_with(language):
+    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for block in blocks(page, "python"):
+        exec(compile(block, page.name, "exec"), namespace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", pages_with("console"))
+def test_commands_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT / "examples")])
+    for example in "".join(blocks(page, "console")).split("$ npu-model ")[1:]:
+        command, *shown = example.splitlines()
+        assert main(shlex.split(command)) in (0, 1), command
+        # Line numbers move with every edit of a program.
+        printed = re.sub(r"\.py:\d+", ".py", capsys.readouterr().out).split()
+        for line in shown:
+            wanted = re.sub(r"\.py:\d+", ".py", line).split()
+            assert line.strip() == "..." or " ".join(wanted) in " ".join(printed), line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
