@@ -3,6 +3,7 @@
 from streamk_jax.defaults import default_tiling
 from streamk_jax.host import host_tiling
 from streamk_jax.problem import FusedProblem, Problem
+from streamk_jax.reference import matmul, matmul_leaky_relu
 from streamk_jax.schedules import Schedule, schedule
 from streamk_jax.tiling import SCHEDULERS, Tiling
 
@@ -14,5 +15,7 @@ __all__ = [
     "Tiling",
     "default_tiling",
     "host_tiling",
+    "matmul",
+    "matmul_leaky_relu",
     "schedule",
 ]

@@ -1,6 +1,7 @@
 """`Arithmetic`: how a chip rounds, and the operations that follow it."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,8 +11,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from npu_model.arguments import one_of
-from npu_model.numerics import operations
+from npu_model.arguments import one_of, whole_number
+from npu_model.numerics import mmad, operations
 
 CHOICES = {
     "exp": ("exact", "ulp_up", "ulp_down", "native"),
@@ -20,7 +21,10 @@ CHOICES = {
     "narrowing": ("ieee", "saturate", "none"),
     "subnormals": ("flush", "keep", "keep_add_mul"),
     "working_type": ("float32", "float64"),
+    "hf32_rounding": ("ties_away", "ties_even", "towards_zero"),
 }
+# Values of k in one step of the cube: a fractal is 32 bytes deep.
+STEP_DEPTHS = {"16-bit": 16, "float32": 8, "hf32": 8}
 NARROW_TYPES = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
 
 
@@ -39,12 +43,15 @@ class Arithmetic:
         div: The same four, and "reciprocal" for `a * (1 / b)` with both steps rounded.
         mmad: The sum in the cube. "step16" rounds once for each 16 products, "serial" after
             every product, "tree16" at each level of a tree of 16; "native" is the backend's.
+            With 32-bit operands a step has 8 products.
         fused_multiply_add: Whether `multiply_add` rounds once instead of twice.
         narrowing: Casts to 16 bits. "ieee" overflows to infinity; "saturate" gives the largest
             finite value, and 0 for NaN; "none" leaves values as they are.
         subnormals: fp32 subnormals. "flush" reads and writes them as 0; "keep" keeps them;
             "keep_add_mul" keeps them except in `exponential`, `divide` and `sqrt`.
         working_type: "float32", or "float64" with native `exp`, `div` and `mmad`.
+        hf32_bits: The fraction bits that HF32 keeps: 10 on the 950, 11 on A2 and A3.
+        hf32_rounding: To HF32: "ties_away" or "ties_even", both to nearest, or "towards_zero".
 
     Example:
         >>> float(Arithmetic().round_to(1e6, "float16"))
@@ -60,10 +67,14 @@ class Arithmetic:
     narrowing: str = "ieee"
     subnormals: str = "flush"
     working_type: str = "float32"
+    hf32_bits: int = 10
+    hf32_rounding: str = "ties_away"
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             one_of(name, getattr(self, name), choices)
+        bits = whole_number("hf32_bits", self.hf32_bits, least=1, most=22)
+        object.__setattr__(self, "hf32_bits", bits)
         if not isinstance(self.fused_multiply_add, bool):
             raise TypeError(
                 f"fused_multiply_add must be True or False; got {self.fused_multiply_add!r}"
@@ -120,21 +131,29 @@ class Arithmetic:
         """The correctly rounded square root."""
         return self._apply(operations.sqrt, x)
 
+    def leaky_relu(self, x: ArrayLike, slope: ArrayLike) -> Float[Array, "..."]:
+        """`x` where it is at least 0, else `x * slope`. The derivative at either zero is 1."""
+        return self._apply(operations.leaky_relu, x, slope)
+
     def matmul_add(
         self,
         c: ArrayLike,
         a: Float[ArrayLike, "... M K"],
         b: Float[ArrayLike, "... K N"],
+        *,
+        operands: str = "16-bit",
     ) -> Float[Array, "... M N"]:
         """The cube's Mmad, `c + a @ b`, summed as the `mmad` rule says.
 
-        K is padded with zeros to a multiple of 16 and taken in ascending steps of 16, so one call
+        K is padded with zeros to whole steps, which are taken in ascending order, so one call
         equals a chain of calls on its fractals. A zero result is +0.
 
         Args:
             c: The accumulator, or 0 for a fresh one.
             a: The left operand. It is used as it is: round it first with `round_to`.
             b: The right operand, likewise.
+            operands: What L0A and L0B hold. "16-bit" takes 16 values of k a step and "float32"
+                takes 8. "hf32" also takes 8, after `round_to_hf32` on both operands.
 
         Returns:
             The new accumulator.
@@ -148,7 +167,12 @@ class Arithmetic:
         left, right = np.shape(a), np.shape(b)
         if len(left) < 2 or len(right) < 2 or left[-1] != right[-2]:
             raise ValueError(f"a and b must be [..., M, K] and [..., K, N]; got {left} and {right}")
-        return self._apply(operations.matmul_add, c, a, b)
+        depth = STEP_DEPTHS[one_of("operands", operands, STEP_DEPTHS)]
+        if operands == "hf32":
+            a, b = self.round_to_hf32(a), self.round_to_hf32(b)
+        exact_products = all(getattr(x, "dtype", None) == np.float16 for x in (a, b))
+        form = mmad.Form(depth, exact_products)
+        return self._apply(functools.partial(operations.matmul_add, form=form), c, a, b)
 
     def tree_sum(self, x: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
         """Sums along `axis` as WholeReduceSum does: neighbours first, rounding at every level.
@@ -181,6 +205,19 @@ class Arithmetic:
         with jax.enable_x64(True), jax.named_scope(site):
             x = self.widen(x)
             return x if self.narrowing == "none" else operations.round_to(setting, x)
+
+    def round_to_hf32(self, x: ArrayLike, *, site: str = "hf32") -> Float[Array, "..."]:
+        """`x` with `hf32_bits` bits of fraction; unchanged if `narrowing` is "none".
+
+        HF32 has fp32's exponents, and never saturates. `site` is as in `round_to`.
+
+        Example:
+            >>> [float(Arithmetic(hf32_bits=bits).round_to_hf32(2049)) for bits in (10, 11)]
+            [2050.0, 2049.0]
+        """
+        with jax.enable_x64(True), jax.named_scope(site):
+            x = self.widen(x)
+            return x if self.narrowing == "none" else operations.round_to_hf32(self, x)
 
     def narrow(self, x: ArrayLike, dtype: DTypeLike) -> Float[Array, "..."]:
         """`x` as a float16 or bfloat16 array, for storing. "none" casts as "ieee" does.

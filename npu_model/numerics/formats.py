@@ -37,6 +37,22 @@ def from_16_bits(x: Array) -> Array:
     return lax.bitcast_convert_type(bits << 16, np.float32)
 
 
+def to_hf32(x: Array, fraction_bits: int, rounding: str) -> Array:
+    """fp32 with a shorter fraction. A carry out of the fraction raises the exponent."""
+    bits, dropped = _bits(pin(x)), 23 - fraction_bits
+    half = np.uint32(1 << dropped - 1)
+    if rounding == "ties_away":
+        bits += half
+    elif rounding == "ties_even":
+        bits += half - np.uint32(1) + ((bits >> dropped) & np.uint32(1))
+    return lax.bitcast_convert_type(bits >> dropped << dropped, np.float32)
+
+
+def is_negative(x: Array) -> Array:
+    """`x < 0` for a number. In fp32 by its bits, since a comparison takes a subnormal for 0."""
+    return _bits(x) > SIGN if x.dtype == np.float32 else x < 0
+
+
 def to_float64(x: Array, *, keep_subnormals: bool) -> Array:
     """fp32 to float64. The CPU reads a subnormal as 0, so a kept one crosses as an integer."""
     wide = lax.convert_element_type(x, np.float64)

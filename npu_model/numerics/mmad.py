@@ -5,6 +5,7 @@ No rule uses `dot` or `sum`: XLA picks their order by shape, version and CPU.
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +15,22 @@ from npu_model.numerics import elementwise
 from npu_model.numerics.formats import from_float64, to_float64
 from npu_model.numerics.guards import pin
 
-STEP = 16
-# A step adds the products of [..., M, 16] and [..., 16, N] to [..., M, N]. Jitted, it is traced
-# once for all depths.
+
+class Form(NamedTuple):
+    """What the operands' type implies."""
+
+    depth: int  # values of k in a step
+    exact_products: bool  # true of fp16: its products neither round, overflow nor underflow
+
+
+# A step adds the products of [..., M, depth] and [..., depth, N] to [..., M, N]. Jitted, it is
+# traced once for all K.
 _step = functools.partial(jax.jit, static_argnames="keep")
 
 
 @_step
 def _step16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
-    """Sums 16 products and the accumulator in float64, then rounds once."""
+    """Sums the products and the accumulator in float64, then rounds once."""
     # Products of fp32 values are exact in float64, so a fused multiply-add changes nothing.
     total = functools.reduce(lax.add, (lax.mul(*pair) for pair in _outer_operands(c, a, b)))
     return from_float64(lax.add(total, to_float64(c, keep_subnormals=keep)), keep_subnormals=keep)
@@ -37,20 +45,30 @@ def _serial(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
 
 
 @_step
+def _serial_of_exact_products(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+    """`_serial` without its guards: fusing an exact product into its addition changes nothing."""
+    for pair in _outer_operands(c, a, b):
+        c = lax.add(c, lax.mul(*pair))
+    return pin(c)
+
+
+@_step
 def _tree16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
-    """Sums 16 products as a tree of neighbours, then adds the sum; every addition rounds."""
+    """Sums the products as a tree of neighbours, then adds the sum; every addition rounds."""
     terms = [elementwise.mul(*pair, keep=keep) for pair in _outer_operands(c, a, b)]
     while len(terms) > 1:
         terms = [_add(*pair, keep=keep) for pair in zip(terms[::2], terms[1::2], strict=True)]
     return _add(c, terms[0], keep=keep)
 
 
-def ordered(rule: str, c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+def ordered(rule: str, form: Form, c: Array, a: Array, b: Array, *, keep: bool) -> Array:
     """`c + a @ b` in the order of `rule`; `keep` says whether fp32 subnormals stay."""
     step = {"step16": _step16, "serial": _serial, "tree16": _tree16}[rule]
     if rule == "step16":
         a, b = (to_float64(x, keep_subnormals=keep) for x in (a, b))
-    return _in_steps(functools.partial(step, keep=keep), c, a, b)
+    elif rule == "serial" and form.exact_products and not keep:
+        step = _serial_of_exact_products
+    return _in_steps(functools.partial(step, keep=keep), form.depth, c, a, b)
 
 
 def native(c: Array, a: Array, b: Array) -> Array:
@@ -73,14 +91,16 @@ def _outer_operands(c: Array, a: Array, b: Array) -> list[tuple[Array, Array]]:
             lax.broadcast_in_dim(lax.slice_in_dim(a, k, k + 1, axis=-1), c.shape, axes),
             lax.broadcast_in_dim(lax.slice_in_dim(b, k, k + 1, axis=-2), c.shape, axes),
         )
-        for k in range(STEP)
+        for k in range(a.shape[-1])
     ]
 
 
-def _in_steps(step: Callable[[Array, Array, Array], Array], c: Array, a: Array, b: Array) -> Array:
+def _in_steps(
+    step: Callable[[Array, Array, Array], Array], depth: int, c: Array, a: Array, b: Array
+) -> Array:
     """Scans `step` over K, padded with zeros to whole steps. A zero result is +0."""
-    *batch, rows, depth = a.shape
-    steps, missing = -(-depth // STEP), -depth % STEP
+    *batch, rows, k = a.shape
+    steps, missing = -(-k // depth), -k % depth
     if missing:
         whole = [(0, 0)] * len(batch)
         a = jnp.pad(a, [*whole, (0, 0), (0, missing)])
@@ -88,8 +108,8 @@ def _in_steps(step: Callable[[Array, Array, Array], Array], c: Array, a: Array, 
     if steps == 1:
         c = step(c, a, b)
     else:
-        a = jnp.moveaxis(a.reshape(*batch, rows, steps, STEP), -2, 0)
-        b = jnp.moveaxis(b.reshape(*batch, steps, STEP, b.shape[-1]), -3, 0)
+        a = jnp.moveaxis(a.reshape(*batch, rows, steps, depth), -2, 0)
+        b = jnp.moveaxis(b.reshape(*batch, steps, depth, b.shape[-1]), -3, 0)
         c, _ = lax.scan(lambda c, pair: (step(c, *pair), None), c, (a, b))
     # By its bits, since a comparison would take a kept subnormal for zero too.
     negative_zero = lax.bitcast_convert_type(c, jnp.int32) == jnp.iinfo(jnp.int32).min  # type: ignore[no-untyped-call]

@@ -131,23 +131,36 @@ def round_to(setting: tuple["Arithmetic", np.dtype[np.generic]], x: Array) -> Ar
 
 @_broadcasting
 @_straight_through(lambda x: x)
+def round_to_hf32(arithmetic: "Arithmetic", x: Array) -> Array:
+    rounded = formats.to_hf32(x.astype(np.float32), arithmetic.hf32_bits, arithmetic.hf32_rounding)
+    return rounded.astype(x.dtype)
+
+
+@_broadcasting
+def leaky_relu(arithmetic: "Arithmetic", x: Array, slope: Array) -> Array:
+    return lax.select(formats.is_negative(x), mul(arithmetic, x, slope), x)
+
+
+@_broadcasting
+@_straight_through(lambda x: x)
 def widen(arithmetic: "Arithmetic", x: Array) -> Array:
     return formats.from_16_bits(x).astype(arithmetic.dtype)
 
 
 @_straight_through(mmad.native)
-def _matmul_add(arithmetic: "Arithmetic", c: Array, a: Array, b: Array) -> Array:
+def _matmul_add(setting: tuple["Arithmetic", mmad.Form], c: Array, a: Array, b: Array) -> Array:
+    arithmetic, form = setting
     if arithmetic.mmad == "native":
         return mmad.native(c, a, b)
-    return mmad.ordered(arithmetic.mmad, c, a, b, keep=arithmetic.subnormals != "flush")
+    return mmad.ordered(arithmetic.mmad, form, c, a, b, keep=arithmetic.subnormals != "flush")
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def matmul_add(arithmetic: "Arithmetic", c: Array, a: Array, b: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=0, static_argnames="form")
+def matmul_add(arithmetic: "Arithmetic", c: Array, a: Array, b: Array, *, form: mmad.Form) -> Array:
     batch = lax.broadcast_shapes(a.shape[:-2], b.shape[:-2], c.shape[:-2])
     c = jnp.broadcast_to(c, (*batch, a.shape[-2], b.shape[-1]))
     a, b = (jnp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    return _matmul_add(arithmetic, c, a, b)
+    return _matmul_add((arithmetic, form), c, a, b)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

@@ -1,0 +1,214 @@
+"""The cube's work and the reduction: every fp32 sum of a schedule, in the kernel's order."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from npu_model.numerics import Arithmetic
+from npu_model.numerics.arithmetic import STEP_DEPTHS
+from streamk_jax.inputs import batch_shape
+from streamk_jax.schedules import Schedule
+from streamk_jax.walks import Ints, Walks, walks_of
+
+# The sum of one item of a block, given the item's row in the tables and whether it is the first.
+ItemSum = Callable[[Array, Array], Array]
+
+
+class Cube(NamedTuple):
+    """All that the sums depend on, apart from the arrays."""
+
+    plan: Schedule
+    operands: str  # a key of STEP_DEPTHS
+    arithmetic: Arithmetic
+
+    @property
+    def walks(self) -> Walks:
+        native = self.arithmetic.mmad == "native"
+        return walks_of(self.plan, None if native else STEP_DEPTHS[self.operands])
+
+
+def most_partials(plan: Schedule) -> int:
+    return max(map(len, plan.split_tiles), default=1)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def accumulate(
+    cube: Cube, a: Float[Array, "... M K"], b: Float[Array, "... K N"], bias: Float[Array, "N"]
+) -> Float[Array, "... M N"]:
+    """Each tile's partials, added in order. It never holds more than one partial."""
+
+    def block_sum(item_sum: ItemSum, block: Array) -> Array:
+        return _add_up(cube.arithmetic, cube.walks.items, block, item_sum, cube.walks.block)
+
+    with working_types(cube.arithmetic):
+        return _over_blocks(cube, a, b, bias, block_sum, ())
+
+
+@accumulate.defjvp
+def _accumulate_jvp(cube: Cube, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    with working_types(cube.arithmetic):
+        a, b, _, da, db, dbias = map(cube.arithmetic.widen, (*primals, *tangents))
+        return accumulate(cube, *primals), _dot(da, b) + _dot(a, db) + _as_row(dbias, a, b)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def partial_sums(
+    cube: Cube, a: Float[Array, "... M K"], b: Float[Array, "... K N"], bias: Float[Array, "N"]
+) -> Float[Array, "S ... M N"]:
+    """Each tile's partials, with zeros after its last. A whole tile has one."""
+    count = most_partials(cube.plan)
+
+    def block_partials(item_sum: ItemSum, block: Array) -> Array:
+        first, stop = jnp.asarray(cube.walks.items)[block]
+
+        def store(item: Array, stack: Array) -> Array:
+            return stack.at[item - first].set(item_sum(item, item == first))
+
+        empty = jnp.zeros((count, *cube.walks.block), cube.arithmetic.dtype)
+        return lax.fori_loop(first, stop, store, empty)
+
+    with working_types(cube.arithmetic):
+        return _over_blocks(cube, a, b, bias, block_partials, (count,))
+
+
+@partial_sums.defjvp
+def _partial_sums_jvp(cube: Cube, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    with working_types(cube.arithmetic):
+        a, b, _, da, db, dbias = map(cube.arithmetic.widen, (*primals, *tangents))
+        products = _split_dot(cube.plan, da, b) + _split_dot(cube.plan, a, db)
+        start = jnp.broadcast_to(_as_row(dbias, a, b), products.shape[1:])
+        return partial_sums(cube, *primals), jnp.concatenate([products[:1] + start, products[1:]])
+
+
+def reduce_partials(
+    partials: Float[Array, "S ... M N"], arithmetic: Arithmetic
+) -> Float[Array, "... M N"]:
+    """`((P0 + P1) + P2) + ...`, rounded at each addition."""
+    return lax.scan(lambda total, p: (arithmetic.add(total, p), None), partials[0], partials[1:])[0]
+
+
+def working_types(arithmetic: Arithmetic) -> Any:
+    """A context in which JAX's types follow `arithmetic` and not the global x64 flag."""
+    return jax.enable_x64(arithmetic.working_type == "float64")
+
+
+def _over_blocks(
+    cube: Cube,
+    a: Array,
+    b: Array,
+    bias: Array,
+    per_block: Callable[[ItemSum, Array], Array],
+    stacked: tuple[int, ...],
+) -> Array:
+    """Runs `per_block`, which returns [*stacked, rows, cols], and joins the blocks."""
+    plan, leading = cube.plan, batch_shape(a, b)
+    shape = (*stacked, *leading, plan.m, plan.n)
+    if not plan.tiles:
+        return jnp.zeros(shape, cube.arithmetic.dtype)
+    walks = cube.walks
+    rows, cols = walks.block
+    # A slice that is clamped at the end of K would shift the cube's steps.
+    free = cube.arithmetic.mmad == "native"
+    reach = max(plan.k, walks.depth + (0 if free else int(walks.spans[:, 0].max(initial=0))))
+    m, n = plan.m + -plan.m % rows, plan.n + -plan.n % cols
+    (a, from_a), (b, from_b) = _stacked(a, leading, m, reach), _stacked(b, leading, reach, n)
+    bias = jnp.pad(bias, (0, n - plan.n))
+    batch, mi, ni = np.indices((plan.batches, m // rows, n // cols), np.int32).reshape(3, -1)
+    corners = np.stack([from_a[batch], mi * rows, from_b[batch], ni * cols], axis=1)
+
+    def run(block: Array) -> Array:
+        item_sum = functools.partial(_item_sum, cube, a, b, bias, jnp.asarray(corners)[block])
+        return per_block(item_sum, block)
+
+    indices = jnp.arange(len(corners), dtype=jnp.int32)
+    blocks = lax.map(run, indices) if len(corners) > 1 else run(np.int32(0))  # type: ignore[arg-type]
+    grid = blocks.reshape(plan.batches, m // rows, n // cols, -1, rows, cols)
+    joined = grid.transpose(3, 0, 1, 4, 2, 5).reshape(-1, plan.batches, m, n)
+    return joined[..., : plan.m, : plan.n].reshape(shape)
+
+
+def _stacked(x: Array, leading: tuple[int, ...], rows: int, cols: int) -> tuple[Array, Ints]:
+    """`x` padded, with one batch axis, and which of its matrices each product reads."""
+    count = int(np.prod(x.shape[:-2]))
+    which = np.broadcast_to(np.arange(count, dtype=np.int32).reshape(x.shape[:-2]), leading)
+    padding = (0, 0), (0, rows - x.shape[-2]), (0, cols - x.shape[-1])
+    return jnp.pad(x.reshape(count, *x.shape[-2:]), padding), which.ravel()
+
+
+def _item_sum(
+    cube: Cube, a: Array, b: Array, bias: Array, corner: Array, item: Array, first_item: Array
+) -> Array:
+    walks, arithmetic = cube.walks, cube.arithmetic
+    (rows, cols), (from_a, row, from_b, col) = walks.block, corner
+
+    def add_slab(slab: Array, c: Array) -> Array:
+        start, length = jnp.asarray(walks.spans)[slab]
+        at = jnp.minimum(start, a.shape[-1] - walks.depth)
+        left = lax.dynamic_slice(a, (from_a, row, at), (1, rows, walks.depth))[0]
+        right = lax.dynamic_slice(b, (from_b, at, col), (1, walks.depth, cols))[0]
+        if (walks.spans[:, 1] < walks.depth).any():
+            # Both sides, since 0 times an infinity outside the slab would be NaN.
+            k = at - start + jnp.arange(walks.depth, dtype=jnp.int32)
+            inside = (k >= 0) & (k < length)
+            left, right = jnp.where(inside[None], left, 0), jnp.where(inside[:, None], right, 0)
+        return arithmetic.matmul_add(c, left, right, operands=cube.operands)
+
+    def chunk_sum(chunk: Array, first_chunk: Array) -> Array:
+        start = jnp.where(first_item & first_chunk, lax.dynamic_slice(bias, (col,), (cols,)), 0)
+        return _loop(walks.slabs, chunk, add_slab, jnp.broadcast_to(start[None], walks.block))
+
+    return _add_up(arithmetic, walks.chunks, item, chunk_sum, walks.block)
+
+
+def _loop(ranges: Ints, row: Array, body: Callable[[Array, Array], Array], start: Array) -> Array:
+    first, stop = jnp.asarray(ranges)[row]
+    counts = set((ranges[:, 1] - ranges[:, 0]).tolist())
+    if counts <= {0} or counts == {1}:
+        return body(first, start) if counts == {1} else start
+    return lax.fori_loop(first, stop, body, start)
+
+
+def _add_up(
+    arithmetic: Arithmetic, ranges: Ints, row: Array, term: ItemSum, shape: tuple[int, int]
+) -> Array:
+    """The terms of one range, added from left to right."""
+    first, stop = jnp.asarray(ranges)[row]
+    if (ranges[:, 1] - ranges[:, 0] == 1).all():
+        return term(first, jnp.asarray(True))
+    # -0 is the one start that changes no first term.
+    start = jnp.full(shape, -0.0, arithmetic.dtype)
+    return lax.fori_loop(first, stop, lambda i, x: arithmetic.add(x, term(i, i == first)), start)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    leading = batch_shape(a, b)
+    a, b = (x.reshape((1,) * (len(leading) + 2 - x.ndim) + x.shape) for x in (a, b))
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _as_row(bias: Array, a: Array, b: Array) -> Array:
+    return bias.reshape((1,) * (max(a.ndim, b.ndim) - 1) + bias.shape)
+
+
+def _split_dot(plan: Schedule, a: Array, b: Array) -> Array:
+    """The unrounded partials of `a @ b`, in a form that JAX can transpose."""
+    leading, (down, across), items = batch_shape(a, b), plan.grid, plan.table
+    rows, cols, count = plan.tiling.base_m, plan.tiling.base_n, most_partials(plan)
+    bounds = np.zeros((2, count, plan.batches, down, across, 1), np.int32)
+    where = items.k_index, items.batch_index, items.mi, items.ni, 0
+    bounds[0][where], bounds[1][where] = items.k_start, items.k_start + items.k_len
+    k = jnp.arange(plan.k, dtype=jnp.int32).reshape(1, 1, 1, 1, plan.k)
+    inside = ((k >= bounds[0]) & (k < bounds[1])).astype(a.dtype)
+    a, from_a = _stacked(a, leading, down * rows, plan.k)
+    b, from_b = _stacked(b, leading, plan.k, across * cols)
+    left = a[from_a].reshape(plan.batches, down, rows, plan.k)
+    right = b[from_b].reshape(plan.batches, plan.k, across, cols)
+    tiles = jnp.einsum("sbijk,bimk,bkjn->sbimjn", inside, left, right, precision="highest")
+    joined = tiles.reshape(count, *leading, down * rows, across * cols)
+    return joined[..., : plan.m, : plan.n]

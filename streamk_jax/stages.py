@@ -1,0 +1,209 @@
+"""Both kernels as named stages, any of which can be read out or replaced."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from npu_model.arguments import one_of
+from npu_model.numerics import EXACT, Arithmetic
+from streamk_jax.accumulation import (
+    Cube,
+    accumulate,
+    most_partials,
+    partial_sums,
+    reduce_partials,
+    working_types,
+)
+from streamk_jax.defaults import default_tiling
+from streamk_jax.inputs import ARGUMENTS, as_floats, as_slope, batch_shape, problem_of
+from streamk_jax.problem import FusedProblem, Problem, flag
+from streamk_jax.schedules import Schedule, schedule
+from streamk_jax.tiling import Tiling
+
+_SUMS = {
+    "partials": "each item's fp32 accumulator; the first of a tile starts from the bias",
+    "sum": "a tile's partials added in fp32, in rising k",
+}
+STAGES: Mapping[str, str] = MappingProxyType(
+    {**_SUMS, "cast": "the sum rounded to the result's type", "c": "the result"}
+)
+FUSED_STAGES: Mapping[str, str] = MappingProxyType(
+    {
+        **_SUMS,
+        "cast": "what the vector cores read: the sum, rounded only with cast_first",
+        "activation": "LeakyReLU of that, rounded to the result's type",
+        "y": "the result",
+    }
+)
+
+
+class Settings(NamedTuple):
+    """The static side of a call. `cast_first` is None where there is no activation."""
+
+    problem: Problem
+    plan: Schedule
+    arithmetic: Arithmetic
+    cast_first: bool | None
+    names: tuple[str, ...]
+    recomputed: bool
+
+
+def run_stages(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    tiling: Tiling | None = None,
+    arithmetic: Arithmetic = EXACT,
+    names: Iterable[str] | None = None,
+    given: Mapping[str, ArrayLike] | None = None,
+    recomputed: bool = False,
+    **options: Any,
+) -> dict[str, Array]:
+    """Runs `matmul`, whose arguments it shares, and returns intermediates by name.
+
+    Each is [..., M, N] in the working type. `partials` has one more axis in front, as long as
+    the most items that any tile has. A tile with fewer is padded with zeros.
+
+    Args:
+        names: Keys of `STAGES`; None for all.
+        given: Arrays in that layout, which later stages read in place of the named intermediates.
+        recomputed: Return a given intermediate as its stage computes it, not as given. With
+            all of a dump given, one run then judges each stage on the dump's own inputs.
+
+    Returns:
+        The arrays, in the order of `names`.
+
+    Example:
+        >>> ones, tiling = np.ones((40, 1), np.float16), Tiling(4, 16, 16, 16, 16, 16)
+        >>> run_stages(ones.T, ones, tiling=tiling)["partials"].ravel().tolist()
+        [16.0, 16.0, 8.0]
+    """
+    inputs = {"a": a, "b": b, **options}
+    return _run(inputs, None, tiling, arithmetic, _listed(names, STAGES), given, recomputed)
+
+
+def run_fused_stages(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    negative_slope: ArrayLike = FusedProblem.negative_slope,
+    cast_first: bool = False,
+    tiling: Tiling | None = None,
+    arithmetic: Arithmetic = EXACT,
+    names: Iterable[str] | None = None,
+    given: Mapping[str, ArrayLike] | None = None,
+    recomputed: bool = False,
+    **options: Any,
+) -> dict[str, Array]:
+    """The same for `matmul_leaky_relu`, with the keys of `FUSED_STAGES`."""
+    activation = as_slope(negative_slope), flag("cast_first", cast_first)
+    inputs, wanted = {"a": a, "b": b, **options}, _listed(names, FUSED_STAGES)
+    return _run(inputs, activation, tiling, arithmetic, wanted, given, recomputed)
+
+
+def plan_for(problem: Problem, tiling: Tiling | None) -> Schedule:
+    """The schedule that the references follow; without a tiling, the default one on a 950."""
+    tiling = default_tiling(problem, "950PR") if tiling is None else tiling
+    return schedule(problem.m, problem.n, problem.k, tiling=tiling, batch=problem.batch)
+
+
+def _run(
+    inputs: Mapping[str, Any],
+    activation: tuple[Any, bool] | None,
+    tiling: Tiling | None,
+    arithmetic: Arithmetic,
+    names: list[str],
+    given: Mapping[str, ArrayLike] | None,
+    recomputed: bool,
+) -> dict[str, Array]:
+    for name in inputs:
+        one_of("each input", name, ARGUMENTS)
+    if not isinstance(arithmetic, Arithmetic):
+        raise TypeError(f"arithmetic must be an Arithmetic, such as EXACT; got {arithmetic!r}")
+    problem, (slope, cast_first) = problem_of(inputs), activation or (0.0, None)
+    plan, computed = plan_for(problem, tiling), tuple(sorted(set(names)))
+    settings = Settings(problem, plan, arithmetic, cast_first, computed, bool(recomputed))
+    bias = inputs["bias"] if problem.bias else np.zeros(problem.n, np.float32)
+    with working_types(arithmetic):
+        a, b, bias = (_operand(x, arithmetic) for x in (inputs["a"], inputs["b"], bias))
+        shape = (*batch_shape(a, b), problem.m, problem.n)
+        replaced = _checked_given(given, settings, shape)
+        results = _compute(settings, a, b, bias, _operand(slope, arithmetic), replaced)
+    return {name: results[name] for name in names}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compute(
+    settings: Settings, a: Array, b: Array, bias: Array, slope: Array, given: dict[str, Array]
+) -> dict[str, Array]:
+    problem, plan, arithmetic, cast_first, names, recomputed = settings
+    results: dict[str, Array] = {}
+
+    def stage(name: str, value: Array) -> Array:
+        passed_on = arithmetic.widen(given[name]) if name in given else value
+        results[name] = value if recomputed else passed_on
+        return passed_on
+
+    operands = (
+        "float32" if problem.full_float32 else "hf32" if problem.element_bytes == 4 else "16-bit"
+    )
+    cube = Cube(plan, operands, arithmetic)
+    arrays = a.mT if problem.trans_a else a, b.mT if problem.trans_b else b, arithmetic.widen(bias)
+    with jax.named_scope("sum"):
+        if "partials" in (*names, *given):
+            total = reduce_partials(stage("partials", partial_sums(cube, *arrays)), arithmetic)
+        else:
+            total = accumulate(cube, *arrays)
+    x, dtype = stage("sum", total), problem.result_dtype
+    x = stage("cast", x if cast_first is False else _rounded(x, dtype, arithmetic, "cast"))
+    if cast_first is not None:
+        # The slope has the type of the tensor. There is no bf16 LeakyRelu, so that runs in fp32.
+        if cast_first and dtype == "float16":
+            slope = arithmetic.round_to(slope, dtype, site="slope")
+        x = stage(
+            "activation", _rounded(arithmetic.leaky_relu(x, slope), dtype, arithmetic, "activation")
+        )
+    stored = dtype != "float32" and arithmetic.narrowing != "none"
+    results["c" if cast_first is None else "y"] = arithmetic.narrow(x, dtype) if stored else x
+    return {name: results[name] for name in names}
+
+
+def _rounded(x: Array, dtype: str, arithmetic: Arithmetic, site: str) -> Array:
+    return x if dtype == "float32" else arithmetic.round_to(x, dtype, site=site)
+
+
+def _operand(value: Any, arithmetic: Arithmetic) -> Array:
+    """`value` in 16 bits or in the working type, hidden from XLA's constant folding."""
+    if jnp.result_type(value if hasattr(value, "dtype") else float).itemsize != 2:
+        return arithmetic.widen(value)
+    traced = isinstance(value, jax.core.Tracer)
+    return value if traced else jax.lax.optimization_barrier(value)  # type: ignore[no-untyped-call]
+
+
+def _listed(names: Iterable[str] | None, stages: Mapping[str, str]) -> list[str]:
+    listed = stages if names is None else [names] if isinstance(names, str) else names
+    return [one_of("each of names", name, stages) for name in listed]
+
+
+def _checked_given(
+    given: Mapping[str, ArrayLike] | None, settings: Settings, shape: tuple[int, ...]
+) -> dict[str, Array]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"given must map stage names to arrays; got a {type(given).__name__}")
+    *intermediates, _ = STAGES if settings.cast_first is None else FUSED_STAGES
+    checked = {}
+    for name, value in (given or {}).items():
+        stacked = one_of("each key of given", name, intermediates) == "partials"
+        expected = (most_partials(settings.plan), *shape) if stacked else shape
+        array = as_floats(f"given[{name!r}]", value)
+        if array.shape != expected:
+            layout = "[partials, ..., M, N]" if stacked else "[..., M, N]"
+            raise ValueError(f"given[{name!r}] must be {layout} = {expected}; got {array.shape}")
+        checked[name] = _operand(array, settings.arithmetic)
+    return checked
