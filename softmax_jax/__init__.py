@@ -1,5 +1,8 @@
-"""Softmax as the Ascend 950's SoftmaxV2 computes it."""
+"""Softmax as the Ascend 950's SoftmaxV2 computes it, down to the order of each sum."""
 
+from softmax_jax import trees
+from softmax_jax.reference import softmax
 from softmax_jax.tiling import Problem, Tiling, default_tiling
+from softmax_jax.trees import bin_fold_sum
 
-__all__ = ["Problem", "Tiling", "default_tiling"]
+__all__ = ["Problem", "Tiling", "bin_fold_sum", "default_tiling", "softmax", "trees"]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 LANES = 64  # fp32 values in a vector register
 BLOCK_BYTES = 32
 MAX_BIN = 128
+GROUP = 8  # rows that the ARA templates add in one step
 
 
 class Template(NamedTuple):

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Iterator
 
-from npu_model.arguments import ceil_div, one_of, round_up, whole_number
+from npu_model.arguments import ceil_div, one_of
 from npu_model.chips import Chip, get_chip
 from softmax_jax.problem import Problem
-from softmax_jax.templates import BLOCK_BYTES, LANES, MAX_BIN, TEMPLATES, power_of_two_below
-from softmax_jax.vendor_fields import vendor_fields
+from softmax_jax.templates import MAX_BIN, TEMPLATES
+from softmax_jax.tiling_record import Tiling
 
 __all__ = ["Problem", "Tiling", "check_tiling", "default_tiling", "tilings"]
 
@@ -15,155 +15,6 @@ DEFAULT_CHIP = "950PR"
 MAX_RANK = 8
 # AR Recompute rounds its bin down to a multiple of this many values.
 AR_BIN_STEP = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    """How the kernel cuts one problem. Only `template` and `bin_size` decide the bits.
-
-    Get one from `default_tiling`, and change its first four fields with `dataclasses.replace`.
-
-    Attributes:
-        template: A key of `TEMPLATES`.
-        tile_len: The softmaxes that one tile holds side by side: columns of A0 in the ARA
-            templates, rows in the AR ones.
-        bin_size: The values along R that are in UB at once; R in a template without bins.
-        cores: The vector cores that the work is dealt to.
-        a1: The elements before the axis.
-        r: The elements along it.
-        a0: The elements after it. When R is 1, an ARA template counts all elements here and an
-            AR template in `a1`.
-        x_bytes: The size of one element of x.
-        y_bytes: The size of one element of y.
-    """
-
-    template: str
-    tile_len: int
-    bin_size: int
-    cores: int
-    a1: int
-    r: int
-    a0: int
-    x_bytes: int
-    y_bytes: int
-
-    def __post_init__(self) -> None:
-        one_of("template", self.template, TEMPLATES)
-        for name in list(vars(self))[1:]:
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), least=1))
-        for name in ("x_bytes", "y_bytes"):
-            one_of(name, getattr(self, name), (2, 4))
-        if self.template in ("ara_recompute", "ara_online"):
-            # Above this the kernel's sum of a bin writes nothing, without an error.
-            whole_number(f"bin_size of {self.template}", self.bin_size, least=1, most=MAX_BIN)
-
-    @property
-    def key(self) -> int | None:
-        """The vendor's tiling key. ARA Online has none: the production operator lacks it."""
-        return TEMPLATES[self.template].key
-
-    @property
-    def block_dim(self) -> int:
-        """Cores launched."""
-        return ceil_div(self.work_items, self.items_per_core)
-
-    def vendor_fields(self) -> dict[str, int]:
-        """The record that the host hands to the kernel, under the vendor's names."""
-        return vendor_fields(self)
-
-    @property
-    def by_rows(self) -> bool:
-        """Whether this is an AR template, for an axis whose values lie side by side."""
-        return TEMPLATES[self.template].by_rows
-
-    @property
-    def tile_step(self) -> int:
-        """What `tile_len` is a multiple of."""
-        return TEMPLATES[self.template].tile_step(self.x_bytes)
-
-    @property
-    def tiles_across(self) -> int:
-        """Tiles along A0 in an ARA template, and along the rows in an AR one."""
-        return ceil_div(self.a1 if self.by_rows else self.a0, self.tile_len)
-
-    @property
-    def tile_tail(self) -> int:
-        """The width of the last of `tiles_across`."""
-        return (self.a1 if self.by_rows else self.a0) - self.tile_len * (self.tiles_across - 1)
-
-    @property
-    def work_items(self) -> int:
-        """What is dealt to the cores, in runs: rows in AR FullLoad, and otherwise tiles."""
-        if self.template == "ar_full_load":
-            return self.a1
-        return self.tiles_across * (1 if self.by_rows else self.a1)
-
-    @property
-    def items_per_core(self) -> int:
-        return ceil_div(self.work_items, self.cores)
-
-    @property
-    def bins(self) -> int:
-        return ceil_div(self.r, self.bin_size)
-
-    @property
-    def bin_tail(self) -> int:
-        """The length of the last bin, from 1 to `bin_size`."""
-        return self.r - self.bin_size * (self.bins - 1)
-
-    @property
-    def main_bins(self) -> int:
-        """The bins that the later ones are folded onto; 0 if there is one bin in all."""
-        return power_of_two_below(self.bins)
-
-    @property
-    def cache_slots(self) -> int:
-        """The levels of the tree over the main bins. The total ends in the last slot."""
-        return max(1, self.main_bins.bit_length())
-
-    @property
-    def r_aligned(self) -> int:
-        """A row's pitch in UB, in elements, in AR small R and AR FullLoad."""
-        item = self.y_bytes if self.template == "ar_small_r" else self.x_bytes
-        return round_up(self.r, BLOCK_BYTES // item)
-
-    @property
-    def buffer_bytes(self) -> dict[str, int]:
-        """The kernel's UB buffers. A queue's figure covers all of its buffers."""
-        return _row_buffers(self) if self.by_rows else _column_buffers(self)
-
-    @property
-    def ub_bytes(self) -> int:
-        return sum(self.buffer_bytes.values())
-
-
-def _column_buffers(tiling: Tiling) -> dict[str, int]:
-    row = 4 * tiling.tile_len
-    rows = tiling.r if tiling.template == "ara_full_load" else tiling.bin_size
-    # The output queue is sized for fp32 whatever y is, because it doubles as scratch.
-    queues = {"x_queue": 2 * rows * tiling.tile_len * tiling.x_bytes, "y_queue": 2 * rows * row}
-    if tiling.template == "ara_full_load":
-        return queues | {"work": (rows + 1) * row, "sum": row}
-    if tiling.template == "ara_online":
-        return queues | {"max": row, "sum": row}
-    tree = {"cache": tiling.cache_slots * row, "temp": row, "group_sums": 8 * row}
-    return queues | {"max": row, "sum": row} | tree
-
-
-def _row_buffers(tiling: Tiling) -> dict[str, int]:
-    if tiling.template == "ar_recompute":
-        size = tiling.bin_size
-        queues = {"x_queue": 3 * size * tiling.x_bytes, "y_queue": 2 * size * tiling.y_bytes}
-        return queues | {"work": 4 * size, "max": 32, "sum": 32, "cache": 2048}
-    size = tiling.tile_len * tiling.r_aligned
-    queues = {"x_queue": 2 * size * tiling.x_bytes, "y_queue": 2 * size * tiling.y_bytes}
-    if tiling.template == "ar_small_r":
-        return queues | {"work": 8 * size, "sum": 4 * tiling.tile_len}
-    registers = power_of_two_below(ceil_div(tiling.r, LANES)) if tiling.r > 2 * LANES else 0
-    return queues | {
-        "work": 4 * size,
-        "register_sums": 4 * round_up(registers, 8) * tiling.tile_len,
-    }
 
 
 def default_tiling(
@@ -195,22 +46,29 @@ def default_tiling(
     forced = one_of("template", template, ("auto", *TEMPLATES)) != "auto"
     for name in [template] if forced else _candidates(problem, chip):
         if not (obstacle := _obstacle(problem, name, chip)):
-            return _widest(_narrowest(problem, name), chip)
+            return _vendor_tiling(problem, name, chip)
     raise ValueError(obstacle)
 
 
 def tilings(problem: Problem, chip: Chip | str | None = None) -> Iterator[Tiling]:
-    """The vendor's choice, and then a tiling for each other template that can hold the problem.
+    """The vendor's choice, its tiling for each other template that fits, and then other sizes.
+
+    The other sizes are tiles from the narrowest to the widest that fits, with whole, half and
+    quarter bins. On a chip other than the 950 the only template is ARA Recompute.
 
     Example:
-        >>> [tiling.template for tiling in tilings(Problem((64, 50257), -1, "float16"))]
-        ['ar_recompute', 'ara_recompute', 'ara_online']
+        >>> first = list(tilings(Problem((64, 50257), -1, "float16")))[:4]
+        >>> [tiling.template for tiling in first], first[0].bin_size, first[3].bin_size
+        (['ar_recompute', 'ara_recompute', 'ara_online', 'ar_recompute'], 17984, 8992)
     """
     chip = _chip(chip)
     yield (default := default_tiling(problem, chip))
-    for name in TEMPLATES:
-        if name != default.template and not _obstacle(problem, name, chip):
-            yield _widest(_narrowest(problem, name), chip)
+    others = [name for name in TEMPLATES if name != default.template and chip.family == "950"]
+    siblings = [
+        _vendor_tiling(problem, name, chip) for name in others if not _obstacle(problem, name, chip)
+    ]
+    resized = (tiling for start in (default, *siblings) for tiling in _resized(start, chip))
+    yield from (tiling for tiling in dict.fromkeys([*siblings, *resized]) if tiling != default)
 
 
 def check_tiling(problem: Problem, tiling: Tiling, chip: Chip | None = None) -> None:
@@ -335,18 +193,46 @@ def _obstacle(problem: Problem, name: str, chip: Chip | None) -> str:
     return ""
 
 
-def _widest(narrowest: Tiling, chip: Chip) -> Tiling:
-    """Grows a tiling as far as the vendor does, and deals its work to the cores."""
-    name, cores, step = narrowest.template, chip.vector_cores, narrowest.tile_step
+def _vendor_tiling(problem: Problem, name: str, chip: Chip) -> Tiling:
+    tiling = _narrowest(problem, name)
     if name == "ar_recompute":
-        per_value = 3 * narrowest.x_bytes + 2 * narrowest.y_bytes + 4
-        room = narrowest.bin_size + (chip.ub_bytes - narrowest.ub_bytes) // per_value
-        bin_size = min(narrowest.r, max(room - room % AR_BIN_STEP, narrowest.bin_size))
-        tiling = dataclasses.replace(narrowest, bin_size=bin_size, cores=cores)
-    else:
-        fit = (chip.ub_bytes - TEMPLATES[name].reserved_bytes) // narrowest.ub_bytes
-        steps = min(fit, narrowest.tiles_across)
-        if name != "ar_small_r":  # the others narrow the tile until every core has work
-            steps = min(steps, ceil_div(narrowest.work_items, cores))
-        tiling = dataclasses.replace(narrowest, tile_len=steps * step, cores=cores)
+        per_value = 3 * tiling.x_bytes + 2 * tiling.y_bytes + 4
+        room = tiling.bin_size + (chip.ub_bytes - tiling.ub_bytes) // per_value
+        bin_size = min(tiling.r, max(room - room % AR_BIN_STEP, tiling.bin_size))
+        tiling = dataclasses.replace(tiling, bin_size=bin_size)
+    return _widened(tiling, _vendor_steps(tiling, chip), chip)
+
+
+def _most_steps(narrowest: Tiling, chip: Chip) -> int:
+    """How many times the narrowest tile a tile can be."""
+    if narrowest.template == "ar_recompute":
+        return 1
+    room = chip.ub_bytes - TEMPLATES[narrowest.template].reserved_bytes
+    return min(room // narrowest.ub_bytes, narrowest.tiles_across)
+
+
+def _vendor_steps(narrowest: Tiling, chip: Chip) -> int:
+    most = _most_steps(narrowest, chip)
+    if narrowest.template == "ar_small_r":
+        return most
+    # The others narrow the tile until every core has work.
+    return min(most, ceil_div(narrowest.work_items, chip.vector_cores))
+
+
+def _widened(narrowest: Tiling, steps: int, chip: Chip) -> Tiling:
+    tile_len = steps * narrowest.tile_step
+    tiling = dataclasses.replace(narrowest, tile_len=tile_len, cores=chip.vector_cores)
     return dataclasses.replace(tiling, cores=tiling.block_dim)
+
+
+def _resized(start: Tiling, chip: Chip) -> Iterator[Tiling]:
+    """For each size of bin, the width that the vendor's rule gives it, and then the others."""
+    step = AR_BIN_STEP if start.by_rows else 1
+    parts = (2, 4) if TEMPLATES[start.template].binned else ()
+    smaller = [start.bin_size // part // step * step for part in parts]
+    for size in [start.bin_size, *(size for size in smaller if AR_BIN_STEP <= size < start.r)]:
+        narrowest = dataclasses.replace(start, tile_len=start.tile_step, bin_size=size)
+        most = _most_steps(narrowest, chip)
+        doublings = (1 << power for power in range(most.bit_length()))
+        for steps in (_vendor_steps(narrowest, chip), *doublings, most):
+            yield _widened(narrowest, steps, chip)

@@ -3,12 +3,10 @@
 from typing import TYPE_CHECKING
 
 from npu_model.arguments import ceil_div
-from softmax_jax.templates import BLOCK_BYTES, LANES, power_of_two_below
+from softmax_jax.templates import BLOCK_BYTES, GROUP, LANES, power_of_two_below
 
 if TYPE_CHECKING:
-    from softmax_jax.tiling import Tiling
-
-GROUP = 8  # ARA FullLoad folds and adds this many rows in one step
+    from softmax_jax.tiling_record import Tiling
 
 
 def vendor_fields(tiling: "Tiling") -> dict[str, int]:

@@ -1,0 +1,134 @@
+"""The order of additions in each template, for arrays of shape [..., rows, columns].
+
+Each function adds rows with the `add` that it is handed. They are slices and adds only, since
+`jnp.sum` promises no order, and they treat all bins at once, since a loop over bins is slow.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from npu_model.arguments import ceil_div
+from softmax_jax.templates import BLOCK_BYTES, GROUP, LANES, power_of_two_below
+
+Add = Callable[[Array, Array], Array]
+Order = Callable[[Add, Array], Array]
+"""Sums [..., rows, columns] to [..., columns]."""
+
+# The library's ReduceSum first adds this many registers at a time.
+LIBRARY_GROUP = 16
+
+
+def far_pairs(add: Add, v: Array) -> Array:
+    """((0+4)+(2+6)) + ((1+5)+(3+7)). A row without a partner moves up unchanged."""
+    while _count(v) > 1:
+        v = _fold(add, v, power_of_two_below(_count(v)))
+    return v[..., 0, :]
+
+
+def neighbours(add: Add, v: Array) -> Array:
+    """((0+1)+(2+3)) + ((4+5)+(6+7)). A row without a partner moves up unchanged."""
+    while (count := _count(v)) > 1:
+        paired = count - count % 2
+        pairs = _runs(_rows(v, 0, paired), 2)
+        v = _join([add(pairs[..., 0, :], pairs[..., 1, :]), _rows(v, paired, count)])
+    return v[..., 0, :]
+
+
+def row_by_row(add: Add, v: Array) -> Array:
+    """((0+1)+2)+3."""
+
+    def step(row: Array, total: Array) -> Array:
+        return add(total, lax.dynamic_index_in_dim(v, row, v.ndim - 2, keepdims=False))
+
+    return lax.fori_loop(1, _count(v), step, v[..., 0, :])
+
+
+def nlast(add: Add, v: Array) -> Array:
+    """NlastReduceSum, for at most 128 rows."""
+    if _count(v) > GROUP:
+        v = folded_sums(add, v, power_of_two_below(_count(v)), GROUP, far_pairs)
+    return far_pairs(add, v)
+
+
+def ara_full_load(add: Add, v: Array) -> Array:
+    return neighbours(add, _fold(add, v, max(1, power_of_two_below(_count(v)))))
+
+
+def ar_full_load(add: Add, v: Array) -> Array:
+    if _count(v) > LANES:
+        v = folded_sums(add, v, power_of_two_below(_count(v)), LANES, neighbours)
+    # Above 8192 values the registers' sums fill two registers.
+    return neighbours(add, _fold(add, v, min(LANES, _count(v))))
+
+
+def library(add: Add, v: Array) -> Array:
+    """The toolkit's ReduceSum of one contiguous row."""
+    count, columns = v.shape[-2:]
+    if count <= LANES:
+        return neighbours(add, v)
+    main = 1 << (count.bit_length() - 1)
+    registers = _fold(add, v, main).reshape(*v.shape[:-2], main // LANES, LANES * columns)
+    whole_blocks = 4 * count % BLOCK_BYTES == 0
+    while whole_blocks and _count(registers) >= LIBRARY_GROUP:
+        registers = far_pairs(add, _runs(registers, LIBRARY_GROUP))
+    return neighbours(add, far_pairs(add, registers).reshape(*v.shape[:-2], LANES, columns))
+
+
+def bin_sums(add: Add, v: Array, bin_size: int, order: Order) -> Array:
+    """One row for each main bin: its sum, after its fold bin has been added to it."""
+    main_bins = power_of_two_below(ceil_div(_count(v), bin_size))
+    if not main_bins:
+        return order(add, v)[..., None, :]
+    return folded_sums(add, v, main_bins * bin_size, bin_size, order)
+
+
+def folded_sums(add: Add, v: Array, main: int, run: int, order: Order) -> Array:
+    """Adds row `main + i` to row `i`, and then sums each run of the first `main` rows."""
+    extra = _count(v) - main
+    whole, touched = extra // run * run, ceil_div(extra, run) * run
+    # Runs with a whole partner, a short one and none are summed apart, to copy no large array.
+    parts = []
+    for start, stop in ((0, whole), (whole, touched), (touched, main)):
+        if start < stop:
+            partners = _rows(v, min(main + start, _count(v)), min(main + stop, _count(v)))
+            parts.append(order(add, _runs(_add_onto(add, _rows(v, start, stop), partners), run)))
+    return _join(parts)
+
+
+ORDER_IN_BIN: dict[str, Order] = {
+    "ara_recompute": nlast,
+    "ara_full_load": ara_full_load,
+    "ar_recompute": library,
+    "ar_full_load": ar_full_load,
+    "ar_small_r": far_pairs,
+}
+"""How a template sums one bin. The bins' sums then meet as `neighbours`."""
+
+
+def _fold(add: Add, v: Array, main: int) -> Array:
+    return _add_onto(add, _rows(v, 0, main), _rows(v, main, _count(v)))
+
+
+def _add_onto(add: Add, v: Array, partners: Array) -> Array:
+    """`v` with `partners` added to its first rows."""
+    if not (count := _count(partners)):
+        return v
+    return _join([add(_rows(v, 0, count), partners), _rows(v, count, _count(v))])
+
+
+def _count(v: Array) -> int:
+    return v.shape[-2]
+
+
+def _rows(v: Array, start: int, stop: int) -> Array:
+    return lax.slice_in_dim(v, start, stop, axis=v.ndim - 2)
+
+
+def _runs(v: Array, length: int) -> Array:
+    return v.reshape(*v.shape[:-2], _count(v) // length, length, v.shape[-1])
+
+
+def _join(parts: list[Array]) -> Array:
+    return jnp.concatenate([part for part in parts if _count(part)], axis=-2)
