@@ -140,6 +140,17 @@ def _gram(kq: Array, k: Array, precision: Precision) -> Array:
     return reduce(jnp.add, (_dot_transposed(kq[block], k[block], precision) for block in blocks))
 
 
+def _written(k: Array, weights: Array, errors: Array, precision: Precision) -> State:
+    """`K^T (weights * E)`.
+
+    On a CPU, transposing K first is faster for up to 8 rows. More rows of the caller's array
+    fall into the same cache sets and evict each other.
+    """
+    if k.shape[-2] <= 8:
+        return _dot((weights * k).mT, errors, precision)
+    return _dot(k, weights * errors, precision, (-2, -2))
+
+
 def _advance(
     state: State, chunk: Tokens, kq: Array, recalled: Array, precision: Precision
 ) -> tuple[State, Saved]:
@@ -151,7 +162,7 @@ def _advance(
     coupling = _coupling(overlaps, beta, precision)
     inverse = _identity_minus(coupling * beta.mT)
     errors = _dot(inverse, chunk.v - decays.from_start * recalled, precision)
-    written = _dot((decays.to_end * beta * chunk.k).mT, errors, precision)
+    written = _written(chunk.k, decays.to_end * beta, errors, precision)
     saved = Saved(state, decays, overlaps, scores, coupling, errors)
     return decays.whole * state + written, saved
 
