@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from npu_model.numerics import Arithmetic
@@ -18,6 +19,7 @@ from streamk_jax.walks import Ints, Walks, walks_of
 
 # The sum of one item of a block, given the item's row in the tables and whether it is the first.
 ItemSum = Callable[[Array, Array], Array]
+_fori_loop: Callable[..., Array] = lax.fori_loop
 
 
 class Cube(NamedTuple):
@@ -50,11 +52,11 @@ def accumulate(
         return _over_blocks(cube, a, b, bias, block_sum, ())
 
 
-@accumulate.defjvp
+@functools.partial(accumulate.defjvp, symbolic_zeros=True)
 def _accumulate_jvp(cube: Cube, primals: Any, tangents: Any) -> tuple[Array, Array]:
     with working_types(cube.arithmetic):
-        a, b, _, da, db, dbias = map(cube.arithmetic.widen, (*primals, *tangents))
-        return accumulate(cube, *primals), _dot(da, b) + _dot(a, db) + _as_row(dbias, a, b)
+        total = accumulate(cube, *primals)
+        return total, _tangent(cube.arithmetic, primals, tangents, _dot, lambda x: x)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -71,19 +73,20 @@ def partial_sums(
             return stack.at[item - first].set(item_sum(item, item == first))
 
         empty = jnp.zeros((count, *cube.walks.block), cube.arithmetic.dtype)
-        return lax.fori_loop(first, stop, store, empty)
+        return _fori_loop(first, stop, store, empty)
 
     with working_types(cube.arithmetic):
         return _over_blocks(cube, a, b, bias, block_partials, (count,))
 
 
-@partial_sums.defjvp
+@functools.partial(partial_sums.defjvp, symbolic_zeros=True)
 def _partial_sums_jvp(cube: Cube, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def in_first_partial(bias: Array) -> Array:
+        return jnp.pad(bias[None], [(0, most_partials(cube.plan) - 1), *[(0, 0)] * bias.ndim])
+
     with working_types(cube.arithmetic):
-        a, b, _, da, db, dbias = map(cube.arithmetic.widen, (*primals, *tangents))
-        products = _split_dot(cube.plan, da, b) + _split_dot(cube.plan, a, db)
-        start = jnp.broadcast_to(_as_row(dbias, a, b), products.shape[1:])
-        return partial_sums(cube, *primals), jnp.concatenate([products[:1] + start, products[1:]])
+        partials, dot = partial_sums(cube, *primals), functools.partial(_split_dot, cube.plan)
+        return partials, _tangent(cube.arithmetic, primals, tangents, dot, in_first_partial)
 
 
 def reduce_partials(
@@ -171,7 +174,7 @@ def _loop(ranges: Ints, row: Array, body: Callable[[Array, Array], Array], start
     counts = set((ranges[:, 1] - ranges[:, 0]).tolist())
     if counts <= {0} or counts == {1}:
         return body(first, start) if counts == {1} else start
-    return lax.fori_loop(first, stop, body, start)
+    return _fori_loop(first, stop, body, start)
 
 
 def _add_up(
@@ -183,17 +186,36 @@ def _add_up(
         return term(first, jnp.asarray(True))
     # -0 is the one start that changes no first term.
     start = jnp.full(shape, -0.0, arithmetic.dtype)
-    return lax.fori_loop(first, stop, lambda i, x: arithmetic.add(x, term(i, i == first)), start)
+    return _fori_loop(first, stop, lambda i, x: arithmetic.add(x, term(i, i == first)), start)
+
+
+def _tangent(
+    arithmetic: Arithmetic,
+    primals: Any,
+    tangents: Any,
+    dot: Callable[[Array, Array], Array],
+    place_bias: Callable[[Array], Array],
+) -> Array:
+    """The product rule. A fixed argument adds no term, since 0 times an infinity would be NaN."""
+    a, b, _ = map(arithmetic.widen, primals)
+    shape = (*batch_shape(a, b), a.shape[-2], b.shape[-1])
+    rules: list[Callable[[Array], Array]] = [
+        lambda da: dot(da, b),
+        lambda db: dot(a, db),
+        lambda dbias: place_bias(jnp.broadcast_to(dbias, shape)),
+    ]
+    terms = [
+        rule(tangent.astype(arithmetic.dtype))
+        for rule, tangent in zip(rules, tangents, strict=True)
+        if not isinstance(tangent, SymbolicZero)
+    ]
+    return functools.reduce(jnp.add, terms)
 
 
 def _dot(a: Array, b: Array) -> Array:
     leading = batch_shape(a, b)
     a, b = (x.reshape((1,) * (len(leading) + 2 - x.ndim) + x.shape) for x in (a, b))
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
-def _as_row(bias: Array, a: Array, b: Array) -> Array:
-    return bias.reshape((1,) * (max(a.ndim, b.ndim) - 1) + bias.shape)
 
 
 def _split_dot(plan: Schedule, a: Array, b: Array) -> Array:

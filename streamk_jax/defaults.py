@@ -1,6 +1,7 @@
 """A sound tiling for every problem, chip and scheduler."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -8,11 +9,14 @@ from npu_model.arguments import ceil_div, round_up
 from npu_model.chips import Chip, get_chip
 from streamk_jax.host import host_tiling
 from streamk_jax.problem import Problem, as_problem, check_types
+from streamk_jax.schedulers import Scheduler
 from streamk_jax.tiling import FRACTAL, SCHEDULERS, Tiling, overflow
 
 SIDES = (256, 128, 64, 32, 16)
 MAX_BASE_K = 256
 MAX_STEPS_IN_PANEL = 4
+# A tile is offered while it makes at most this many times the largest tile's number of tiles.
+MAX_TILE_RATIO = 4
 
 
 def default_tiling(problem: Problem, chip: Chip | str = "950PR") -> Tiling:
@@ -51,12 +55,15 @@ def default_tiling(problem: Problem, chip: Chip | str = "950PR") -> Tiling:
 
 
 def tilings(problem: Problem, chip: Chip | str = "950PR") -> Iterator[Tiling]:
-    """The default tiling, then a sound one for each other scheduler."""
-    default = default_tiling(problem, chip)
+    """The default tiling, a sound one for each other scheduler, then other tiles and splits."""
+    chip, default = get_chip(chip), default_tiling(problem, chip)
     yield default
-    for scheduler in SCHEDULERS:
-        if scheduler != default.scheduler:
-            yield _own_tiling(problem, get_chip(chip), scheduler)
+    seen = {default}
+    usual = (_own_tiling(problem, chip, name) for name in SCHEDULERS if name != default.scheduler)
+    for tiling in itertools.chain(usual, _other_tilings(problem, chip)):
+        if tiling not in seen:
+            seen.add(tiling)
+            yield tiling
 
 
 def _own_tiling(problem: Problem, chip: Chip, scheduler: str) -> Tiling:
@@ -65,19 +72,52 @@ def _own_tiling(problem: Problem, chip: Chip, scheduler: str) -> Tiling:
         raise ValueError(f"no tile fits the {chip.name}'s L0 and L1; give it larger memories")
     if scheduler == "data_parallel":
         best = min(fitting, key=lambda tiling: _busiest_core_cycles(problem, tiling, chip))
-        return dataclasses.replace(best, cores=max(1, min(best.cores, _tiles(problem, best))))
-    # A K split keeps the cores busy, so the tile can be the one that loads least.
-    largest = max(fitting, key=lambda tiling: tiling.base_m * tiling.base_n)
-    tiles, cores = _tiles(problem, largest), largest.cores
-    slices = cores // (tiles % cores or cores)
+    else:
+        # A K split keeps the cores busy, so the tile can be the one that loads least.
+        best = max(fitting, key=lambda tiling: tiling.base_m * tiling.base_n)
+    return _under(scheduler, problem, best)
+
+
+def _other_tilings(problem: Problem, chip: Chip) -> Iterator[Tiling]:
+    """Each tile that is not far too small, under each scheduler that then splits something."""
+    fitting = list(_unsplit_tilings(problem, chip))
+    fewest = min(_tiles(problem, tiling) for tiling in fitting)
+    for unsplit in fitting:
+        if _tiles(problem, unsplit) > max(MAX_TILE_RATIO * fewest, 2 * chip.cube_cores):
+            continue
+        yield _under("data_parallel", problem, unsplit)
+        splits = (_under(name, problem, unsplit) for name in SCHEDULERS if name != "data_parallel")
+        for tiling in itertools.chain(*map(functools.partial(_with_fewer_slices, problem), splits)):
+            plan = Scheduler(problem.m, problem.n, problem.k, problem.batches, tiling)
+            if plan.item_count > plan.tiles:
+                yield tiling
+
+
+def _under(scheduler: str, problem: Problem, unsplit: Tiling) -> Tiling:
+    """A data-parallel tiling's tile, with the K split that gives all cores work."""
+    tiles, cores, k = _tiles(problem, unsplit), unsplit.cores, max(problem.k, 1)
+    tiling = dataclasses.replace(unsplit, scheduler=scheduler, shuffle_k=scheduler == "catlass")
+    if scheduler == "data_parallel":
+        return dataclasses.replace(tiling, cores=max(1, min(cores, tiles)))
+    if scheduler == "stream_k":
+        return _in_slices(tiling, k, cores // (tiles % cores or cores))
     if scheduler == "fixed_split_k":
-        slices = max(2, cores // max(tiles, 1))
-    return dataclasses.replace(
-        largest,
-        single_core_k=round_up(ceil_div(max(problem.k, 1), slices), FRACTAL),
-        scheduler=scheduler,
-        shuffle_k=scheduler == "catlass",
-    )
+        return _in_slices(tiling, k, max(2, cores // max(tiles, 1)))
+    steps_for_a_core = max(1, tiles * k // cores // tiling.base_k)
+    return dataclasses.replace(tiling, k_l1=min(tiling.k_l1, steps_for_a_core * tiling.base_k))
+
+
+def _with_fewer_slices(problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
+    """`tiling`, then with half as many slices of K each time: they cost less to add up."""
+    yield tiling
+    slices = ceil_div(problem.k, tiling.single_core_k)
+    while (slices := slices // 2) > 1:
+        yield _in_slices(tiling, problem.k, slices)
+
+
+def _in_slices(tiling: Tiling, k: int, slices: int) -> Tiling:
+    length = min(round_up(ceil_div(k, slices), FRACTAL), k)
+    return dataclasses.replace(tiling, single_core_k=length)
 
 
 def _unsplit_tilings(problem: Problem, chip: Chip) -> Iterator[Tiling]:
@@ -109,5 +149,5 @@ def _busiest_core_cycles(problem: Problem, tiling: Tiling, chip: Chip) -> float:
     """For each value of k: the cube's time plus the loads', which all cores compete for."""
     rows, cols, size = tiling.base_m, tiling.base_n, problem.element_bytes
     cube = rows * cols * size / (2 * FRACTAL**3)
-    loads = (rows + cols) * size / chip["gm_to_l1_bytes_per_cycle"]
+    loads = (rows + cols) * size / float(chip["gm_to_l1_bytes_per_cycle"])
     return ceil_div(_tiles(problem, tiling), tiling.cores) * (cube + loads)

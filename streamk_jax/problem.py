@@ -79,6 +79,13 @@ class Problem:
         """Whether the cube multiplies all 24 bits of float32 operands."""
         return self.dtype == "float32" and not self.hf32
 
+    @property
+    def operands(self) -> str:
+        """What the cube multiplies, as `Arithmetic.matmul_add` names it."""
+        if self.dtype != "float32":
+            return "16-bit"
+        return "hf32" if self.hf32 else "float32"
+
 
 @dataclasses.dataclass(frozen=True)
 class FusedProblem(Problem):

@@ -6,6 +6,7 @@ import itertools
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int
@@ -71,7 +72,6 @@ class Schedule(Scheduler):
         work: its rows, cols and k_len are 0.
 
         Example:
-            >>> import jax
             >>> plan = schedule(48, 16, 32, tiling=Tiling(2, 16, 16, 16, 16, 16))
             >>> jax.vmap(plan.item_at)(jnp.arange(5)).k_len.tolist()
             [32, 32, 16, 16, 0]
@@ -79,7 +79,11 @@ class Schedule(Scheduler):
         given = jnp.asarray(index)
         if not jnp.issubdtype(given.dtype, jnp.integer):
             raise TypeError(f"index must hold integers; got {given.dtype}")
-        at = given.astype(jnp.int32)
+        found: Item[Array] = self._item_at(given.astype(jnp.int32))
+        return found
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _item_at(self, at: Array) -> Item[Array]:
         zero, valid = jnp.zeros_like(at), (at >= 0) & (at < self.item_count)
         idle = Item(*[zero] * len(Item._fields))._replace(is_sk=zero > 0, slot=zero - 1)
         if not self.item_count:

@@ -26,6 +26,9 @@ from streamk_jax.problem import FusedProblem, Problem, flag
 from streamk_jax.schedules import Schedule, schedule
 from streamk_jax.tiling import Tiling
 
+# One finely split tile makes `partials` up to `cores` times as large as the whole result.
+MAX_UNASKED_PARTIALS = 2**26
+
 _SUMS = {
     "partials": "each item's fp32 accumulator; the first of a tile starts from the bias",
     "sum": "a tile's partials added in fp32, in rising k",
@@ -71,7 +74,7 @@ def run_stages(
     the most items that any tile has. A tile with fewer is padded with zeros.
 
     Args:
-        names: Keys of `STAGES`; None for all.
+        names: Keys of `STAGES`. None is all, less `partials` where that has over 2**26 values.
         given: Arrays in that layout, which later stages read in place of the named intermediates.
         recomputed: Return a given intermediate as its stage computes it, not as given. With
             all of a dump given, one run then judges each stage on the dump's own inputs.
@@ -84,8 +87,7 @@ def run_stages(
         >>> run_stages(ones.T, ones, tiling=tiling)["partials"].ravel().tolist()
         [16.0, 16.0, 8.0]
     """
-    inputs = {"a": a, "b": b, **options}
-    return _run(inputs, None, tiling, arithmetic, _listed(names, STAGES), given, recomputed)
+    return _run({"a": a, "b": b, **options}, None, tiling, arithmetic, names, given, recomputed)
 
 
 def run_fused_stages(
@@ -103,8 +105,8 @@ def run_fused_stages(
 ) -> dict[str, Array]:
     """The same for `matmul_leaky_relu`, with the keys of `FUSED_STAGES`."""
     activation = as_slope(negative_slope), flag("cast_first", cast_first)
-    inputs, wanted = {"a": a, "b": b, **options}, _listed(names, FUSED_STAGES)
-    return _run(inputs, activation, tiling, arithmetic, wanted, given, recomputed)
+    inputs = {"a": a, "b": b, **options}
+    return _run(inputs, activation, tiling, arithmetic, names, given, recomputed)
 
 
 def plan_for(problem: Problem, tiling: Tiling | None) -> Schedule:
@@ -113,21 +115,32 @@ def plan_for(problem: Problem, tiling: Tiling | None) -> Schedule:
     return schedule(problem.m, problem.n, problem.k, tiling=tiling, batch=problem.batch)
 
 
+def cast_to(x: Array, dtype: str, arithmetic: Arithmetic, site: str) -> Array:
+    """The value of an fp32 `x` once it is stored as `dtype`."""
+    return x if dtype == "float32" else arithmetic.round_to(x, dtype, site=site)
+
+
+def as_arithmetic(arithmetic: Arithmetic) -> Arithmetic:
+    if not isinstance(arithmetic, Arithmetic):
+        raise TypeError(f"arithmetic must be an Arithmetic, such as EXACT; got {arithmetic!r}")
+    return arithmetic
+
+
 def _run(
     inputs: Mapping[str, Any],
     activation: tuple[Any, bool] | None,
     tiling: Tiling | None,
     arithmetic: Arithmetic,
-    names: list[str],
+    names: Iterable[str] | None,
     given: Mapping[str, ArrayLike] | None,
     recomputed: bool,
 ) -> dict[str, Array]:
     for name in inputs:
         one_of("each input", name, ARGUMENTS)
-    if not isinstance(arithmetic, Arithmetic):
-        raise TypeError(f"arithmetic must be an Arithmetic, such as EXACT; got {arithmetic!r}")
     problem, (slope, cast_first) = problem_of(inputs), activation or (0.0, None)
-    plan, computed = plan_for(problem, tiling), tuple(sorted(set(names)))
+    plan, arithmetic = plan_for(problem, tiling), as_arithmetic(arithmetic)
+    wanted = _listed(names, STAGES if activation is None else FUSED_STAGES, plan)
+    computed = tuple(sorted(set(wanted)))
     settings = Settings(problem, plan, arithmetic, cast_first, computed, bool(recomputed))
     bias = inputs["bias"] if problem.bias else np.zeros(problem.n, np.float32)
     with working_types(arithmetic):
@@ -135,7 +148,7 @@ def _run(
         shape = (*batch_shape(a, b), problem.m, problem.n)
         replaced = _checked_given(given, settings, shape)
         results = _compute(settings, a, b, bias, _operand(slope, arithmetic), replaced)
-    return {name: results[name] for name in names}
+    return {name: results[name] for name in wanted}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -150,10 +163,7 @@ def _compute(
         results[name] = value if recomputed else passed_on
         return passed_on
 
-    operands = (
-        "float32" if problem.full_float32 else "hf32" if problem.element_bytes == 4 else "16-bit"
-    )
-    cube = Cube(plan, operands, arithmetic)
+    cube = Cube(plan, problem.operands, arithmetic)
     arrays = a.mT if problem.trans_a else a, b.mT if problem.trans_b else b, arithmetic.widen(bias)
     with jax.named_scope("sum"):
         if "partials" in (*names, *given):
@@ -161,33 +171,34 @@ def _compute(
         else:
             total = accumulate(cube, *arrays)
     x, dtype = stage("sum", total), problem.result_dtype
-    x = stage("cast", x if cast_first is False else _rounded(x, dtype, arithmetic, "cast"))
+    x = stage("cast", x if cast_first is False else cast_to(x, dtype, arithmetic, "cast"))
     if cast_first is not None:
         # The slope has the type of the tensor. There is no bf16 LeakyRelu, so that runs in fp32.
         if cast_first and dtype == "float16":
             slope = arithmetic.round_to(slope, dtype, site="slope")
         x = stage(
-            "activation", _rounded(arithmetic.leaky_relu(x, slope), dtype, arithmetic, "activation")
+            "activation", cast_to(arithmetic.leaky_relu(x, slope), dtype, arithmetic, "activation")
         )
     stored = dtype != "float32" and arithmetic.narrowing != "none"
     results["c" if cast_first is None else "y"] = arithmetic.narrow(x, dtype) if stored else x
     return {name: results[name] for name in names}
 
 
-def _rounded(x: Array, dtype: str, arithmetic: Arithmetic, site: str) -> Array:
-    return x if dtype == "float32" else arithmetic.round_to(x, dtype, site=site)
-
-
 def _operand(value: Any, arithmetic: Arithmetic) -> Array:
     """`value` in 16 bits or in the working type, hidden from XLA's constant folding."""
     if jnp.result_type(value if hasattr(value, "dtype") else float).itemsize != 2:
         return arithmetic.widen(value)
-    traced = isinstance(value, jax.core.Tracer)
-    return value if traced else jax.lax.optimization_barrier(value)  # type: ignore[no-untyped-call]
+    if isinstance(value, jax.core.Tracer):
+        return value
+    hidden: Array = jax.lax.optimization_barrier(value)  # type: ignore[no-untyped-call]
+    return hidden
 
 
-def _listed(names: Iterable[str] | None, stages: Mapping[str, str]) -> list[str]:
-    listed = stages if names is None else [names] if isinstance(names, str) else names
+def _listed(names: Iterable[str] | None, stages: Mapping[str, str], plan: Schedule) -> list[str]:
+    if names is None:
+        fits = most_partials(plan) * plan.batches * plan.m * plan.n <= MAX_UNASKED_PARTIALS
+        return [name for name in stages if fits or name != "partials"]
+    listed = [names] if isinstance(names, str) else names
     return [one_of("each of names", name, stages) for name in listed]
 
 

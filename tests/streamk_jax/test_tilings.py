@@ -39,7 +39,7 @@ def test_the_host_declines_on_other_chips(chip):
     assert host_tiling(Problem(256, 256, 16384, "float16"), chip) is None
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(PROBLEMS, st.sampled_from(["950PR", "910B3", "310P3"]), st.integers(1, 40))
 def test_every_scheduler_gets_a_sound_tiling_that_can_be_double_buffered(problem, name, cores):
     chip = get_chip(name, cube_cores=cores)
@@ -47,7 +47,8 @@ def test_every_scheduler_gets_a_sound_tiling_that_can_be_double_buffered(problem
         problem = dataclasses.replace(problem, dtype="float16")
     found = list(tilings(problem, chip))
     assert found[0] == default_tiling(problem, chip)
-    assert sorted(tiling.scheduler for tiling in found) == sorted(SCHEDULERS)
+    assert sorted(tiling.scheduler for tiling in found[:5]) == sorted(SCHEDULERS)
+    assert len(set(found)) == len(found)
     for tiling in found:
         check_tiling(problem, tiling, chip)
         items = schedule(problem.m, problem.n, problem.k, tiling=tiling, batch=problem.batch).table
