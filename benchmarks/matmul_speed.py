@@ -19,6 +19,8 @@ from npu_model.numerics import Arithmetic  # noqa: E402
 from streamk_jax import Problem, Tiling, default_tiling, matmul, schedule  # noqa: E402
 
 SHAPES = [(512, 1024, 512), (256, 16384, 256)]
+# Each leaves one tile for the last round of 7 cores.
+TILES_ALONG_A_SIDE = (6, 22, 64, 127)
 RULES = ("step16", "serial", "native")
 
 
@@ -38,14 +40,16 @@ def speed_row(m: int, k: int, n: int, dtype: str, rounds: int) -> list[object]:
     ]
 
 
-def compile_row(side: int, dtype: str) -> list[object]:
+def compile_row(tiles_along_a_side: int, dtype: str) -> list[object]:
     """Whole tiles of 64 x 64 on 7 cores, and a last round that is split in three."""
-    tiling = Tiling(7, 64, 64, 64, 352, 128)
+    tiling, side = Tiling(7, 64, 64, 64, 352, 128), 64 * tiles_along_a_side
     a, b = jax.ShapeDtypeStruct((side, 1024), dtype), jax.ShapeDtypeStruct((1024, side), dtype)
+    jax.clear_caches()
     start = time.process_time()
-    jax.jit(functools.partial(matmul, tiling=tiling)).lower(a, b).compile()
-    seconds = time.process_time() - start
-    return [schedule(side, side, 1024, tiling=tiling).tiles, f"{seconds:.2f}"]
+    lowered = jax.jit(functools.partial(matmul, tiling=tiling)).lower(a, b)
+    traced = time.process_time()
+    lowered.compile()
+    return [tiles_along_a_side**2, f"{traced - start:.2f}", f"{time.process_time() - traced:.2f}"]
 
 
 def main() -> None:
@@ -60,8 +64,8 @@ def main() -> None:
         [speed_row(*shape, options.dtype, options.rounds) for shape in options.shape or SHAPES],
     )
     print()
-    rows = [compile_row(side, options.dtype) for side in (256, 1024, 4096)]
-    print_table(["tiles", "trace and compile s"], rows)
+    rows = [compile_row(side, options.dtype) for side in TILES_ALONG_A_SIDE]
+    print_table(["tiles", "trace s", "compile s"], rows)
 
 
 if __name__ == "__main__":

@@ -213,9 +213,13 @@ def _tangent(
 
 
 def _dot(a: Array, b: Array) -> Array:
-    leading = batch_shape(a, b)
-    a, b = (x.reshape((1,) * (len(leading) + 2 - x.ndim) + x.shape) for x in (a, b))
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    """`a @ b`. `jnp.matmul` would lose float64 when it is transposed without the x64 flag."""
+    leading = batch_shape(a, b) if b.ndim > 2 else ()
+    if leading:
+        a, b = (jnp.broadcast_to(x, (*leading, *x.shape[-2:])) for x in (a, b))
+    batch = tuple(range(len(leading)))
+    axes = ((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)
+    return lax.dot_general(a, b, axes, precision=lax.Precision.HIGHEST)
 
 
 def _split_dot(plan: Schedule, a: Array, b: Array) -> Array:

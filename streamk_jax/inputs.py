@@ -82,7 +82,7 @@ def as_floats(name: str, value: Any) -> Any:
             f"{name} must be an array of {', '.join(DTYPES)}; got {type(value).__name__} of "
             f"{array.dtype}"
         )
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def as_slope(value: Any) -> Any:

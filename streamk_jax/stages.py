@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike
 
 from npu_model.arguments import one_of
 from npu_model.numerics import EXACT, Arithmetic
+from npu_model.numerics.arithmetic import NARROW_TYPES
 from streamk_jax.accumulation import (
     Cube,
     accumulate,
@@ -111,8 +112,13 @@ def run_fused_stages(
 
 def plan_for(problem: Problem, tiling: Tiling | None) -> Schedule:
     """The schedule that the references follow; without a tiling, the default one on a 950."""
-    tiling = default_tiling(problem, "950PR") if tiling is None else tiling
+    tiling = _tiling_on_a_950(problem) if tiling is None else tiling
     return schedule(problem.m, problem.n, problem.k, tiling=tiling, batch=problem.batch)
+
+
+@functools.lru_cache(maxsize=128)
+def _tiling_on_a_950(problem: Problem) -> Tiling:
+    return default_tiling(problem, "950PR")
 
 
 def cast_to(x: Array, dtype: str, arithmetic: Arithmetic, site: str) -> Array:
@@ -142,9 +148,10 @@ def _run(
     wanted = _listed(names, STAGES if activation is None else FUSED_STAGES, plan)
     computed = tuple(sorted(set(wanted)))
     settings = Settings(problem, plan, arithmetic, cast_first, computed, bool(recomputed))
-    bias = inputs["bias"] if problem.bias else np.zeros(problem.n, np.float32)
+    arrays = {name: as_floats(name, inputs[name]) for name in ("a", "b")}
+    bias = as_floats("bias", inputs["bias"]) if problem.bias else np.zeros(problem.n, np.float32)
     with working_types(arithmetic):
-        a, b, bias = (_operand(x, arithmetic) for x in (inputs["a"], inputs["b"], bias))
+        a, b, bias = (_operand(x, arithmetic) for x in (*arrays.values(), bias))
         shape = (*batch_shape(a, b), problem.m, problem.n)
         replaced = _checked_given(given, settings, shape)
         results = _compute(settings, a, b, bias, _operand(slope, arithmetic), replaced)
@@ -157,6 +164,10 @@ def _compute(
 ) -> dict[str, Array]:
     problem, plan, arithmetic, cast_first, names, recomputed = settings
     results: dict[str, Array] = {}
+    # Under a caller's jit these may be constants, which XLA folds by other rules than it runs by.
+    a, b, bias, slope, given = jax.tree.map(
+        jax.lax.optimization_barrier, (a, b, bias, slope, given)
+    )
 
     def stage(name: str, value: Array) -> Array:
         passed_on = arithmetic.widen(given[name]) if name in given else value
@@ -184,14 +195,14 @@ def _compute(
     return {name: results[name] for name in names}
 
 
-def _operand(value: Any, arithmetic: Arithmetic) -> Array:
-    """`value` in 16 bits or in the working type, hidden from XLA's constant folding."""
-    if jnp.result_type(value if hasattr(value, "dtype") else float).itemsize != 2:
-        return arithmetic.widen(value)
-    if isinstance(value, jax.core.Tracer):
-        return value
-    hidden: Array = jax.lax.optimization_barrier(value)  # type: ignore[no-untyped-call]
-    return hidden
+def _operand(value: Any, arithmetic: Arithmetic) -> Any:
+    """`value` in 16 bits or in the working type."""
+    if isinstance(value, jax.Array):
+        as_it_is = value.dtype in (*NARROW_TYPES, arithmetic.dtype)
+        return value if as_it_is else arithmetic.widen(value)
+    array = np.asarray(value)
+    with np.errstate(over="ignore"):
+        return array if array.dtype in NARROW_TYPES else array.astype(arithmetic.dtype, copy=False)
 
 
 def _listed(names: Iterable[str] | None, stages: Mapping[str, str], plan: Schedule) -> list[str]:

@@ -53,6 +53,11 @@ def is_negative(x: Array) -> Array:
     return _bits(x) > SIGN if x.dtype == np.float32 else x < 0
 
 
+def is_subnormal(x: Array) -> Array:
+    magnitude = _bits(x) & ~SIGN
+    return (magnitude > np.uint32(0)) & (magnitude < SMALLEST_NORMAL_BITS)
+
+
 def to_float64(x: Array, *, keep_subnormals: bool) -> Array:
     """fp32 to float64. The CPU reads a subnormal as 0, so a kept one crosses as an integer."""
     wide = lax.convert_element_type(x, np.float64)

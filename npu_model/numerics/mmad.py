@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npu_model.numerics import elementwise
-from npu_model.numerics.formats import from_float64, to_float64
+from npu_model.numerics.formats import from_float64, is_subnormal, to_float64
 from npu_model.numerics.guards import pin
 
 
@@ -63,12 +63,20 @@ def _tree16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
 
 def ordered(rule: str, form: Form, c: Array, a: Array, b: Array, *, keep: bool) -> Array:
     """`c + a @ b` in the order of `rule`; `keep` says whether fp32 subnormals stay."""
+    if keep and form.exact_products:
+        # A sum of fp16 products is 0 or at least 2**-48, so the only subnormal is a `c` to which
+        # nothing is added. A tiny normal number finds those, and spares the slow path.
+        tiny, stand_in = is_subnormal(c), lax.full_like(c, 2.0**-120)
+        total = ordered(rule, form, lax.select(tiny, stand_in, c), a, b, keep=False)
+        return lax.select(tiny & (total == stand_in), c, total)
     step = {"step16": _step16, "serial": _serial, "tree16": _tree16}[rule]
     if rule == "step16":
         a, b = (to_float64(x, keep_subnormals=keep) for x in (a, b))
-    elif rule == "serial" and form.exact_products and not keep:
+    elif rule == "serial" and form.exact_products:
         step = _serial_of_exact_products
-    return _in_steps(functools.partial(step, keep=keep), form.depth, c, a, b)
+    # The serial order has no steps, and XLA vectorises longer ones better.
+    depth = 16 if rule == "serial" else form.depth
+    return _in_steps(functools.partial(step, keep=keep), depth, c, a, b)
 
 
 def native(c: Array, a: Array, b: Array) -> Array:

@@ -26,10 +26,11 @@ STEPS = {
 }
 
 
-def oracle(rule, c, a, b):
-    products = [np.outer(x, y) for x, y in zip(np.float32(a.T), np.float32(b), strict=True)]
-    for k in range(0, len(products), 16):
-        c = STEPS[rule](c, products[k : k + 16])
+def oracle(rule, c, a, b, depth=16):
+    wide = np.float64 if rule == "step16" else np.float32
+    products = [np.outer(x, y) for x, y in zip(wide(a.T), wide(b), strict=True)]
+    for k in range(0, len(products), depth):
+        c = STEPS[rule](c, products[k : k + depth])
     return c
 
 
@@ -54,6 +55,36 @@ def test_a_chain_of_fractals_equals_one_product(rule, subnormals):
     for k in range(0, 48, 16):
         c = ar.matmul_add(c, a[:, k : k + 16], b[k : k + 16])
     assert_same_bits(c, expected)
+
+
+@pytest.mark.parametrize("rule", STEPS)
+def test_float32_operands_take_eight_values_a_step(rule):
+    ar, (c, a, b) = (
+        Arithmetic(mmad=rule),
+        np.random.default_rng(0).standard_normal((3, 20, 20), "f4"),
+    )
+    expected = oracle(rule, c, a, b, depth=8)
+    assert_same_bits(ar.matmul_add(c, a, b, operands="float32"), expected)
+    for k in range(0, 20, 8):
+        left, right = (
+            np.pad(x, [(0, 16 - len(x)), (0, 0)]) for x in (a.T[k : k + 8], b[k : k + 8])
+        )
+        c = ar.matmul_add(c, left.T, right)
+    assert_same_bits(c, expected)
+
+
+def test_hf32_operands_are_rounded_and_the_accumulator_is_not():
+    product = EXACT.matmul_add(2049, np.float32([[2049]]), np.float32([[4098]]), operands="hf32")
+    assert product.item() == 2049 + 2050 * 4100
+
+
+@pytest.mark.parametrize("rule", ["step16", "serial"])
+def test_a_subnormal_accumulator_stays_until_a_float16_product_is_added(rule):
+    c = np.float32([[-(2.0**-140)] * 3 + [2.0**-120]])
+    a, b = np.full((1, 32), 2.0**-24, np.float16), np.zeros((32, 4), np.float16)
+    b[0, 1:3], b[16, 2] = 2.0**-24, -(2.0**-24)
+    product = Arithmetic(mmad=rule, subnormals="keep").matmul_add(c, a, b)
+    assert_same_bits(product, np.float32([[-(2.0**-140), 2.0**-48, 0, 2.0**-120]]))
 
 
 @every_mode
