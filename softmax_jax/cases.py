@@ -51,6 +51,7 @@ CASES: Mapping[str, Callable[..., dict[str, Any]]] = MappingProxyType(
         "many_bins": _case((1, 4097, 16), 1, "float32"),
         "left_padded": _case((2, 700, 40), 1, "float16", masked_rows=200),
         "far_below_zero": _case((1, 300, 24), 1, "float32", mean=-200),
+        "far_above_zero": _case((1, 256, 24), 1, "float32", mean=200),
         "short_columns": _case((3, 21, 70), 1, "bfloat16"),
         "attention_rows": _case((2, 48, 200), -1, "float16", "float32"),
         "vocabulary": _case((2, 50257), -1, "float32"),

@@ -1,7 +1,7 @@
 """Known wrong versions of the kernel and of calls to it, for recognising a bad dump.
 
 Example:
-    >>> FAULTS["tail_bin_dropped"].stage
+    >>> FAULTS["last_bin_dropped"].stage
     'bin_sums'
 """
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from softmax_jax import orders
-from softmax_jax.problem import Problem
+from softmax_jax.problem import DTYPES, Problem
 from softmax_jax.stages import Settings, masked, selected_stages
 from softmax_jax.tiling import Tiling, default_tiling
 
@@ -36,13 +36,20 @@ def _max_starts_at_zero(call: Call) -> Array:
     return jnp.maximum(call.right["max"], 0)
 
 
+def _max_not_subtracted(call: Call) -> Array:
+    return jnp.zeros_like(call.right["max"])
+
+
 def _max_of_first_bin(call: Call) -> Array:
     return _first_bin(call).max(axis=1)
 
 
-def _tail_bin_dropped(call: Call) -> Array:
-    tiling = call.tiling
-    return _bin_sums_of_first(call, max(1, tiling.r // tiling.bin_size) * tiling.bin_size)
+def _infinity_hidden(call: Call) -> Array:
+    return jnp.where(_x(call) == call.right["max"][:, None], 1, call.right["exponentials"])
+
+
+def _last_bin_dropped(call: Call) -> Array:
+    return _bin_sums_of_first(call, max(1, call.tiling.bins - 1) * call.tiling.bin_size)
 
 
 def _fold_bins_dropped(call: Call) -> Array:
@@ -110,9 +117,24 @@ def _last_axis(call: Call) -> Array:
     return _stage(call, "y", {}, **changes)
 
 
-def _first_bin(call: Call) -> Array:
+def _other_16_bit_type(call: Call) -> Array:
+    y = call.right["y"]
+    if call.x.dtype.itemsize > 2:
+        return y
+    other = DTYPES["float16" if call.problem.dtype == "bfloat16" else "bfloat16"]
+    misread = call._replace(x=lax.bitcast_convert_type(call.x, other))
+    if y.dtype.itemsize > 2:
+        return _stage(misread, "y", {})
+    return lax.bitcast_convert_type(_stage(misread, "y", {}, y_dtype=other), y.dtype)
+
+
+def _x(call: Call) -> Array:
     x = masked(call.settings.arithmetic.widen(call.x), call.where, call.problem.axis)
-    return x.reshape(call.problem.sizes)[:, : call.tiling.bin_size]
+    return x.reshape(call.problem.sizes)
+
+
+def _first_bin(call: Call) -> Array:
+    return _x(call)[:, : call.tiling.bin_size]
 
 
 def _bin_sums_of_first(call: Call, rows: int) -> Array:
@@ -134,11 +156,17 @@ MISTAKES: Mapping[str, Mistake] = {
     "max_starts_at_zero": Mistake(
         "max", "the maximum starts from 0, so very negative inputs underflow", _max_starts_at_zero
     ),
+    "max_not_subtracted": Mistake(
+        "max", "the maximum is not subtracted, so exp can overflow", _max_not_subtracted
+    ),
     "max_of_first_bin": Mistake(
         "max", "only the first bin enters the maximum, so exp can overflow", _max_of_first_bin
     ),
-    "tail_bin_dropped": Mistake(
-        "bin_sums", "a short last bin is left out of the sum", _tail_bin_dropped
+    "infinity_hidden": Mistake(
+        "exponentials", "inf - inf is taken as 0, giving numbers where NaN is due", _infinity_hidden
+    ),
+    "last_bin_dropped": Mistake(
+        "bin_sums", "the last bin, whole or short, is left out of the sum", _last_bin_dropped
     ),
     "fold_bins_dropped": Mistake(
         "bin_sums", "the bins past a power of two are left out of the sum", _fold_bins_dropped
@@ -161,4 +189,7 @@ MISTAKES: Mapping[str, Mistake] = {
     "times_reciprocal": Mistake("y", "the division is a product with 1 / sum", _times_reciprocal),
     "truncating_cast": Mistake("y", "the cast to 16 bits rounds towards zero", _truncating_cast),
     "last_axis": Mistake("y", "the caller leaves axis at its default of -1", _last_axis),
+    "other_16_bit_type": Mistake(
+        "y", "the kernel takes bfloat16 data for float16, or the reverse", _other_16_bit_type
+    ),
 }

@@ -14,6 +14,7 @@ from npu_model.chips import Chip, get_chip
 from npu_model.faults import Fault
 from npu_model.numerics import EXACT, Arithmetic
 from softmax_jax.derivative import output
+from softmax_jax.given import checked_given
 from softmax_jax.inputs import mask_of, operand, problem_of, working_types
 from softmax_jax.mistakes import MISTAKES, Call
 from softmax_jax.problem import Problem
@@ -57,8 +58,8 @@ def softmax(
         out_dtype: None for x's type, or float32 for a float16 x.
         batch_invariant: Choose the template without regard to the number of rows.
         tiling: A tiling of this problem, in place of the vendor's.
-        arithmetic: The hardware's choices. With `FLOAT32` or `FLOAT64` and no `out_dtype`, y is
-            unrounded and in their own type.
+        arithmetic: The hardware's choices. With `FLOAT32` or `FLOAT64`, y is unrounded and in
+            their own type, unless `out_dtype` names a 16-bit one.
 
     Returns:
         y, shaped like x. An empty x gives an empty y.
@@ -107,6 +108,7 @@ def run_stages(
     Args:
         names: Keys of `STAGES`; None for all.
         given: Arrays in that layout, which later stages read in place of the named intermediates.
+            max, exponentials and sum may also keep the axes of x.
         recomputed: Return a given intermediate as its stage computes it, not as given. With
             all of a dump given, one run then judges each stage on the dump's own inputs.
         fault: One of `softmax_jax.faults.FAULTS`, or its name, to get that fault's wrong results.
@@ -126,7 +128,7 @@ def run_stages(
         y_dtype = _y_dtype(problem, out_dtype, arithmetic)
         settings = Settings(problem.axis, tiling.template, tiling.bin_size, y_dtype, arithmetic)
         arrays = operand("x", x, arithmetic), mask_of(where, problem.shape)
-        known = _checked_given(given, problem, tiling, arithmetic)
+        known = checked_given(given, problem, tiling, arithmetic)
         wrong = {}
         if fault is not None:
             name = one_of("fault", fault.name if isinstance(fault, Fault) else fault, MISTAKES)
@@ -149,8 +151,9 @@ def _problem(x: Any, axis: int, where: Any, out_dtype: Any, batch_invariant: boo
 
 
 def _y_dtype(problem: Problem, out_dtype: Any, arithmetic: Arithmetic) -> np.dtype[Any]:
-    unrounded = arithmetic.narrowing == "none" and out_dtype is None
-    return arithmetic.dtype if unrounded else problem.y_dtype
+    if arithmetic.narrowing == "none" and (out_dtype is None or problem.y_dtype.itemsize > 2):
+        return arithmetic.dtype
+    return problem.y_dtype
 
 
 def _tiling(
@@ -168,26 +171,3 @@ def _tiling(
             f"template must be 'auto' or the tiling's {tiling.template!r}; got {template!r}"
         )
     return tiling
-
-
-def _checked_given(
-    given: Mapping[str, ArrayLike] | None, problem: Problem, tiling: Tiling, arithmetic: Arithmetic
-) -> dict[str, Array]:
-    if given is not None and not isinstance(given, Mapping):
-        raise TypeError(f"given must map stage names to arrays; got a {type(given).__name__}")
-    a1, r, a0 = problem.sizes
-    sums = tiling.bins if tiling.template == "ara_online" else max(1, tiling.main_bins)
-    layouts = {
-        "max": ("A1, A0", (a1, a0)),
-        "exponentials": ("A1, R, A0", (a1, r, a0)),
-        "bin_sums": ("A1, bins, A0", (a1, sums, a0)),
-        "sum": ("A1, A0", (a1, a0)),
-    }
-    checked = {}
-    for name, value in (given or {}).items():
-        axes, shape = layouts[one_of("each key of given", name, layouts)]
-        array = operand(f"given[{name!r}]", value, arithmetic)
-        if array.shape != shape:
-            raise ValueError(f"given[{name!r}] must be [{axes}] = {shape}; got {array.shape}")
-        checked[name] = arithmetic.widen(array)
-    return checked

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from npu_model.numerics import Arithmetic
 from softmax_jax import online, orders
+from softmax_jax.adding import summed
 from softmax_jax.problem import collapse
 from softmax_jax.unguarded import hidden
 
@@ -52,19 +53,21 @@ def compute(
 
     x = masked(arithmetic.widen(hidden(x)), where, settings.axis)
     x = x.reshape(collapse(shape, settings.axis))
-    peak = stage("max", lambda: x.max(axis=1))
-    e = stage("exponentials", lambda: arithmetic.exponential(arithmetic.sub(x, peak[:, None])))
+    peak = stage("max", lambda: _squeezed(x).max(axis=1).reshape(x.shape[::2]))
+    e = stage("exponentials", lambda: _exponentials(x, peak, arithmetic))
     if settings.template == "ara_online":
         bins = online.in_bins(x, settings.bin_size)
         maxima = online.running_max(bins)
         sums = stage("bin_sums", lambda: online.bin_sums(bins, maxima, arithmetic))
         total = stage("sum", lambda: online.rescaled_total(sums, maxima, arithmetic))
     else:
-        add, order = arithmetic.add, orders.ORDER_IN_BIN[settings.template]
-        sums = stage("bin_sums", lambda: orders.bin_sums(add, e, settings.bin_size, order))
+        order = orders.ORDER_IN_BIN[settings.template]
+        by_bin = functools.partial(orders.bin_sums, bin_size=settings.bin_size, order=order)
+        sums = stage("bin_sums", lambda: summed(arithmetic, by_bin, e))
         # UpdateCache counts in binary, and so pairs the main bins as neighbours.
-        total = stage("sum", lambda: orders.neighbours(add, sums))
-    stage("y", lambda: _stored(settings, arithmetic.divide(e, total[:, None]), shape, where))
+        total = stage("sum", lambda: summed(arithmetic, orders.neighbours, sums))
+    operands = _squeezed(e), _squeezed(total[:, None])
+    stage("y", lambda: _stored(settings, arithmetic.divide(*operands), shape, where))
     return results
 
 
@@ -84,6 +87,16 @@ def masked(x: Array, where: Array | None, axis: int) -> Array:
     where = jnp.broadcast_to(where, x.shape)
     any_left = where.any(axis, keepdims=True) if x.ndim else where
     return jnp.where(where, x, jnp.where(any_left, x.dtype.type(-np.inf), x.dtype.type(0)))
+
+
+def _squeezed(v: Array) -> Array:
+    """Without an A0 of 1. XLA vectorises along the last axis, and is 20 times slower with it."""
+    return v.reshape(v.shape[:2]) if v.shape[2] == 1 else v
+
+
+def _exponentials(x: Array, peak: Array, arithmetic: Arithmetic) -> Array:
+    shifted = arithmetic.sub(_squeezed(x), _squeezed(peak[:, None]))
+    return arithmetic.exponential(shifted).reshape(x.shape)
 
 
 def _stored(settings: Settings, y: Array, shape: tuple[int, ...], where: Array | None) -> Array:

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 from npu_model.arguments import whole_number
 from npu_model.numerics import EXACT, Arithmetic
 from softmax_jax import orders
+from softmax_jax.adding import summed
 from softmax_jax.inputs import operand, working_types
 from softmax_jax.problem import checked_axis, collapse
 from softmax_jax.templates import MAX_BIN, TEMPLATES
@@ -198,5 +199,8 @@ def _sum(x: Array, axis: int, order: orders.Order, bin_size: int, arithmetic: Ar
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     if not x.size:
         return jnp.zeros(shape, np.dtype(x.dtype))
-    sums = orders.bin_sums(arithmetic.add, x.reshape(collapse(x.shape, axis)), bin_size, order)
-    return orders.neighbours(arithmetic.add, sums).reshape(shape)
+
+    def tree(add: orders.Add, values: Array) -> Array:
+        return orders.neighbours(add, orders.bin_sums(add, values, bin_size, order))
+
+    return summed(arithmetic, tree, x.reshape(collapse(x.shape, axis))).reshape(shape)
