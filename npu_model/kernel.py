@@ -51,6 +51,7 @@ class Kernel:
             `build_program` and one for `reference`.
         complete_inputs: `(arrays)`: a file's arrays as inputs, and a note on each thing filled in.
         size_aliases: Short names for the problem's fields on the command line.
+        chip: The chip that the commands use if they are given none.
     """
 
     name: str
@@ -68,6 +69,7 @@ class Kernel:
     variants: Mapping[str, tuple[Inputs, Inputs]] = dataclasses.field(default_factory=dict)
     complete_inputs: Callable[[Inputs], tuple[dict[str, Any], list[str]]] = _as_given
     size_aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    chip: str = "310P3"
 
     def __post_init__(self) -> None:
         if isinstance(self.outputs, str) or not self.outputs:

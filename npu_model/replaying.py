@@ -72,15 +72,19 @@ class Replay(Report):
             "estimate": self.estimate.to_dict(),
         }
 
+    @property
+    def source(self) -> str:
+        """Where the outputs are from, in words."""
+        if self.differing is None:
+            return "the reference"
+        count = sum(self.differing.values())
+        verdict = f"{count:,} values differ from" if count else "bit-equal to"
+        return f"the executed program ({verdict} the reference)"
+
     def sections(self) -> list[Section]:
-        source = "the reference"
-        if self.differing is not None:
-            count = sum(self.differing.values())
-            verdict = f"{count:,} values differ from" if count else "bit-equal to"
-            source = f"the executed program ({verdict} the reference)"
         head = (
             f"{self.estimate.program.name}: {fields_text(self.problem)}\n"
-            f"Tiling: {fields_text(self.tiling)}\nOutputs are from {source}."
+            f"Tiling: {fields_text(self.tiling)}\nOutputs are from {self.source}."
         )
         outputs = [(name, f"{error:.2e}") for name, error in self.errors.items()]
         stages = [(n, f"{e:.2e}", self.kernel.stages[n]) for n, e in self.stage_errors.items()]

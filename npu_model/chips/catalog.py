@@ -68,7 +68,7 @@ def _checked(chip: Chip, name: str, value: Any) -> Any:
         if not isinstance(value, type(old)):
             raise TypeError(f"{name} must be a {type(old).__name__} like {old!r}; got {value!r}")
         return value
-    if name.endswith(("_cores", "_bytes", "_depth")):
+    if name.endswith(("_cores", "_bytes", "_depth", "_bits")):
         most = _MAX_CORES if name.endswith("_cores") else None
         return whole_number(name, value, least=1, most=most)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 Value = bool | int | float | str | tuple[int | str, ...]
 
 BASES = ("source", "doc", "derived", "reported", "assumed", "override")
-_ARITHMETIC_FIELDS = ("mmad", "narrowing", "fused_multiply_add", "subnormals")
+_ARITHMETIC_FIELDS = ("mmad", "narrowing", "fused_multiply_add", "subnormals", "hf32_bits")
 
 
 class Constant(NamedTuple):
@@ -70,7 +70,7 @@ class Chip:
         # Imported here so that listing chips does not load jax.
         from npu_model.numerics import Arithmetic
 
-        return Arithmetic(**{name: self[name] for name in _ARITHMETIC_FIELDS})
+        return Arithmetic(**{name: self[name] for name in _ARITHMETIC_FIELDS if name in self})
 
     def capacity(self, memory: str) -> int:
         """Bytes in "UB", "L1", "L0A", "L0B" or "L0C" of one core, or in the shared "L2"."""

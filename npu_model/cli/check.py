@@ -12,9 +12,11 @@ def check(
     size: options.Sizes = None,
     inputs: options.InputsFile = None,
     case: options.CaseName = None,
-    chip: options.ChipName = options.DEFAULT_CHIP,
+    chip: options.ChipName = None,
     tiling: options.TilingFields = None,
-    variant: options.VariantName = None,
+    variant: options.Variants = None,
+    template: options.Templates = None,
+    scheduler: options.Schedulers = None,
     auto_sync: Annotated[
         bool, typer.Option(help="Whether the compiler adds vector barriers and scalar flags.")
     ] = True,
@@ -23,14 +25,20 @@ def check(
     """Find a kernel's races, overlaps, overruns and hangs. Exit 1 on an error.
 
     \b
-    Example:
+    Examples:
       npu-model check gdr --variant cast-in-place
+      npu-model check softmax --template all
+      npu-model check matmul-leaky-relu --size m=2000,n=2000 --variant no-signal-back
     """
     from npu_model.cli.job import prepare
     from npu_model.sim import hazards
 
-    job = prepare(kernel, chip, path=inputs, case=case, tiling=tiling, sizes=size)
-    findings = hazards.check(job.program(variant), auto_sync=auto_sync)
-    data = job.to_dict() | findings.to_dict()
-    output.show(f"{job.heading}\n\n{findings}", data, as_json=as_json, notes=job.notes)
-    return output.FINDING if findings.errors else 0
+    job = prepare(kernel, chip, path=inputs, case=case, sizes=size)
+    forms = job.forms(tiling, variant, template=template, scheduler=scheduler)
+    found = {
+        name: hazards.check(job.program(form), auto_sync=auto_sync) for name, form in forms.items()
+    }
+    text, data = output.one_or_several(found)
+    heading = job.heading(forms)
+    output.show(f"{heading}\n\n{text}", job.to_dict(forms) | data, as_json=as_json, notes=job.notes)
+    return output.FINDING if any(findings.errors for findings in found.values()) else 0

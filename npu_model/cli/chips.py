@@ -25,7 +25,7 @@ def chips(
       npu-model chips 910B3
     """
     chosen = [get_chip(each) for each in ([name] if name else chip_names())]
-    shown = get_chip(name or options.DEFAULT_CHIP)
+    shown = get_chip(name or "310P3")
     rows = [(c.name, _text(c.value), c.basis, c.source) for c in shown.constants]
     more = "" if name else " (npu-model chips NAME shows another's)"
     header = ("chip", "family", "cube cores", "vector cores", "MHz", *_MEMORIES)

@@ -2,9 +2,10 @@
 
 import dataclasses
 import importlib
+import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,24 @@ from npu_model.arguments import one_of
 from npu_model.chips import Chip, get_chip
 from npu_model.cli.compile_cache import use_compile_cache
 from npu_model.cli.overrides import parse_overrides
+from npu_model.cli.tilings import chosen_tilings, names_in
 from npu_model.dumps.npz import load_npz
 from npu_model.kernel import Kernel, version_of
 from npu_model.reports import as_plain, fields_text
 from npu_model.tile import Program
 
-KERNELS = {"gdr": "gdr_jax:KERNEL"}
+KERNELS = {
+    "gdr": "gdr_jax:KERNEL",
+    "softmax": "softmax_jax:KERNEL",
+    "matmul": "streamk_jax:KERNEL",
+    "matmul-leaky-relu": "streamk_jax:FUSED_KERNEL",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    tiling: Any
+    variant: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,47 +39,60 @@ class Job:
     chip: Chip
     inputs: dict[str, Any]
     problem: Any
-    tiling: Any
     notes: list[str]
 
-    def program(self, variant: str | None) -> Program:
-        options = version_of(self.kernel, variant).program
+    def forms(
+        self,
+        pairs: Sequence[str] | None,
+        variants: Sequence[str] | None,
+        **choices: Sequence[str] | None,
+    ) -> dict[str, Form]:
+        """Each tiling that the options ask for, with each variant, named by how they differ."""
+        tilings = chosen_tilings(self.kernel, self.problem, self.chip, pairs or (), choices)
+        names = names_in(variants) or [""]
+        forms = {}
+        for (label, tiling), variant in itertools.product(tilings.items(), names):
+            differences = [label] * (len(tilings) > 1) + [variant] * (len(names) > 1)
+            forms[" ".join(differences)] = Form(tiling, variant or None)
+        return forms
+
+    def program(self, form: Form) -> Program:
+        options = version_of(self.kernel, form.variant).program
         return self.kernel.build_program(
-            self.problem, chip=self.chip, tiling=self.tiling, **options
+            self.problem, chip=self.chip, tiling=form.tiling, **options
         )
 
-    @property
-    def heading(self) -> str:
-        return (
-            f"{self.kernel.name}: {fields_text(self.problem)}\nTiling: {fields_text(self.tiling)}"
-        )
+    def heading(self, forms: Mapping[str, Form]) -> str:
+        tilings = dict.fromkeys(f"Tiling: {fields_text(form.tiling)}" for form in forms.values())
+        return "\n".join([f"{self.kernel.name}: {fields_text(self.problem)}", *tilings])
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, forms: Mapping[str, Form]) -> dict[str, Any]:
+        tilings = {name: as_plain(form.tiling) for name, form in forms.items()}
         return {
             "kernel": self.kernel.name,
             "chip": self.chip.name,
             "problem": as_plain(self.problem),
-            "tiling": as_plain(self.tiling),
+            **({"tilings": tilings} if len(forms) > 1 else {"tiling": tilings[""]}),
         }
 
 
 def prepare(
     kernel_name: str,
-    chip_name: str,
+    chip_name: str | None,
     *,
     path: Path | None,
     case: str | None,
-    tiling: Sequence[str] | None,
     sizes: Sequence[str] | None = None,
 ) -> Job:
     use_compile_cache()
-    chip, kernel = get_chip(chip_name), load_kernel(kernel_name)
+    chip = None if chip_name is None else get_chip(chip_name)
+    kernel = load_kernel(kernel_name)
     inputs, notes = _inputs(kernel, path, case)
     problem = kernel.problem_of(inputs)
     if changes := parse_overrides("--size", sizes or (), problem, kernel.size_aliases):
         problem = dataclasses.replace(problem, **changes)
         notes = notes if path else []
-    return Job(kernel, chip, inputs, problem, _tiling(kernel, problem, chip, tiling or ()), notes)
+    return Job(kernel, chip or get_chip(kernel.chip), inputs, problem, notes)
 
 
 def load_kernel(name: str) -> Kernel:
@@ -102,15 +128,3 @@ def _inputs(
         raise ValueError(f"{kernel.name} has no built-in case; give --inputs FILE")
     name = one_of("--case", case or next(iter(kernel.cases)), kernel.cases)
     return kernel.cases[name](), [f"Using the built-in case {name!r}."]
-
-
-def _tiling(kernel: Kernel, problem: Any, chip: Chip, pairs: Sequence[str]) -> Any:
-    tilings = iter(kernel.tilings(problem, chip))
-    default = next(tilings)
-    if not (changes := parse_overrides("--tiling", pairs, default)):
-        return default
-    # The kernel's own tiling with these fields has the rest, such as the cores, chosen to suit.
-    for tiling in (default, *tilings):
-        if changes.items() <= vars(tiling).items():
-            return tiling
-    return dataclasses.replace(default, **changes)

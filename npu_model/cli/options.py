@@ -6,9 +6,18 @@ from typing import Annotated
 import typer
 
 KernelName = Annotated[
-    str, typer.Argument(metavar="KERNEL", help="gdr, or module:NAME for a Kernel of your own.")
+    str,
+    typer.Argument(
+        metavar="KERNEL",
+        help="gdr, softmax, matmul, matmul-leaky-relu, or module:NAME for a Kernel of your own.",
+    ),
 ]
-ChipName = Annotated[str, typer.Option("--chip", metavar="NAME", help="See npu-model chips.")]
+ChipName = Annotated[
+    str | None,
+    typer.Option(
+        "--chip", metavar="NAME", help="See npu-model chips. By default the kernel's own chip."
+    ),
+]
 InputsFile = Annotated[
     Path | None,
     typer.Option("--inputs", metavar="FILE", help="An .npz of the inputs, by name."),
@@ -22,8 +31,9 @@ Sizes = Annotated[
     typer.Option(
         "--size",
         metavar="KEY=VALUE",
-        help="Sets a size; the rest are the case's. For gdr: lengths (64,0,77), key_heads, "
-        "value_heads, key_dim, value_dim, has_g; or tokens, heads and dim for short.",
+        help="Sets a size; the rest are the case's. gdr: lengths (64,0,77), key_heads, "
+        "value_heads, key_dim, value_dim, has_g; or tokens, heads and dim for short. softmax: "
+        "shape (4,8192,128), axis, dtype, out_dtype. matmul: m, n, k, dtype, bias, batch and more.",
     ),
 ]
 TilingFields = Annotated[
@@ -31,14 +41,41 @@ TilingFields = Annotated[
     typer.Option(
         "--tiling",
         metavar="KEY=VALUE",
-        help="Overrides a field of the default tiling. For gdr: align_k, v_step, cores.",
+        help="Overrides a field of the default tiling. gdr: align_k, v_step, cores. softmax: "
+        "tile_len, bin_size, cores. matmul: base_m, base_n, base_k, single_core_k, k_l1 and more.",
     ),
 ]
-VARIANT_HELP = (
-    "Another form of the kernel. For gdr: vector-only, batched, repaired (the default), or a "
-    "real bug put back: cast-in-place, scratch-overflow, missing-flags, row-overrun, stale-upper."
-)
-VariantName = Annotated[str | None, typer.Option("--variant", metavar="NAME", help=VARIANT_HELP)]
+_SEVERAL = "Give several, or all, to compare them."
+Variants = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--variant",
+        metavar="NAME",
+        help="Another form of the kernel; give several to compare them. gdr: vector-only, batched, "
+        "repaired (the default), or a real bug put back: cast-in-place, scratch-overflow, "
+        "missing-flags, row-overrun, stale-upper. matmul-leaky-relu: fused (the default), unfused, "
+        "mode-0, mode-1, mode-4, kfc, or a bug: no-signal-back, unequal-counts, idle-skips-wait, "
+        "tail-offset.",
+    ),
+]
+Templates = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--template",
+        metavar="NAME",
+        help="For softmax: ara_recompute, ara_full_load, ara_online, ar_recompute, ar_full_load or "
+        f"ar_small_r. {_SEVERAL}",
+    ),
+]
+Schedulers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--scheduler",
+        metavar="NAME",
+        help="For the matmuls: stream_k, catlass, data_parallel, fixed_split_k or two_tile. "
+        + _SEVERAL,
+    ),
+]
 TraceFile = Annotated[
     Path | None, typer.Option("--trace", metavar="FILE", help="Write a Perfetto trace (JSON).")
 ]
@@ -47,5 +84,3 @@ PlotFile = Annotated[
     typer.Option("--plot", metavar="FILE", help="Draw the pipes and UB (.png, .svg or .pdf)."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
-
-DEFAULT_CHIP = "310P3"

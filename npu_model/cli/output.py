@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,20 @@ def check_picture_paths(trace: Path | None, plot: Path | None, inputs: Path | No
         from npu_model.plots import picture_format
 
         picture_format(plot)
+
+
+def check_one_form(forms: Sized, trace: Path | None, plot: Path | None) -> None:
+    if len(forms) > 1 and (trace or plot):
+        raise ValueError(f"--trace and --plot show one variant; got {len(forms)}")
+
+
+def one_or_several(results: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The text and the data of a result, or of several under their names."""
+    if len(results) == 1:
+        (only,) = results.values()
+        return str(only), only.to_dict()
+    text = "\n\n".join(f"{name}\n{'-' * len(name)}\n{result}" for name, result in results.items())
+    return text, {"variants": {name: result.to_dict() for name, result in results.items()}}
 
 
 def save_pictures(estimate: "Estimate", trace: Path | None, plot: Path | None) -> None:

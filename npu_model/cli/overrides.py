@@ -40,7 +40,7 @@ def _value(name: str, text: str, present: Any) -> Any:
             return _TRUTH[text.lower()]
         if isinstance(present, tuple):
             expected = "whole numbers with commas between them"
-            items = [item.strip() for item in text.strip("()[]").split(",") if item.strip()]
+            items = [item.strip() for item in re.split("[,x]", text.strip("()[]")) if item.strip()]
             if any(len(item) > 1 and item.startswith("0") for item in items):
                 expected += ", and no separator within a number"
                 raise ValueError
@@ -48,6 +48,8 @@ def _value(name: str, text: str, present: Any) -> Any:
         if isinstance(present, float):
             expected = "a number"
             return float(text)
+        if present is None and not text.isdecimal():
+            return None if text.lower() == "none" else text
         return text if isinstance(present, str) else int(text)
     except (KeyError, ValueError):
         raise ValueError(f"{name} must be {expected}; got {text!r}") from None

@@ -6,11 +6,13 @@ import numpy as np
 
 from npu_model.chips import Chip
 from npu_model.sim.cache import Traffic
+from npu_model.sim.support import mmad_step
 from npu_model.tile import Program, isa
 from npu_model.tile.expansion import Floats
+from npu_model.tile.lowering import computes, register_traffic
 from npu_model.tile.scalars import CACHE_LINE_BYTES
 from npu_model.tile.table import Table
-from npu_model.tile.tensor import FRACTAL
+from npu_model.tile.tensor import FRACTAL, FRACTAL_BYTES
 from npu_model.tile.tree import COLUMNS, Site
 
 
@@ -53,6 +55,11 @@ class CostModel:
         )
         repeats, _, elements = table.extent("dst")
         work = np.maximum(per_repeat * repeats, per_element * elements)
+        if len(inside := np.flatnonzero(table.static(lambda site: site.in_routine))):
+            # Loads, stores and arithmetic have units of their own, which work side by side.
+            for moved, name in zip(register_traffic(table, inside), ("load", "store"), strict=True):
+                cycles = moved * self._chip[f"register_{name}_cycles"]
+                work[inside] = np.maximum(work[inside], cycles)
         return Costs(issue, np.maximum(least, start + work), latency, signal)
 
     def _rule(self, site: Site, repeats: int, count: int, immediate: int, depth: int) -> Rule:
@@ -74,17 +81,24 @@ class CostModel:
                 return Rule(start=self._access_cycles(site, immediate))
             case "copy":
                 return self._copy(site)
-            case "mmad":
-                per_element = chip["mmad_step_cycles"] * depth / FRACTAL**4
+            case "routine":
+                return Rule(issue, start=chip["routine_start_cycles"])
+            case "mmad" | "mmad_hf32":
+                assert site.operands[1] is not None
+                steps = depth * site.operands[1].dtype.itemsize / FRACTAL_BYTES
+                per_element = chip[mmad_step(site)] * steps / FRACTAL**2
                 start, latency = chip["mmad_start_cycles"], chip["mmad_latency_cycles"]
                 return Rule(issue, start=start, per_element=per_element, latency=latency)
         kind = site.instruction.cost
         bits = 8 * max(o.dtype.itemsize for o in site.operands[:2] if o)
+        per_repeat, latency = chip[f"{kind}_{bits}_cycles"], chip[f"{kind}_latency_cycles"]
+        if site.in_routine:
+            return Rule(per_repeat=per_repeat if computes(site) else 0, latency=latency)
         return Rule(
             chip["count_form_issue_cycles"] if repeats == 0 and count != -1 else issue,
             least=chip["vector_least_cycles"],
-            per_repeat=chip[f"{kind}_{bits}_cycles"],
-            latency=chip[f"{kind}_latency_cycles"],
+            per_repeat=per_repeat,
+            latency=latency,
         )
 
     def _access_cycles(self, site: Site, new_bytes: int) -> float:
@@ -93,7 +107,7 @@ class CostModel:
         operand = site.operands[0 if writing else 1]
         cycles = float(chip["scalar_ub_cycles"])
         if operand and operand.buffer.memory == "GM":
-            missed = self._traffic.miss_share(operand.buffer, chip, writing=writing)
+            missed = self._traffic.miss_share(operand.buffer, site.stage, writing=writing)
             hit, miss = chip["scalar_gm_hit_cycles"], chip["scalar_gm_miss_cycles"]
             cycles += (hit + missed * (miss - hit)) * new_bytes / CACHE_LINE_BYTES
         return cycles
@@ -114,9 +128,8 @@ class CostModel:
             )
         writing = dst.buffer.memory == "GM"
         outside = dst if writing else src
-        missed = self._traffic.miss_share(outside.buffer, chip, writing=writing)
-        # The cores that use GM are taken to share its bandwidth evenly, all the time.
-        share = 1e3 / chip.clock_mhz / self._traffic.cores
+        missed = self._traffic.miss_share(outside.buffer, site.stage, writing=writing)
+        share = 1e3 / chip.clock_mhz / self._traffic.sharers[site.stage]
         hit_rate = min(rate, chip["l2_gb_per_s"] * share)
         miss_rate = min(rate, chip["core_memory_bytes_per_cycle"], chip["memory_gb_per_s"] * share)
         latency = "nd2nz" if site.instruction is isa.DATA_COPY_ND2NZ else path

@@ -45,6 +45,7 @@ class Estimate(Report):
         critical_path: The same by source line, longest first.
         bytes_per_path: Bytes copied by all cores, under keys such as "GM->UB".
         l2_hit_rate: The share of bytes read from GM that L2 serves.
+        stage_l2_hit_rate: The same for each stage that reads GM.
         buffer_use: Bytes used and available in each on-chip memory.
     """
 
@@ -60,6 +61,7 @@ class Estimate(Report):
     critical_path: tuple[PathStep, ...]
     bytes_per_path: Mapping[str, int]
     l2_hit_rate: float
+    stage_l2_hit_rate: Mapping[str, float]
     buffer_use: Mapping[str, tuple[int, int]]
 
     @property
@@ -92,7 +94,11 @@ class Estimate(Report):
             (pipe, f"{self.pipe_load.get(pipe, 0):.1%}", self._share(time))
             for pipe, time in self.critical_pipe_us.items()
         ]
-        stages = [(s or "-", f"{t:,.1f}", self._share(t)) for s, t in self.stage_us.items()]
+        hits = {stage: f"{rate:.0%}" for stage, rate in self.stage_l2_hit_rate.items()}
+        stages = [
+            (stage or "-", f"{time:,.1f}", self._share(time), hits.get(stage, "-"))
+            for stage, time in self.stage_us.items()
+        ]
         steps = [
             (f"{step.call} at {step.line}", step.stage, step.pipe, self._share(step.time_us))
             for step in self.critical_path[:_STEPS_SHOWN]
@@ -105,7 +111,7 @@ class Estimate(Report):
         return [
             Section(headline),
             Section("Pipes of the slowest core", ("pipe", "load", "critical path"), pipes),
-            Section("Critical path by stage", ("stage", "us", "share"), stages),
+            Section("Critical path by stage", ("stage", "us", "share", "L2 hits"), stages),
             Section("Its longest calls", ("call", "stage", "pipe", "share"), steps),
             Section("Buffer use", ("memory", "used", "capacity", "share"), buffers),
             Section(f"Copies (L2 serves {self.l2_hit_rate:.0%} of reads)", ("path", "size"), paths),
@@ -151,6 +157,7 @@ def estimate(
             slowest = timeline, last
         cycles |= finishes
     launch_us = chip["launch_us"] + chip["launch_per_core_us"] * _cores_launched(program)
+    launch_us *= program.launches
     steps, load = _explain(*slowest, chip) if slowest else ([], {})
     by_pipe = _totals(steps, "pipe", dict.fromkeys(load, 0.0))
     return Estimate(
@@ -165,7 +172,8 @@ def estimate(
         stage_us=_totals(steps, "stage", dict.fromkeys(program.stages, 0.0)),
         critical_path=tuple(steps),
         bytes_per_path={"->".join(path): round(n) for path, n in timer.traffic.paths.items()},
-        l2_hit_rate=timer.traffic.hit_rate(chip),
+        l2_hit_rate=timer.traffic.hit_rate(),
+        stage_l2_hit_rate={stage: timer.traffic.hit_rate(stage) for _, stage in timer.traffic.read},
         buffer_use={m: (used, chip.capacity(m)) for m, used in program.buffer_use.items()},
     )
 

@@ -165,12 +165,16 @@ def _check_names(program: Program, inputs: Mapping[str, Any]) -> None:
             f"inputs must hold {', '.join(missing)}; got {', '.join(inputs) or 'none'}"
         )
     for name, fixed in program.fixed_inputs.items():
-        given = inputs.get(name, fixed)
-        if (given is None) != (fixed is None) or not (
-            given is None or isinstance(given, jax.core.Tracer) or np.array_equal(given, fixed)  # type: ignore[arg-type]
-        ):
-            built = f"without {name}" if fixed is None else f"for {name} = {fixed}"
+        spellings = list(fixed) if isinstance(fixed, frozenset) else [fixed]
+        if name in inputs and not any(_same(inputs[name], each) for each in spellings):
+            built = f"without {name}" if fixed is None else f"for {name} = {spellings[0]}"
             raise ValueError(f"{program.name} was built {built}; build it again for these inputs")
+
+
+def _same(given: Any, fixed: Any) -> bool:
+    if given is None or fixed is None:
+        return given is fixed
+    return isinstance(given, jax.core.Tracer) or bool(np.array_equal(given, fixed))
 
 
 def _checked(buffer: Buffer, value: Any, arithmetic: Arithmetic) -> Any:
@@ -181,8 +185,11 @@ def _checked(buffer: Buffer, value: Any, arithmetic: Arithmetic) -> Any:
     if array.dtype == buffer.dtype:
         return array
     is_integer = jnp.issubdtype(array.dtype, jnp.integer)
-    is_wider = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize >= 4
-    if not (is_integer if buffer.dtype == INT32 else is_wider or (is_integer and not array.ndim)):
+    # Between the two 16-bit types a cast would lose range or digits without a word.
+    is_float = jnp.issubdtype(array.dtype, jnp.floating) and (
+        max(array.dtype.itemsize, buffer.dtype.itemsize) >= FLOAT32.itemsize
+    )
+    if not (is_integer if buffer.dtype == INT32 else is_float or (is_integer and not array.ndim)):
         raise TypeError(f"{buffer.name} must be {buffer.dtype} or wider; got {array.dtype}")
     if buffer.dtype.itemsize == CELL_BYTES:
         return _checked(buffer, arithmetic.narrow(array, buffer.dtype), arithmetic)

@@ -224,14 +224,20 @@ def _mmad(arithmetic: Arithmetic, memory: Array, step: Step) -> Array:
     """A 4x4 square of result fractals, through all of K. Those past the edge are not stored."""
     head, dst, left, right = step
     side, spread = _TILE * FRACTAL, lax.iota(jnp.int32, _TILE)
+    form = left.format
+    depth = jnp.where(form == RAW32, BLOCK_WORDS, FRACTAL)
 
-    def strip(at: Array, form: Array) -> Array:
-        cells = _halves(_read_blocks(memory, at, FRACTAL**2 // 2))
-        return _decoded(arithmetic, cells, form).reshape(side, FRACTAL)
+    def strip(at: Array, k: Array) -> Array:
+        """One fractal deep. Zeros stand for what is past k, and fill float32's 8 values to 16."""
+        words = _read_blocks(memory, at, FRACTAL * BLOCK_WORDS).reshape(side, BLOCK_WORDS)
+        wide = _floats(jnp.pad(words, ((0, 0), (0, FRACTAL - BLOCK_WORDS))))
+        wide = jnp.where(head.special == steps.HF32, arithmetic.round_to_hf32(wide), wide)
+        values = jnp.where(form == RAW32, wide, _decoded(arithmetic, _halves(words), form))
+        return jnp.where(k * depth + lax.iota(jnp.int32, FRACTAL)[None] < head.lanes, values, 0)
 
     def add_depth(k: Array, c: Array) -> Array:
-        a = strip(left.at + spread * left.repeat_stride + k * left.block_stride, left.format)
-        b = strip(right.at + k * right.repeat_stride + spread * right.block_stride, right.format)
+        a = strip(left.at + spread * left.repeat_stride + k * left.block_stride, k)
+        b = strip(right.at + k * right.repeat_stride + spread * right.block_stride, k)
         return arithmetic.matmul_add(c, *_settled((a, b.T), head))
 
     def swap_middle(x: Array, *shape: int) -> Array:
@@ -240,7 +246,7 @@ def _mmad(arithmetic: Arithmetic, memory: Array, step: Step) -> Array:
     at = dst.at + spread[:, None] * dst.repeat_stride + spread[None, :] * dst.block_stride
     old = swap_middle(_read_blocks(memory, at, FRACTAL**2), _TILE, _TILE, FRACTAL, FRACTAL)
     start = jnp.where(head.immediate == 1, _floats(old).reshape(side, side), 0)
-    c = lax.fori_loop(jnp.int32(0), head.lanes, add_depth, start)
+    c = lax.fori_loop(jnp.int32(0), (head.lanes + depth - 1) // depth, add_depth, start)
     fractals = swap_middle(_bits(c), _TILE, FRACTAL, _TILE, FRACTAL).reshape(_TILE, _TILE, -1)
     inside = (spread[:, None] < head.first) & (spread[None, :] < head.stop)
     return _write_blocks(memory, at, inside, fractals)

@@ -5,12 +5,13 @@ import numpy as np
 from npu_model.tile import Program, isa
 from npu_model.tile.index import Ints
 from npu_model.tile.table import Table
-from npu_model.tile.tensor import ALIGNMENT, Buffer
+from npu_model.tile.tensor import ALIGNMENT, VECTOR_REGISTERS, Buffer
 from npu_model.tile.tree import OPERANDS, Site
 
 CELL_BYTES = 2
 # Kernel arguments start on 512 bytes. The gap after each also takes a small overrun harmlessly.
 GUARD_BYTES = 512
+_OF_A_VECTOR_CORE = ("UB", VECTOR_REGISTERS)
 
 
 def _padded(size_bytes: int) -> int:
@@ -32,9 +33,10 @@ class MemoryMap:
                 self.shared[buffer] = self.shared_bytes
                 self.shared_bytes += _padded(buffer.size_bytes)
         for memory in ALIGNMENT:
-            sizes[memory] = max(program.chip.capacity(memory), program.buffer_use[memory])
+            sizes[memory] = max(program.chip.capacity(memory), program.extent_of(memory))
+        sizes[VECTOR_REGISTERS] = program.extent_of(VECTOR_REGISTERS)
         if not program.chip.unified:
-            sizes["second UB"] = sizes["UB"]
+            sizes |= {f"second {memory}": sizes[memory] for memory in _OF_A_VECTOR_CORE}
         self._sizes, self._offsets, self.group_bytes = sizes, {}, 0
         for region, size in sizes.items():
             self._offsets[region] = self.group_bytes
@@ -67,6 +69,6 @@ class MemoryMap:
         if buffer in self.shared:
             return self.shared[buffer], False, buffer.size_bytes
         region: object = buffer if buffer.role == "private" else buffer.memory
-        if region == "UB" and site.unit == isa.VECTOR_UNITS[1]:
-            region = "second UB"
+        if region in _OF_A_VECTOR_CORE and site.unit == isa.VECTOR_UNITS[1]:
+            region = f"second {region}"
         return self._offsets[region], True, self._sizes[region]

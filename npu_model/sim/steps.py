@@ -45,8 +45,8 @@ class Place(NamedTuple):
 class Head(NamedTuple):
     """A step covers positions `first..stop`, where a position is `repeat << lane_bits | lane`.
 
-    For MMAD, `first` and `stop` are the fractals left down and across, `lanes` those in depth,
-    and `immediate` says whether to accumulate.
+    For MMAD, `first` and `stop` are the fractals left down and across, `lanes` is k, and
+    `immediate` says whether to accumulate.
     """
 
     kind: Ints
@@ -61,7 +61,7 @@ class Head(NamedTuple):
 
 Step = tuple[Any, Any, Any, Any]  # a Head and three Places, of columns or of traced numbers
 
-GATHERS, REDUCES = 1, 2
+GATHERS, REDUCES, HF32 = 1, 2, 3
 WIDTH = len(Head._fields) + len(OPERANDS) * len(Place._fields)
 
 
@@ -132,7 +132,7 @@ def _instructions(table: Table, rows: Ints, memory: MemoryMap) -> tuple[Head, li
     product = head._replace(
         first=dst.repeats,
         stop=dst.lanes // FRACTAL**2,
-        lanes=src0.lanes // FRACTAL**2,
+        lanes=immediate,
         immediate=reads_dst,
     )
     widths = np.array([LANES.get(each, 1) for each in range(STOP)])
@@ -187,8 +187,8 @@ def _traits(site: Site) -> list[int]:
     narrow: dict[Any, int] = {FLOAT16: RAW16 if raw else HALF, BFLOAT16: RAW16 if raw else BRAIN}
     return [
         MEANINGS.index(meaning) if meaning else 0,
-        {"gather": GATHERS, "repeat": REDUCES}.get(call.flow, 0),
-        call.cost == "copy",
+        {"gather": GATHERS, "repeat": REDUCES}.get(call.flow, HF32 * (call.cost == "mmad_hf32")),
+        call.cost in ("copy", "mmad"),
         call.flow == "matrix",
         call.reads_dst,
         *(narrow.get(dtype, RAW32) for dtype in types),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from npu_model.chips import Chip
 from npu_model.tile import Program, isa
-from npu_model.tile.tensor import BFLOAT16
+from npu_model.tile.tensor import BFLOAT16, FLOAT32
 from npu_model.tile.tree import Site
 
 _CUBE_PIPES = {"S", "M", "MTE1", "MTE2", "MTE3", "FIX"}
@@ -33,11 +33,18 @@ def require_supported(program: Program, chip: Chip) -> None:
         raise ValueError(f"{site.instruction.name} at {site.line} cannot run: {reason}")
 
 
+def mmad_step(site: Site) -> str:
+    """The chip constant that says how long an Mmad takes for one fractal of each operand."""
+    wide = any(o and o.buffer.memory == "L0A" and o.dtype == FLOAT32 for o in site.operands)
+    kind = site.instruction.cost
+    return f"{'mmad_float32' if wide and kind == 'mmad' else kind}_step_cycles"
+
+
 def _missing_path(site: Site, chip: Chip) -> str | None:
     if site.path is None:
         return None
     pipe = chip.copy_pipe(*site.path)
-    if pipe is None or (site.instruction is isa.FIXPIPE and pipe != "FIX"):
+    if pipe is None or (site.instruction.name == isa.FIXPIPE.name and pipe != "FIX"):
         return f"the {chip.name} has no such path from {site.path[0]} to {site.path[1]}"
     # Only the 950 joins UB and L1, and there either core may do it.
     either = chip.unified or set(site.path) == {"UB", "L1"}
@@ -52,7 +59,7 @@ def _missing_sync(site: Site, chip: Chip) -> str | None:
         return None
     if signal.crosses_cores:
         modes = chip["cross_core_modes"]
-        if signal.mode in modes:
+        if signal.mode in modes or signal.kind == "polled":
             return None
         has = f"modes {', '.join(map(str, modes))} only" if modes else "no cross-core flags"
         return f"it uses mode {signal.mode} and the {chip.name} has {has}"
@@ -73,7 +80,11 @@ def _missing(site: Site, chip: Chip) -> str | None:
             return f"the {chip.name} has no FIX pipe"
     elif site.pipe not in (_CUBE_PIPES if site.unit == isa.CUBE_UNIT else _VECTOR_PIPES):
         return f"{_kind(site)} has no {site.pipe} pipe"
+    if call.flow == "matrix" and mmad_step(site) not in chip:
+        return f"the {chip.name}'s cube takes no float32; use float16"
     if any(operand and operand.dtype == BFLOAT16 for operand in site.operands):
+        if call is isa.LEAKY_RELU:
+            return "leaky_relu takes no bfloat16; cast to float32"
         if chip["bf16"] == "none":
             return f"the {chip.name} has no bfloat16; use float16"
         moves = call.meaning is isa.CAST.meaning

@@ -102,7 +102,7 @@ class Timer:
         self._program, self._chip = program, chip
         self._shortening = Shortening(chip["queue_depth"]) if extend_loops else None
         program.require_size(self._expansion(), MAX_TIMED, "time")
-        self.traffic = traffic_of(program)
+        self.traffic = traffic_of(program, chip)
         self._costs = CostModel(program, chip, self.traffic)
 
     @property

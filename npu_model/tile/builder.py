@@ -7,18 +7,25 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npu_model.arguments import one_of, whole_number
+from npu_model.arguments import one_of, round_up, whole_number
 from npu_model.chips import Chip
 from npu_model.tile import isa
+from npu_model.tile.cube import Cube
 from npu_model.tile.program import Program
-from npu_model.tile.queues import Queue
+from npu_model.tile.queues import Queue, Ring, T
 from npu_model.tile.scalars import REGISTER_BYTES
-from npu_model.tile.tensor import ALIGNMENT, Buffer, Tensor, as_dtype
-from npu_model.tile.transfers import Transfers
+from npu_model.tile.tensor import (
+    ALIGNMENT,
+    REPEAT_BYTES,
+    VECTOR_REGISTERS,
+    Buffer,
+    Tensor,
+    as_dtype,
+)
 from npu_model.tile.tree import COLUMNS, Body, Node, Site
 
 
-class Builder(Transfers):
+class Builder(Cube):
     """Records a kernel, call by call, for one chip.
 
     Calls go to core 0 unless they are inside `core`, `cube_core` or `vector_core`.
@@ -53,7 +60,10 @@ class Builder(Transfers):
         return self._global(name, shape, dtype, "workspace")
 
     def fixed_input(self, name: str, value: object) -> None:
-        """Notes an input that the control flow was built for, so that `execute` refuses others."""
+        """Notes an input that the control flow was built for, so that `execute` refuses others.
+
+        A frozenset lists several spellings of one value.
+        """
         self._fixed_inputs[name] = value
 
     def buffer(
@@ -65,19 +75,44 @@ class Builder(Transfers):
             name: What findings and pictures call it.
             count: Its size in elements.
             dtype: Its type; `reinterpret_cast` gives other views.
-            memory: "UB", "L1", "L0A", "L0B" or "L0C".
+            memory: "UB", "L1", "L0A", "L0B", "L0C" or "BT", the bias table.
             at: A byte address, to lie over other buffers. By default it follows the last one.
         """
         self._require_new_name(name)
         alignment = ALIGNMENT[one_of("memory", memory, ALIGNMENT)]
         size = whole_number("count", count, least=0) * as_dtype(dtype).itemsize
         if at is None:
-            ends = [b.at + b.size_bytes for b in self._buffers if b.memory == memory]
-            at = -(-max(ends, default=0) // alignment) * alignment
+            at = self._next_address(memory, alignment)
         elif whole_number("at", at, least=0) % 2:
             raise ValueError(f"at must be an even byte address; got {at}")
         self._buffers.append(Buffer(name, memory, size, at))
         return Tensor(self._buffers[-1], as_dtype(dtype))
+
+    def vector_registers(self, name: str, count: int, dtype: DTypeLike) -> Tensor:
+        """Room for the values that one call of a `routine` passes to the next.
+
+        On the 950 they go through registers, one repeat at a time, and take no UB. On other chips
+        this is a buffer in UB.
+        """
+        if not self.chip["vector_registers"]:
+            return self.buffer(name, count, dtype)
+        self._require_new_name(name)
+        size = whole_number("count", count, least=0) * as_dtype(dtype).itemsize
+        at = self._next_address(VECTOR_REGISTERS, REPEAT_BYTES)
+        self._buffers.append(Buffer(name, VECTOR_REGISTERS, size, at))
+        return Tensor(self._buffers[-1], as_dtype(dtype))
+
+    @contextlib.contextmanager
+    def routine(self) -> Iterator[None]:
+        """The vector calls inside it form one vector function on the 950. Elsewhere, no effect."""
+        if launches := self.chip["vector_registers"] and not self._context.in_routine:
+            self._emit(isa.ROUTINE)
+        with self._within(in_routine=launches or self._context.in_routine):
+            yield
+
+    def ring(self, items: Sequence[T]) -> Ring[T]:
+        """`ring.next()` gives `items` in turn, as a queue does its slots, but sets no flags."""
+        return Ring(self, items)
 
     def queue(
         self,
@@ -124,12 +159,18 @@ class Builder(Transfers):
             return self._on(index, isa.CUBE_UNIT)
         return self._on(index // 2, isa.VECTOR_UNITS[index % 2])
 
-    def finish(self, *, name: str = "program", what_if: bool = False) -> Program:
+    def own_vector_core(self, which: int) -> contextlib.AbstractContextManager[None]:
+        """Records for vector core 0 or 1 of the present cube core, also inside its loops."""
+        whole_number("which", which, least=0, most=0 if self.chip.unified else 1)
+        return self._within(unit=isa.CUBE_UNIT if self.chip.unified else isa.VECTOR_UNITS[which])
+
+    def finish(self, *, name: str = "program", what_if: bool = False, launches: int = 1) -> Program:
         """Ends the recording.
 
         Args:
             name: What reports call the program.
             what_if: Whether this is a port to a chip that the real kernel does not run on.
+            launches: How many kernels in a row it stands for. Each pays for a launch.
         """
         if self._open:
             raise ValueError("a repeat() or each() was left early; remove the break or return")
@@ -141,6 +182,7 @@ class Builder(Transfers):
             name=name,
             chip=self.chip,
             what_if=what_if,
+            launches=whole_number("launches", launches, least=1),
             buffers=tuple(self._buffers),
             arguments=dict(self._arguments),
             fixed_inputs=dict(self._fixed_inputs),
@@ -149,6 +191,10 @@ class Builder(Transfers):
             values=np.array(self._values, np.int64).reshape(-1, len(COLUMNS)).T.copy(),
             streams=streams,
         )
+
+    def _next_address(self, memory: str, alignment: int) -> int:
+        ends = [b.at + b.size_bytes for b in self._buffers if b.memory == memory]
+        return round_up(max(ends, default=0), alignment)
 
     def _global(self, name: str, shape: int | Sequence[int], dtype: DTypeLike, role: str) -> Tensor:
         self._require_new_name(name)

@@ -13,7 +13,7 @@ from npu_model.tile.tree import Body, Call, Loop, Run
 Floats = npt.NDArray[np.float64]
 Bound = dict[int, Ints]
 
-# The most iterations of a uniform loop to keep, or None for all.
+# The most iterations of a loop that settles to keep, or None for all.
 Keep = Callable[[Loop], int | None]
 
 # The most instances of one body to hold at once, so that even counting cannot exhaust memory.
@@ -24,8 +24,8 @@ def keep_all(_: Loop) -> None:
     return None
 
 
-def keep_one(_: Loop) -> int:
-    return 1
+def keep_one(loop: Loop) -> int | None:
+    return 1 if loop.uniform else None
 
 
 def window_of(kept: Ints) -> Ints:
@@ -67,7 +67,8 @@ def ragged_range(counts: Ints) -> tuple[Ints, Ints]:
 class Expansion:
     """Expands bodies under one rule for shortening loops.
 
-    With `with_last`, a shortened loop's final kept iteration is the loop's real last one.
+    With `with_last`, a shortened loop's final kept iteration is the loop's real last one. With
+    `keep_one`, which serves only for totals, a loop over listed sizes keeps one of each size.
     """
 
     def __init__(self, keep: Keep = keep_all, *, with_last: bool = False) -> None:
@@ -114,8 +115,13 @@ class Expansion:
     def _counts(self, loop: Loop, bound: Bound, instances: int) -> tuple[Ints, Ints]:
         """Each instance's real and kept iterations."""
         counts = np.maximum(evaluate(loop.count, bound, instances), 0)
-        limit = self._keep(loop) if loop.uniform else None
+        limit = self._keep(loop) if loop.settles else None
+        if classes := self._classes(loop):
+            limit = len(classes[0])
         return counts, counts if limit is None else np.minimum(counts, limit)
+
+    def _classes(self, loop: Loop) -> tuple[Ints, Ints] | None:
+        return loop.classes if self._keep is keep_one else None
 
     def _unrolled(self, loop: Loop, bound: Bound, instances: int) -> tuple[Ints, Ints, Bound]:
         """For each kept iteration: its instance, its place among the kept, and its variables."""
@@ -126,7 +132,7 @@ class Expansion:
                 f"{MAX_INSTANCES:,} times; got {kept.sum():,}"
             )
         owner, place = ragged_range(kept)
-        iteration = place
+        iteration = classes[0][place] if (classes := self._classes(loop)) else place
         if self._with_last:
             iteration = np.where(place == kept[owner] - 1, counts[owner] - 1, place)
         inner = {v: bound[v][owner] for v in loop.body.free if v in bound}
@@ -141,7 +147,9 @@ class Expansion:
         before = np.cumsum(sizes) - sizes
         starts = outer.starts[owner] + before - before[np.arange(len(owner)) - place]
         weights = outer.weights[owner]
-        if (cut := counts > kept).any():
+        if classes := self._classes(loop):
+            weights = weights * classes[1][place]
+        elif (cut := counts > kept).any():
             window, skipped = window_of(kept), counts - kept
             standing_in = place >= (kept - window)[owner]
             weights = weights * np.where(standing_in, (1 + skipped / window)[owner], 1)
@@ -152,7 +160,7 @@ class Expansion:
         return _Instances(starts, weights, bound)
 
     def _sizes(self, body: Body, bound: Bound, instances: int) -> Ints:
-        if not body.sizing and instances:
+        if not body.counting and instances:
             if body.serial not in self._fixed_sizes:
                 first = {variable: values[:1] for variable, values in bound.items()}
                 size = sum(int(self._node_sizes(node, first, 1)[0]) for node in body.nodes)
@@ -170,7 +178,7 @@ class Expansion:
             return np.full(instances, node.stop - node.start)
         if isinstance(node, Call):
             return self._sizes(node.body, _bind(node, bound, instances), instances)
-        if node.body.sizing.isdisjoint(node.bound):
+        if node.body.counting.isdisjoint(node.bound):
             any_value = {**bound, **dict.fromkeys(node.bound, np.zeros(instances, np.int64))}
             kept = self._counts(node, bound, instances)[1]
             return kept * self._sizes(node.body, any_value, instances)

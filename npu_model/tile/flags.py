@@ -12,7 +12,7 @@ _CUBE_PIPES = {"M", "MTE1", "FIX"}
 _VECTOR_PIPES = {"S", "V", "MTE3"}
 _MODES = (0, 1, 2, 4)
 # In mode 4 the cube core adds this to an id to mean its second vector core.
-_SECOND_VECTOR_CORE = 16
+SECOND_VECTOR_CORE = 16
 
 
 class Flag(NamedTuple):
@@ -68,7 +68,7 @@ class Flags(Recorder):
         elif mode != 1 and unit != CUBE_UNIT:
             receivers = (CUBE_UNIT,)
         elif mode == 4:
-            partner, flag_id = divmod(flag_id, _SECOND_VECTOR_CORE)
+            partner, flag_id = divmod(flag_id, SECOND_VECTOR_CORE)
             receivers = (VECTOR_UNITS[partner],)
         signal = Signal("cross", unit, receivers, flag_id, mode=mode)
         self._emit(isa.CROSS_CORE_SET_FLAG, pipe=pipe, signal=signal)
@@ -96,7 +96,7 @@ class Flags(Recorder):
         elif mode != 1 and unit != CUBE_UNIT:
             senders, receivers = [(0, CUBE_UNIT)], (unit,) if mode == 4 else VECTOR_UNITS
         elif mode == 4:
-            partner, flag_id = divmod(flag_id, _SECOND_VECTOR_CORE)
+            partner, flag_id = divmod(flag_id, SECOND_VECTOR_CORE)
             senders = [senders[partner]]
         for position, (group, sender) in enumerate(senders):
             signal = Signal("cross", sender, receivers, flag_id, mode=mode)
@@ -108,6 +108,48 @@ class Flags(Recorder):
                     signal=signal,
                 )
 
+    def sync_all(self, cores: int, flag_id: int = 14) -> None:
+        """Holds this vector core until the first `cores` have finished their stores and called it.
+
+        On split chips that is a mode 0 flag. The 310P has none, and polls GM instead. Meetings
+        of different numbers of cores need different ids; the vendor keeps 11 to 14 for them.
+        """
+        whole_number("flag_id", flag_id, least=0, most=SECOND_VECTOR_CORE - 1)
+        if not self.chip.unified:
+            self.cross_core_set_flag(flag_id, mode=0, pipe="MTE3")
+            self.cross_core_wait_flag(flag_id, mode=0, cores=cores)
+            return
+        signal = Signal("polled", CUBE_UNIT, (), flag_id, mode=0)
+        self._emit(isa.CROSS_CORE_SET_FLAG, pipe="MTE3", signal=signal)
+        for group in range(whole_number("cores", cores, least=1, most=self.chip.vector_cores)):
+            with self._within(listed=group == 0):
+                self._emit(isa.CROSS_CORE_WAIT_FLAG, pipe="S", immediate=group, signal=signal)
+
+    def post_message(self, partner: int, *, pipe: str) -> None:
+        """Tells the other side that a message in GM is ready, once `pipe` has finished its work.
+
+        Messages pass between a cube core and its vector core `partner`, 0 or 1. The receiver
+        polls for them, so they need no cross-core mode and take no flag id.
+        """
+        one_of("pipe", pipe, isa.PIPES[1:])
+        self._emit(isa.CROSS_CORE_SET_FLAG, pipe=pipe, signal=self._message(partner, sending=True))
+
+    def await_message(self, partner: int) -> None:
+        """Stops this core until the other side's next `post_message`."""
+        self._emit(isa.CROSS_CORE_WAIT_FLAG, pipe="S", signal=self._message(partner, sending=False))
+
+    def _message(self, partner: int, *, sending: bool) -> Signal:
+        unit = self._unit_for("S")
+        vector_unit = VECTOR_UNITS[whole_number("partner", partner, least=0, most=1)]
+        if self._routing or self.chip.unified or unit not in (CUBE_UNIT, vector_unit):
+            raise ValueError(
+                "a message passes between cube_core() and the vector_core() that partner names, "
+                "on a chip that has both"
+            )
+        from_cube = (unit == CUBE_UNIT) == sending
+        sender, receiver = (CUBE_UNIT, vector_unit) if from_cube else (vector_unit, CUBE_UNIT)
+        return Signal("polled", sender, (receiver,), partner, mode=4)
+
     def _cross_core_unit(self, flag_id: int, mode: int) -> int:
         if self._routing:
             raise ValueError("cross-core flags belong inside cube_core() or vector_core()")
@@ -116,7 +158,7 @@ class Flags(Recorder):
         if mode == 1 and unit == CUBE_UNIT and not self.chip.unified:
             raise ValueError("mode 1 joins two vector cores; a cube core uses mode 0, 2 or 4")
         doubled = mode == 4 and unit == CUBE_UNIT
-        whole_number("flag_id", flag_id, least=0, most=_SECOND_VECTOR_CORE * (1 + doubled) - 1)
+        whole_number("flag_id", flag_id, least=0, most=SECOND_VECTOR_CORE * (1 + doubled) - 1)
         return unit
 
     def _blocked_pipe(self, pipe: str) -> str:

@@ -18,8 +18,8 @@ class Instruction(NamedTuple):
     Attributes:
         name: The vendor's name in snake case.
         pipe: Where it runs; None if its path or its flag decides.
-        cost: Its cost rule: "copy", "mmad", "access", "scalar", "series", "sync", "queue", or a
-            row of the chip's vector table.
+        cost: Its cost rule: "copy", "mmad", "mmad_hf32", "access", "scalar", "series", "sync",
+            "queue", "routine", or a row of the chip's vector table.
         flow: Which sources a result depends on: "lanes" (the same lane), "gather", "repeat"
             (all lanes of its repeat), "matrix" (a row and a column), or "none".
         meaning: What it computes on floats.
@@ -61,6 +61,7 @@ MULS = _vector("muls", "unary", meanings.mul, meanings.mul_integers)
 MAXS = _vector("maxs", "unary", meanings.maximum)
 MINS = _vector("mins", "unary", meanings.minimum)
 ABS = _vector("abs", "unary", meanings.absolute)
+LEAKY_RELU = _vector("leaky_relu", "unary", meanings.leaky_relu)
 EXP = _vector("exp", "exp", meanings.exp)
 SQRT = _vector("sqrt", "sqrt", meanings.sqrt)
 CAST = _vector("cast", "unary", meanings.move)
@@ -70,17 +71,27 @@ WHOLE_REDUCE_SUM = Instruction("whole_reduce_sum", "V", "reduce_sum", "repeat", 
 WHOLE_REDUCE_MAX = Instruction("whole_reduce_max", "V", "reduce_max", "repeat", meanings.reduce_max)
 CREATE_VEC_INDEX = _vector("create_vec_index", "fill", None, meanings.count_up)
 DUPLICATE = _mover("duplicate", "V", "fill")
+COPY = _mover("copy", "V", "fill")
 BRCB = _mover("brcb", "V", "fill")
 GATHER = _mover("gather", "V", "gather", "gather")
 TRANS_DATA_TO_5HD = _mover("trans_data_to_5hd", "V", "transpose")
+ROUTINE = Instruction("routine", "V", "routine", "none")
 
 DATA_COPY = _mover("data_copy", None, "copy")
 DATA_COPY_PAD = _mover("data_copy_pad", None, "copy")
 DATA_COPY_ND2NZ = _mover("data_copy_nd2nz", None, "copy")
+DATA_COPY_TRANSPOSED = _mover("data_copy_transposed", None, "copy")
+BROADCAST_VEC_TO_MM = _mover("broadcast_vec_to_mm", "V", "copy")
 LOAD_DATA = _mover("load_data", None, "copy")
 FIXPIPE = _mover("fixpipe", None, "copy")
-MMAD = Instruction("mmad", "M", "mmad", "matrix")
-MMAD_ACCUMULATE = MMAD._replace(reads_dst=True)
+FIXPIPE_ADD = Instruction("fixpipe", None, "copy", "lanes", meanings.accumulate, reads_dst=True)
+MMAD_BIAS = _mover("mmad", "M", "mmad")
+# By whether it adds to the old result, and whether it rounds its operands to HF32.
+MMADS = {
+    (adds, hf32): Instruction("mmad", "M", cost, "matrix", reads_dst=adds)
+    for adds in (False, True)
+    for hf32, cost in ((False, "mmad"), (True, "mmad_hf32"))
+}
 
 GET_VALUE = _mover("get_value", "S", "access")
 SET_VALUE = _mover("set_value", "S", "access")

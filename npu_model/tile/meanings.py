@@ -64,6 +64,14 @@ def absolute(_: Arithmetic, x: Lanes) -> Array:
     return jnp.abs(x.src0)
 
 
+def leaky_relu(arithmetic: Arithmetic, x: Lanes) -> Array:
+    return arithmetic.leaky_relu(x.src0, x.src1)
+
+
+def accumulate(arithmetic: Arithmetic, x: Lanes) -> Array:
+    return arithmetic.add(x.dst, x.src0)
+
+
 def exp(arithmetic: Arithmetic, x: Lanes) -> Array:
     return arithmetic.exponential(x.src0)
 

@@ -13,6 +13,7 @@ from npu_model.arguments import one_of
 from npu_model.chips import Chip
 from npu_model.tile.expansion import Expansion, keep_one
 from npu_model.tile.index import Ints
+from npu_model.tile.lowering import lowered_counts
 from npu_model.tile.table import Table, core_name
 from npu_model.tile.tensor import ALIGNMENT, Buffer
 from npu_model.tile.tree import OPERANDS, Body, Site
@@ -58,6 +59,7 @@ class Program:
     name: str
     chip: Chip
     what_if: bool
+    launches: int
     buffers: tuple[Buffer, ...]
     arguments: Mapping[str, tuple[int, float | None]]  # each one's register and default
     fixed_inputs: Mapping[str, object]
@@ -77,12 +79,11 @@ class Program:
     @property
     def buffer_use(self) -> dict[str, int]:
         """Bytes of each on-chip memory up to the end of its last buffer."""
-        return {
-            memory: max(
-                (b.at + b.size_bytes for b in self.buffers if b.memory == memory), default=0
-            )
-            for memory in ALIGNMENT
-        }
+        used = {memory: self.extent_of(memory) for memory in ALIGNMENT}
+        return {memory: size for memory, size in used.items() if size or memory != "BT"}
+
+    def extent_of(self, memory: str) -> int:
+        return max((b.at + b.size_bytes for b in self.buffers if b.memory == memory), default=0)
 
     def counts(self, stage: str | None = None) -> collections.Counter[str]:
         """How often each call runs on all cores together, in one stage or in all."""
@@ -93,6 +94,15 @@ class Program:
             if runs and site.listed and stage in (None, site.stage):
                 counts[site.instruction.name] += round(runs)
         return counts
+
+    def lowered_counts(self) -> collections.Counter[str]:
+        """What all cores run, below the level of calls.
+
+        In the 950's routines: "routines", and each register "load", "store" and operation
+        ("add", "exp", "dup", "reduce", ...). Between GM and UB: "dma_in" and "dma_out", each with
+        its "_bursts" and "_bytes". Within UB: "ub_copies".
+        """
+        return lowered_counts(self.condensed())
 
     def listing(self) -> Iterator[ListedCall]:
         """Every call in program order, core by core, with the bytes that it touches."""

@@ -1,12 +1,14 @@
 """AscendC's TQue: buffers handed from one pipe to another and back, by flags."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from npu_model.tile import isa
 from npu_model.tile.flags import Flag, Flags
 from npu_model.tile.isa import Instruction
 from npu_model.tile.tensor import Tensor
+
+T = TypeVar("T")
 
 
 class _State(NamedTuple):
@@ -64,17 +66,11 @@ class Queue:
 
     @property
     def _state(self) -> _State:
-        state = dict(self._builder._queues).get(self._key, self._initial)
-        assert isinstance(state, _State)
-        return state
+        return _state_of(self._builder, self._key, self._initial)
 
     @_state.setter
     def _state(self, state: _State) -> None:
-        # An unused queue and one back at its start must compare equal, or loops would not close.
-        states = {**dict(self._builder._queues), self._key: state}
-        if state == self._initial:
-            del states[self._key]
-        self._builder._queues = frozenset(states.items())
+        _set_state(self._builder, self._key, state, self._initial)
 
     def _held_slot(self, tensor: Tensor) -> int:
         buffers = [slot.buffer for slot in self._slots]
@@ -93,3 +89,27 @@ class Queue:
             self._builder._emit(call)
         with self._builder._within(listed=False):
             self._builder._signal(half, Flag(source, target, self._first_id + slot, kind))
+
+
+class Ring(Generic[T]):
+    """Hands out its items in turn, also inside recorded loops. See `Builder.ring`."""
+
+    def __init__(self, builder: Flags, items: Sequence[T]) -> None:
+        self._builder, self.items = builder, tuple(items)
+
+    def next(self) -> T:
+        turn = _state_of(self._builder, self, 0)
+        _set_state(self._builder, self, (turn + 1) % len(self.items), 0)
+        return self.items[turn]
+
+
+def _state_of(builder: Flags, key: Hashable, initial: T) -> T:
+    return cast(T, dict(builder._queues).get(key, initial))
+
+
+def _set_state(builder: Flags, key: Hashable, state: Hashable, initial: Hashable) -> None:
+    # An unused queue and one back at its start must compare equal, or loops would not close.
+    states = {**dict(builder._queues), key: state}
+    if state == initial:
+        del states[key]
+    builder._queues = frozenset(states.items())

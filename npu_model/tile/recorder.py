@@ -36,7 +36,7 @@ MAX_RECORDED = 2_000_000
 
 _LANGUAGE_FILES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 _NO_OPERAND = (0,) * len(GEOMETRY)
-_CUBE_MEMORIES = ("L1", "L0A", "L0B", "L0C")
+_CUBE_MEMORIES = ("L1", "L0A", "L0B", "L0C", "BT")
 
 QueueStates = frozenset[tuple[Hashable, Hashable]]
 
@@ -52,6 +52,7 @@ class Context:
     runs: bool = True
     timed: bool = True
     part_of: str = ""
+    in_routine: bool = False
 
 
 def _user_line() -> str:
@@ -101,15 +102,23 @@ class Recorder:
             yield from (index * unroll + step for step in range(unroll))
         yield from (count - count % unroll + step for step in range(count % unroll))
 
-    def each(self, rows: Iterable[Sequence[int]]) -> Iterator[tuple[Int, ...]]:
-        """Like `repeat`, over listed tuples of whole numbers, such as each tile's offsets."""
-        listed = list(rows)
-        if not listed:
+    def each(
+        self, rows: Iterable[Sequence[int]] | Ints, *, alike: bool = False
+    ) -> Iterator[tuple[Int, ...]]:
+        """Like `repeat`, over listed tuples of whole numbers, such as each tile's offsets.
+
+        Args:
+            rows: The tuples, or a 2-D array of them.
+            alike: Says that the values change sizes too little to matter in time, so that
+                `estimate` may extend the loop from its first iterations. Counts stay exact.
+        """
+        table = rows if isinstance(rows, np.ndarray) else np.array(list(rows), dtype=object)
+        if not len(table):
             return
-        table = np.array(listed, dtype=object)
-        if table.ndim != 2 or not all(isinstance(x, int | np.integer) for x in table.flat):
-            raise TypeError(f"rows must be equally long tuples of ints; got {listed[0]!r} first")
-        yield from self._loop(len(table), table.astype(np.int64))
+        whole = table.dtype.kind == "i" or all(isinstance(x, int | np.integer) for x in table.flat)
+        if table.ndim != 2 or not whole:
+            raise TypeError(f"rows must be equally long tuples of ints; got {table[0]!r} first")
+        yield from self._loop(len(table), np.asarray(table, np.int64), alike)
 
     def call(self, block: Callable[..., None], *static: Hashable, **offsets: Int) -> None:
         """Runs `block(*static, **offsets)`, recording it once for each value of `static`.
@@ -137,7 +146,7 @@ class Recorder:
         body, parameters, self._queues = self._blocks[key]
         self._nodes.append(Call({v: offsets[name] for name, v in parameters.items()}, body))
 
-    def _loop(self, count: Int, table: Any) -> Iterator[tuple[Int, ...]]:
+    def _loop(self, count: Int, table: Any, alike: bool = False) -> Iterator[tuple[Int, ...]]:
         """Records iterations until the queues are back in a state that they have been in."""
         names = [next(self._numbers) for _ in range(1 if table is None else table.shape[1])]
         states = [self._queues]
@@ -158,7 +167,8 @@ class Recorder:
         period = len(bodies) - first
         if (first, period) == (0, 1):
             columns = [None] if table is None else list(table.T)
-            self._nodes.append(Loop(count, dict(zip(names, columns, strict=True)), bodies[0]))
+            bound = dict(zip(names, columns, strict=True))
+            self._nodes.append(Loop(count, bound, bodies[0], alike))
             return
         assert isinstance(count, int)
 
@@ -169,7 +179,9 @@ class Recorder:
         self._nodes.extend(once(i, bodies[i]) for i in range(first))
         if period:
             rounds, rest = divmod(count - first, period)
-            self._nodes.append(self._cycle(bodies[first:], names, table, first, rounds))
+            if rounds:
+                cycle = self._cycle(bodies[first:], names, table, first, rounds)
+                self._nodes.append(dataclasses.replace(cycle, alike=alike))
             self._nodes.extend(once(count - rest + i, bodies[first + i]) for i in range(rest))
             self._queues = states[first + rest]
 
@@ -236,6 +248,11 @@ class Recorder:
         )
         return isa.CUBE_UNIT if on_cube else isa.VECTOR_UNITS[0]
 
+    def _marker(self, instruction: Instruction, pipe: str) -> None:
+        """Counts as one call for the unlisted steps that follow it."""
+        with self._within(runs=False, timed=False):
+            self._emit(instruction, pipe=pipe)
+
     def _emit(
         self,
         instruction: Instruction,
@@ -281,7 +298,8 @@ class Recorder:
         self._sites.append(
             Site(
                 *(instruction, pipe, unit, context.stage, _user_line(), operands, signal, drains),
-                *(context.listed, context.runs, context.timed, context.part_of),
+                *(context.listed, context.runs, context.timed),
+                *(context.part_of, context.in_routine and pipe == "V" and dst is not None),
             )
         )
         nodes = self._nodes

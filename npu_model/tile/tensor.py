@@ -16,7 +16,9 @@ FRACTAL = 16
 FRACTAL_BYTES = 512
 
 # On-chip memories and the alignment that copies need in each.
-ALIGNMENT = {"UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 64}
+ALIGNMENT = {"UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 64, "BT": 64}
+# Values that pass through the 950's vector registers. They have no capacity and cannot race.
+VECTOR_REGISTERS = "VREG"
 
 DType = np.dtype[Any]
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)

@@ -1,6 +1,6 @@
-"""Copies between memories, and the cube's Mmad."""
+"""Copies between memories."""
 
-from npu_model.arguments import whole_number
+from npu_model.arguments import ceil_div, whole_number
 from npu_model.chips import Chip
 from npu_model.tile import isa
 from npu_model.tile.flags import Flag
@@ -9,7 +9,6 @@ from npu_model.tile.isa import Instruction
 from npu_model.tile.tensor import (
     BLOCK_BYTES,
     FLOAT32,
-    FLOATS,
     FRACTAL,
     FRACTAL_BYTES,
     Access,
@@ -21,7 +20,7 @@ from npu_model.tile.vectors import LIBRARY_SCRATCH, Vectors
 
 # The 310P turns rows into fractals through UB, in tiles of this many bytes each way.
 _SOFTWARE_TILE_BYTES = 64
-_RESULT_FRACTAL_BYTES = 2 * FRACTAL_BYTES
+RESULT_FRACTAL_BYTES = 2 * FRACTAL_BYTES
 
 
 class Transfers(Vectors):
@@ -45,10 +44,10 @@ class Transfers(Vectors):
         The strides are the gaps between bursts. A block is 32 bytes; from L0C it is a 16x16
         fractal of fp32, as in the vendor's matrix mode.
         """
-        size = _same_type("data_copy", dst, src)
+        size = same_type("data_copy", dst, src)
         if (count is None) == (block_len is None):
             raise TypeError("data_copy takes either count, in elements, or block_len, in blocks")
-        block = _RESULT_FRACTAL_BYTES if src.memory == "L0C" else BLOCK_BYTES
+        block = RESULT_FRACTAL_BYTES if src.memory == "L0C" else BLOCK_BYTES
         if block_len is not None:
             count = checked_size("block_len", block_len) * (block // size)
         assert count is not None
@@ -71,7 +70,7 @@ class Transfers(Vectors):
 
         The rest of a row's last block in UB is left as it was. The 310P lacks this call.
         """
-        size = _same_type("data_copy_pad", dst, src)
+        size = same_type("data_copy_pad", dst, src)
         written, read = (
             rows_of(tensor, checked_size("rows", rows), checked_size("count", count), pitch * size)
             for tensor, pitch in zip((dst, src), pitches, strict=True)
@@ -82,11 +81,11 @@ class Transfers(Vectors):
         self, dst: Tensor, src: Tensor, rows: int, columns: int, *, src_pitch: int | None = None
     ) -> None:
         """Copies a row-major matrix from GM into L1 as NZ fractals. `src_pitch` is in elements."""
-        size = _same_type("data_copy_nd2nz", dst, src)
+        size = same_type("data_copy_nd2nz", dst, src)
         whole_number("rows", rows, least=1)
         whole_number("columns", columns, least=1)
         pitch = columns if src_pitch is None else whole_number("src_pitch", src_pitch, least=1)
-        written = rows_of(dst, rows, columns, BLOCK_BYTES, _fractals(rows) * FRACTAL_BYTES)
+        written = rows_of(dst, rows, columns, BLOCK_BYTES, ceil_div(rows, FRACTAL) * FRACTAL_BYTES)
         software = self._in_software(isa.DATA_COPY_ND2NZ)
         with self._within(timed=not software):
             self._copy(isa.DATA_COPY_ND2NZ, written, rows_of(src, rows, columns, pitch * size))
@@ -99,66 +98,48 @@ class Transfers(Vectors):
                     for _ in self.repeat(down * across if height and width else 0):
                         self._software_tile(dst, src, height, -(-width * size // BLOCK_BYTES))
 
-    def load_data(
-        self,
-        dst: Tensor,
-        src: Tensor,
-        repeats: Int,
-        *,
-        src_stride: int = 1,
-        dst_gap: int = 0,
-        transpose: bool = False,
+    def data_copy_transposed(
+        self, dst: Tensor, src: Tensor, rows: Int, columns: int, *, dst_pitch: int
     ) -> None:
-        """Moves `repeats` 512-byte fractals to L0A or L0B. Stride and gap are in fractals."""
-        size = _same_type("load_data", dst, src)
-        checked_size("repeats", repeats, 255)
-        lanes = FRACTAL_BYTES // size
-        read = rows_of(src, repeats, lanes, checked_size("src_stride", src_stride) * FRACTAL_BYTES)
-        if transpose:
-            if size != 2:
-                raise TypeError(f"load_data transposes 16-bit values only; got {src.dtype}")
-            read = read._replace(block_stride=size, lane_stride=BLOCK_BYTES)
-        step = (checked_size("dst_gap", dst_gap) + 1) * FRACTAL_BYTES
-        self._copy(isa.LOAD_DATA, rows_of(dst, repeats, lanes, step), read)
+        """Copies a packed row-major matrix from GM so that each column becomes a row in UB.
 
-    def mmad(
-        self, c: Tensor, a: Tensor, b: Tensor, m: int, n: int, k: int, *, init: bool = True
-    ) -> None:
-        """`c = a @ b`, or `c += a @ b` if `init` is false, on whole 16x16 fractals.
-
-        `c` is fp32 in L0C as NZ, `a` in L0A as the chip's `l0a_layout`, `b` in L0B as ZN.
+        It is the 950's multi-dimensional DataCopy. `dst_pitch` is in elements.
         """
-        for name, tensor, memory in (("c", c, "L0C"), ("a", a, "L0A"), ("b", b, "L0B")):
-            if tensor.memory != memory:
-                raise ValueError(f"mmad's {name} must be in {memory}; got {tensor.memory}")
-        if _same_type("mmad", a, b) != 2 or c.dtype != FLOAT32:
-            raise TypeError(f"mmad takes 16-bit floats into float32; got {a.dtype} into {c.dtype}")
-        down, across, deep = (
-            _fractals(whole_number(name, size, least=1))
-            for name, size in (("m", m), ("n", n), ("k", k))
-        )
-        if k % FRACTAL:
-            raise ValueError(f"k must be a multiple of 16, with zeros as padding; got {k}")
-        a_steps = (deep, 1) if self.chip["l0a_layout"] == "ZZ" else (1, down)
-        self._emit(
-            isa.MMAD if init else isa.MMAD_ACCUMULATE,
-            _fractal_grid(c, down, across, (1, down)),
-            _fractal_grid(a, down, deep, a_steps),
-            _fractal_grid(b, deep, across, (across, 1)),
-        )
+        size = same_type("data_copy_transposed", dst, src)
+        whole_number("columns", columns, least=1)
+        written = rows_of(dst, columns, checked_size("rows", rows), dst_pitch * size)
+        read = Access(src, columns, rows, size, 1, columns * size, 0)
+        self._copy(isa.DATA_COPY_TRANSPOSED, written, read)
 
-    def fixpipe(self, dst: Tensor, src: Tensor, m: int, n: Int, *, dst_pitch: Int) -> None:
-        """Writes an m x n result from L0C as rows, cast to the type of `dst`. Not on the 310P."""
-        if src.memory != "L0C" or src.dtype != FLOAT32 or dst.dtype not in FLOATS:
-            raise TypeError(
-                f"fixpipe takes float32 in L0C to a float type; got {src.dtype} in {src.memory} "
-                f"to {dst.dtype}"
-            )
-        column_bytes = _fractals(whole_number("m", m, least=1)) * _RESULT_FRACTAL_BYTES
-        size = FLOAT32.itemsize
-        read = Access(src, m, checked_size("n", n), FRACTAL * size, FRACTAL, column_bytes, size)
-        written = rows_of(dst, m, n, dst_pitch * dst.dtype.itemsize)
-        self._emit(isa.FIXPIPE, written, read, pipe="FIX")
+    def copy_rows(
+        self, dst: Tensor, src: Tensor, count: int, *, rows: int = 1, pitches: tuple[int, int]
+    ) -> None:
+        """`data_copy_pad` where the chip has it, and otherwise what a port has to do instead.
+
+        On the 310P each row's whole blocks go by `data_copy` and the rest through the scalar
+        unit. Flags make all of it count as work of the copy's own pipe.
+        """
+        if isa.DATA_COPY_PAD.name not in self.chip["missing_calls"]:
+            self.data_copy_pad(dst, src, count, rows=rows, pitches=pitches)
+            return
+        block = BLOCK_BYTES // same_type("copy_rows", dst, src)
+        blocks, rest = divmod(count, block)
+        if blocks and all(pitch >= count and not pitch % block for pitch in pitches):
+            dst_gap, src_gap = (pitch // block - blocks for pitch in pitches)
+            strides = {"dst_stride": dst_gap, "src_stride": src_gap}
+            self.data_copy(dst, src, block_count=rows, block_len=blocks, **strides)
+        elif blocks:
+            for row in self.repeat(rows):
+                self.data_copy(dst[row * pitches[0]], src[row * pitches[1]], blocks * block)
+        if rest:
+            pipe = "MTE3" if dst.memory == "GM" else "MTE2"
+            self._order(Flag(pipe, "S", 0, "software"))
+            for row in self.repeat(rows):
+                for column in self.repeat(rest):
+                    at = blocks * block + column
+                    value = self.get_value(src, row * pitches[1] + at)
+                    self.set_value(dst, row * pitches[0] + at, value)
+            self._order(Flag("S", pipe, 0, "software"))
 
     def _copy(self, instruction: Instruction, written: Access, read: Access) -> None:
         # A path that the chip lacks is recorded all the same, for `check` to report.
@@ -203,7 +184,7 @@ class Transfers(Vectors):
             self._order(Flag("MTE2", "V", 0, "software"))
 
 
-def _same_type(name: str, dst: Tensor, src: Tensor) -> int:
+def same_type(name: str, dst: Tensor, src: Tensor) -> int:
     for tensor in (dst, src):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} takes tensors; got {tensor!r}")
@@ -215,14 +196,3 @@ def _same_type(name: str, dst: Tensor, src: Tensor) -> int:
 def _bursts(tensor: Tensor, bursts: Int, count: Int, gap_bytes: Int) -> Access:
     step = checked_size("count", count) * tensor.dtype.itemsize + gap_bytes
     return rows_of(tensor, checked_size("block_count", bursts), count, step)
-
-
-def _fractals(size: int) -> int:
-    return -(-size // FRACTAL)
-
-
-def _fractal_grid(tensor: Tensor, rows: int, columns: int, steps: tuple[int, int]) -> Access:
-    """A matrix of fractals: a repeat is a row of them and a block is one. Steps are in fractals."""
-    size = tensor.dtype.itemsize
-    row_step, column_step = (step * FRACTAL**2 * size for step in steps)
-    return Access(tensor, rows, columns * FRACTAL**2, row_step, FRACTAL**2, column_step, size)

@@ -2,8 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from npu_model.tile import isa
 from npu_model.tile.index import Int, Ints, variables
@@ -21,7 +24,8 @@ class Signal(NamedTuple):
     """One flag or counter, as its sender names it.
 
     `kind` is "flag", "full" or "free" (a queue's slot), "software" (inside a call that the chip
-    does in software), "cross" (a user's cross-core flag) or "route" (the builder's own).
+    does in software), "cross" (a user's cross-core flag), "route" (the builder's own) or "polled"
+    (a word in GM that the receiver watches, which needs no flag of the chip's).
     """
 
     kind: str
@@ -61,6 +65,7 @@ class Site(NamedTuple):
     runs: bool = True
     timed: bool = True
     part_of: str = ""  # for a step of a call done in software, that call
+    in_routine: bool = False  # whether it runs between the 950's vector registers
 
     @property
     def call(self) -> str:
@@ -98,17 +103,39 @@ class Run:
 class Loop:
     """`body` once for each of `count` iterations.
 
-    `bound` gives each loop variable's values; None stands for the iteration's number.
+    `bound` gives each loop variable's values; None stands for the iteration's number. `alike`
+    is the author's word that the iterations' sizes differ too little to matter in time.
     """
 
     count: Int
     bound: dict[int, Ints | None]
     body: "Body"
+    alike: bool = False
 
     @property
     def uniform(self) -> bool:
         """Whether all iterations do the same work and leave the flags as they found them."""
         return self.body.balanced and self.body.sizing.isdisjoint(self.bound)
+
+    @property
+    def settles(self) -> bool:
+        """Whether its first iterations tell how long the rest take."""
+        same_calls = self.body.balanced and self.body.counting.isdisjoint(self.bound)
+        return self.uniform or (self.alike and same_calls)
+
+    @functools.cached_property
+    def classes(self) -> tuple[Ints, Ints] | None:
+        """If listed values set its sizes: one iteration of each size, and how many are like it."""
+        tables = [self.bound[v] for v in sorted(self.body.sizing & self.bound.keys())]
+        if not tables or any(table is None for table in tables):
+            return None
+        key: Any = 0
+        for table in tables:
+            assert table is not None
+            key = key * (np.ptp(table) + 1) + table - table.min()
+            key = np.unique(key, return_inverse=True)[1] if len(tables) > 1 else key
+        _, first, counts = np.unique(key, return_index=True, return_counts=True)
+        return first, counts
 
 
 @dataclasses.dataclass(eq=False)
@@ -128,7 +155,8 @@ class Body:
     Attributes:
         serial: Higher than that of any body inside it.
         free: Variables that it uses and does not bind.
-        sizing: Those that change a loop's count or an instruction's size.
+        counting: Those that change a loop's count.
+        sizing: Those that change that or an instruction's size.
         local: Those that change an on-chip address.
         signals: Sets less waits, for each signal and receiver that it uses.
         pipe_rows: At least how many instructions each (unit, pipe) gets.
@@ -137,6 +165,7 @@ class Body:
     def __init__(self, nodes: Sequence[Node], sites: Sequence[Site], serial: int) -> None:
         self.nodes, self.serial = tuple(nodes), serial
         self.free: set[int] = set()
+        self.counting: set[int] = set()
         self.sizing: set[int] = set()
         self.local: set[int] = set()
         self.signals: collections.Counter[tuple[Signal, int]] = collections.Counter()
@@ -175,6 +204,7 @@ class Body:
         inner = node.body
         for own, theirs in (
             (self.free, inner.free),
+            (self.counting, inner.counting),
             (self.sizing, inner.sizing),
             (self.local, inner.local),
         ):
@@ -183,6 +213,7 @@ class Body:
                 own.update(*(variables(node.bound[v]) for v in theirs & node.bound.keys()))
         count = node.count if isinstance(node, Loop) else 1
         self.free |= variables(count)
+        self.counting |= variables(count)
         self.sizing |= variables(count)
         self._countable &= inner._countable and (isinstance(count, int) or inner.balanced)
         times = count if isinstance(count, int) else 1

@@ -14,6 +14,7 @@ from npu_model.tile.tensor import (
     FRACTAL,
     INT32,
     REPEAT_BYTES,
+    VECTOR_REGISTERS,
     Access,
     Buffer,
     Tensor,
@@ -82,6 +83,16 @@ class Vectors(Scalars):
     def axpy(self, dst: Tensor, a: Tensor, s: Number, count: Int, **form: Unpack[Repeats]) -> None:
         """`dst += a * s`."""
         self._vector(isa.AXPY, (dst, a), count, form, s)
+
+    def leaky_relu(
+        self, dst: Tensor, a: Tensor, slope: Number, count: Int, **form: Unpack[Repeats]
+    ) -> None:
+        """`dst = a if a >= 0 else a * slope`, for float16 and float32."""
+        self._vector(isa.LEAKY_RELU, (dst, a), count, form, slope)
+
+    def copy(self, dst: Tensor, a: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+        """`dst = a`, on the vector unit. The 310P lacks it."""
+        self._vector(isa.COPY, (dst, a), count, form)
 
     def abs(self, dst: Tensor, a: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
         self._vector(isa.ABS, (dst, a), count, form)
@@ -201,20 +212,22 @@ class Vectors(Scalars):
         row_strides: tuple[int, int],
         repeat_strides: tuple[int, int],
     ) -> None:
-        """Transposes a 16x16 block of 16-bit values in each repeat.
+        """Makes 16 rows of one block each in every repeat, from 16 columns of `a`.
+
+        That transposes 16 x 16 values of 16 bits, or 8 x 16 of 32 bits.
 
         `row_strides` replaces the vendor's two lists of 16 row addresses. It and
         `repeat_strides` are (dst, a), in 32-byte blocks.
         """
-        if _checked_operands(isa.TRANS_DATA_TO_5HD, (dst, a)) != 2:
-            raise TypeError(f"trans_data_to_5hd takes 16-bit values; got {a.dtype}")
+        size = _checked_operands(isa.TRANS_DATA_TO_5HD, (dst, a))
+        block = BLOCK_BYTES // size
         checked_size("repeats", repeats, MAX_REPEATS)
         dst_row, src_row = _strides("row_strides", row_strides, 2)
         dst_repeat, src_repeat = _strides("repeat_strides", repeat_strides, 2)
         self._emit(
             isa.TRANS_DATA_TO_5HD,
-            rows_of(dst, repeats, FRACTAL**2, dst_repeat, dst_row),
-            Access(a, repeats, FRACTAL**2, src_repeat, FRACTAL, 2, src_row),
+            rows_of(dst, repeats, FRACTAL * block, dst_repeat, dst_row),
+            Access(a, repeats, FRACTAL * block, src_repeat, block, size, src_row),
         )
 
     def _vector(
@@ -273,7 +286,7 @@ def _checked_operands(instruction: Instruction, tensors: Sequence[Tensor]) -> in
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} takes tensors; got {tensor!r}")
-        if tensor.memory != "UB":
+        if tensor.memory not in ("UB", VECTOR_REGISTERS):
             raise ValueError(
                 f"{name} works on UB; {tensor.buffer.name!r} is in {tensor.memory}: copy it first"
             )

@@ -18,6 +18,7 @@ from npu_model.sim.support import as_program, unsupported
 from npu_model.tile import Program
 from npu_model.tile.expansion import Expansion
 from npu_model.tile.table import Table
+from npu_model.tile.tensor import ALIGNMENT
 from npu_model.tile.tree import Loop
 
 # Up to this many rows, every call is checked. Beyond it, repeated blocks are sampled.
@@ -85,7 +86,7 @@ def check(program: Program, *, auto_sync: bool = True) -> Findings:
 
 def _sample(loop: Loop) -> int | None:
     """A loop's first iterations and its last, if all of them use the same bytes on chip."""
-    if not loop.body.local.isdisjoint(loop.bound):
+    if not (loop.uniform and loop.body.local.isdisjoint(loop.bound)):
         return None
     counts = any(signal.kind == "cross" for signal, _ in loop.body.signals)
     least = COUNTER_LIMIT + 3 if counts else 3
@@ -110,7 +111,7 @@ def _static_hazards(program: Program) -> Iterator[Hazard]:
         yield Hazard("unsupported", ERROR, reason, fix, (Location.of_site(site),))
     for buffer in program.buffers:
         end = buffer.at + buffer.size_bytes
-        if buffer.memory != "GM" and end > (capacity := chip.capacity(buffer.memory)):
+        if buffer.memory in ALIGNMENT and end > (capacity := chip.capacity(buffer.memory)):
             message = (
                 f"{buffer.name} ends past the {capacity} bytes of the {chip.name}'s {buffer.memory}"
             )

@@ -22,7 +22,7 @@ from npu_model.sim.memory_map import MemoryMap
 from npu_model.tile import Program, isa
 from npu_model.tile.index import Ints
 from npu_model.tile.table import Bools, Geometry, Table, core_name
-from npu_model.tile.tensor import FRACTAL
+from npu_model.tile.tensor import FRACTAL, VECTOR_REGISTERS
 from npu_model.tile.tree import Site
 
 # Two Mmads into one accumulator need a barrier only below this many fractals.
@@ -56,7 +56,7 @@ def accesses_of(operands: list[Operands], *, auto_sync: bool) -> Accesses:
 
         def may_race(site: Site, slot: int = o.slot) -> bool:
             operand = site.operands[slot]
-            if operand is None or operand.buffer.memory == "REG":
+            if operand is None or operand.buffer.memory in ("REG", VECTOR_REGISTERS):
                 return False
             if operand.buffer.memory == "GM":
                 return operand.buffer in written

@@ -14,7 +14,7 @@ from npu_model.sim.hazards.segments import merged
 from npu_model.sim.memory_map import CELL_BYTES, GUARD_BYTES, MemoryMap
 from npu_model.tile.index import Ints
 from npu_model.tile.table import Bools, Geometry
-from npu_model.tile.tensor import FRACTAL
+from npu_model.tile.tensor import BLOCK_BYTES, FRACTAL
 
 # A GM tensor larger than this is taken to be written, and is judged as it is stored to.
 MAX_FOLLOWED_BYTES = 2**28
@@ -131,7 +131,10 @@ def _spread(flow: str, o: Operands, n: int, origins: Ints, dst: Geometry) -> Int
     if flow != "matrix" or o.slot == 0:
         return origins
     # Axes: fractals down, fractals across, then rows and columns within one. B's are transposed.
-    fractals = origins.reshape(o.geometry.repeats[n], -1, FRACTAL, FRACTAL)
+    depth = BLOCK_BYTES // int(o.geometry.size[n])
+    fractals = origins.reshape(o.geometry.repeats[n], -1, FRACTAL, depth)
+    last = fractals[:, -1] if o.slot == 1 else fractals[-1]
+    last[..., (o.table.column("immediate", o.rows[n : n + 1])[0] - 1) % depth + 1 :] = 0
     if o.slot == 1:
         lines = fractals.max(axis=(1, 3))[:, None, :, None]
     else:

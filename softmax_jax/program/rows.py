@@ -1,0 +1,223 @@
+"""The AR templates, for an axis whose values lie side by side."""
+
+import math
+from collections.abc import Iterator
+
+from npu_model.arguments import ceil_div
+from npu_model.tile import Builder, Tensor
+from npu_model.tile.index import Int
+from npu_model.tile.tensor import FRACTAL
+from npu_model.tile.vectors import MAX_REPEATS
+from softmax_jax.problem import Problem
+from softmax_jax.program import sums
+from softmax_jax.program.strips import Strip, along_row, apply, pieces
+from softmax_jax.program.template import Template
+from softmax_jax.templates import BLOCK_BYTES, LANES, power_of_two_below
+from softmax_jax.tiling import Tiling
+
+# The toolkit's ReduceSum first adds this many registers at a time.
+_LIBRARY_GROUP = 16
+_BLOCK = BLOCK_BYTES // 4
+
+
+class Rows(Template):
+    """Sums and maxima across the lanes of a register, and back to every lane."""
+
+    values_per_register = LANES
+
+    def __init__(self, b: Builder, problem: Problem, tiling: Tiling) -> None:
+        super().__init__(b, problem, tiling)
+        self.by_lane, self.peak, self.total, self.single = (
+            b.vector_registers(name, LANES, "float32")
+            for name in ("by lane", "peak", "total", "single")
+        )
+
+    def start_max(self) -> None:
+        self.b.duplicate(self.by_lane, -math.inf, LANES)
+
+    def raise_max(self, x: Tensor, count: int) -> None:
+        for start, lanes, rows in along_row(count):
+            self.take_max(Strip(self.by_lane, 0), Strip(x[start], LANES), lanes, rows)
+
+    def spread(self, dst: Tensor, value: Tensor) -> Strip:
+        self.b.brcb(dst, value, 1)
+        return Strip(dst, 0, spread=True)
+
+
+class FullLoadRows(Rows):
+    """AR FullLoad: whole rows are in UB, so x is read once."""
+
+    def run(self, first: int, stop: int) -> None:
+        size, r = self.tiling.tile_len, self.tiling.r
+        whole, rest = divmod(stop - first, size)
+        for index in self.b.repeat(whole):
+            self.b.call(self._tile, size, at=(first + index * size) * r)
+        if rest:
+            self.b.call(self._tile, rest, at=(stop - rest) * r)
+
+    def _tile(self, rows: int, *, at: Int) -> None:
+        b, r, pitch, work = self.b, self.tiling.r, self.tiling.r_aligned, self.ub["work"]
+        with b.stage("exponentials"), self.loaded(at, r, rows, (pitch, r)) as x, b.routine():
+            for row in b.repeat(rows):
+                self._exponentials(x[row * pitch], work[row * pitch])
+        with b.stage("output"), self.stored(at, r, rows, (r, pitch)) as y, b.routine():
+            for row in b.repeat(rows):
+                e = work[row * pitch]
+                with b.stage("sum"):
+                    self._sum(e)
+                total = self.spread(self.total, self.single)
+                for start, lanes, count in along_row(r):
+                    target = Strip(y[row * pitch + start], LANES)
+                    self.quotients(target, Strip(e[start], LANES), total, lanes, count)
+
+    def _exponentials(self, x: Tensor, e: Tensor) -> None:
+        self.start_max()
+        self.raise_max(x, self.tiling.r)
+        self.b.whole_reduce_max(self.single, self.by_lane, LANES)
+        peak = self.spread(self.peak, self.single)
+        for start, lanes, rows in along_row(self.tiling.r):
+            self.exponentials(Strip(e[start], LANES), Strip(x[start], LANES), peak, lanes, rows)
+
+    def _sum(self, e: Tensor) -> None:
+        """Leaves the sum in `single`: a fold, then each register's lanes, and so again."""
+        b, count = self.b, self.tiling.r
+        while count > LANES:
+            main = power_of_two_below(count)
+            _fold(self, self.values, e, count, main)
+            e = self.ub["register_sums"] if main > LANES else self.single
+            b.whole_reduce_sum(e, self.values, LANES, main // LANES)
+            count = main // LANES
+        if e is not self.single:
+            b.whole_reduce_sum(self.single, e, count)
+
+
+class RecomputeRows(Rows):
+    """AR Recompute: ARA Recompute's three passes, on one row in long contiguous bins."""
+
+    x_depth = 3
+
+    def run(self, first: int, stop: int) -> None:
+        for index in self.b.repeat(stop - first):
+            self.b.call(self._row, at=(first + index) * self.tiling.r)
+
+    def _row(self, *, at: Int) -> None:
+        b, cache = self.b, Strip(self.ub["cache"], _BLOCK)
+        with b.stage("max"):
+            with b.routine():
+                self.start_max()
+            for first, count in self.bins():
+                with self.loaded(at + first, count, 1, (0, 0)) as x, b.routine():
+                    self.raise_max(x, count)
+            with b.routine():
+                b.whole_reduce_max(self.ub["max"], self.by_lane, LANES)
+                peak = self.spread(self.peak, self.ub["max"])
+        with b.stage("sum"):
+            for first, count, fold_count, slot in self.main_bins():
+                b.call(self._sum_bin, count, fold_count, at=at + first, slot=slot)
+            b.data_copy(self.ub["sum"], cache.row(self.tiling.cache_slots - 1).tensor, _BLOCK)
+        with b.stage("output"):
+            for first, count in self.bins():
+                window = at + first, count, 1, (0, 0)
+                with self.stored(*window) as y, self.loaded(*window) as x, b.routine():
+                    total = self.spread(self.total, self.ub["sum"])
+                    for start, lanes, rows in along_row(count):
+                        strips = Strip(y[start], LANES), Strip(x[start], LANES)
+                        self.outputs(*strips, peak, total, lanes, rows)
+
+    def _sum_bin(self, count: int, fold_count: int, *, at: Int, slot: Int) -> None:
+        work, peak = self.ub["work"], Strip(self.peak, 0, spread=True)
+        for step, first, length in (
+            (self.exponentials, at, count),
+            (self.add_exponentials, at + self.tiling.main_bins * count, fold_count),
+        )[: 1 + (fold_count > 0)]:
+            with self.loaded(first, length, 1, (0, 0)) as x, self.b.routine():
+                for start, lanes, rows in along_row(length):
+                    step(Strip(work[start], LANES), Strip(x[start], LANES), peak, lanes, rows)
+        with self.b.routine():
+            self._library_sum(work, count)
+            self.update_cache(Strip(self.ub["cache"], _BLOCK), Strip(self.single, 0), slot, 1)
+
+    def _library_sum(self, e: Tensor, count: int) -> None:
+        """The toolkit's ReduceSum, into `single`: a fold, the registers, and then the lanes."""
+        if count > LANES:
+            main = 1 << (count.bit_length() - 1)
+            for start, lanes, rows in along_row(count - main):
+                strips = (Strip(e[start + offset], LANES) for offset in (0, 0, main))
+                apply(self.b.add, lanes, rows, *strips)
+            levels, registers, pitch = [], main // LANES, 1
+            while count % _BLOCK == 0 and registers >= _LIBRARY_GROUP:
+                registers //= _LIBRARY_GROUP
+                levels += sums.far_pairs(_LIBRARY_GROUP, groups=registers, pitch=pitch)
+                pitch *= _LIBRARY_GROUP
+            levels += sums.far_pairs(registers, pitch=pitch)
+            sums.add_up(self, Strip(self.by_lane, 0), Strip(e, LANES), levels, LANES)
+            e, count = self.by_lane, LANES
+        self.b.whole_reduce_sum(self.single, e, count)
+
+
+class SmallRows(Template):
+    """AR small R: a tile of rows is transposed on the way in and out, to give each a lane."""
+
+    def run(self, first: int, stop: int) -> None:
+        size, r, tail = self.tiling.tile_len, self.tiling.r, self.tiling.tile_tail
+        ragged = stop == self.tiling.work_items and tail < size
+        for index in self.b.repeat(stop - ragged - first):
+            self.b.call(self._tile, size, at=(first + index) * size * r)
+        if ragged:
+            self.b.call(self._tile, tail, at=(stop - 1) * size * r)
+
+    def _tile(self, width: int, *, at: Int) -> None:
+        b, r, size, pitch = self.b, self.tiling.r, self.tiling.tile_len, self.tiling.r_aligned
+        e, total = self.ub["work"], self.ub["sum"]
+        turned = e[size * pitch].reinterpret_cast(self.y.dtype)
+        peak = self.registers.row(r)._replace(pitch=0)
+        with b.stage("exponentials"):
+            x = self.x_queue.alloc_tensor()
+            b.data_copy_transposed(x, self.x[at], width, r, dst_pitch=size)
+            self.x_queue.en_que(x)
+            self.x_queue.de_que()
+            with b.routine():
+                for column, lanes in self._registers_across(width):
+                    b.duplicate(peak.tensor, -math.inf, lanes)
+                    self.take_max(peak, Strip(x[column], size), lanes, r)
+                    self.exponentials(
+                        Strip(e[column], size), Strip(x[column], size), peak, lanes, r
+                    )
+            self.x_queue.free_tensor(x)
+        with b.stage("sum"), b.routine():
+            for column, lanes in self._registers_across(width):
+                strips = Strip(total[column], 0), Strip(e[column], size)
+                sums.add_up(self, *strips, sums.far_pairs(r), lanes)
+        with b.stage("output"), self.stored(at, r, width, (r, pitch)) as y:
+            with b.routine():
+                for column, lanes in self._registers_across(width):
+                    strips = Strip(turned[column], size), Strip(e[column], size)
+                    self.quotients(*strips, Strip(total[column], 0), lanes, r)
+            self._transpose(y, turned, width)
+
+    def _registers_across(self, width: int) -> Iterator[tuple[Int, int]]:
+        for start, lanes, count in along_row(width):
+            for index in self.b.repeat(count):
+                yield start + index * LANES, lanes
+
+    def _transpose(self, y: Tensor, turned: Tensor, width: int) -> None:
+        size, pitch = self.tiling.tile_len, self.tiling.r_aligned
+        block = BLOCK_BYTES // y.dtype.itemsize
+        for row in range(0, pitch, block):
+            for first, repeats in pieces(ceil_div(width, FRACTAL), MAX_REPEATS):
+                self.b.trans_data_to_5hd(
+                    y[first * FRACTAL * pitch + row],
+                    turned[row * size + first * FRACTAL],
+                    repeats,
+                    row_strides=(pitch // block, size // block),
+                    repeat_strides=(FRACTAL * pitch // block, FRACTAL // block),
+                )
+
+
+def _fold(t: Template, dst: Tensor, src: Tensor, count: int, main: int) -> None:
+    """`dst` becomes the first `main` values of `src`, with the rest added to the first of them."""
+    paired = (count - main) // LANES * LANES
+    t.move(Strip(dst[paired], LANES), Strip(src[paired], LANES), LANES, (main - paired) // LANES)
+    for start, lanes, rows in along_row(count - main):
+        strips = (Strip(tensor, LANES) for tensor in (dst[start], src[start], src[main + start]))
+        apply(t.b.add, lanes, rows, *strips)

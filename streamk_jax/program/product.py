@@ -1,0 +1,205 @@
+"""The cube core's walk along K: GM to L1 by panels, L1 to L0 by steps, and one Mmad a step."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from npu_model.arguments import ceil_div, round_up
+from npu_model.tile import Builder, Queue, Tensor
+from npu_model.tile.index import Int
+from npu_model.tile.tensor import BLOCK_BYTES, FRACTAL
+from streamk_jax.problem import Problem
+from streamk_jax.schedules import Span
+from streamk_jax.tiling import Tiling
+
+# Below this many fractals, two Mmads into one accumulator need a barrier between them.
+_SMALL_MMAD = 10
+
+
+class _Operand(NamedTuple):
+    tensor: Tensor
+    k_is_rows: bool
+    pitch: int
+    panels: Queue
+    steps: Queue
+
+    def offset(self, side: Int, k: Int) -> Int:
+        return k * self.pitch + side if self.k_is_rows else side * self.pitch + k
+
+
+class _Sum(NamedTuple):
+    """An accumulator and its tile's size."""
+
+    c: Tensor
+    rows: int
+    cols: int
+
+
+class _Start(NamedTuple):
+    """How an Mmad treats the accumulator."""
+
+    init: bool = False
+    bias: Tensor | None = None
+
+
+class Product:
+    """The inputs and the cube's buffers, each doubled where two fit."""
+
+    def __init__(self, b: Builder, problem: Problem, tiling: Tiling) -> None:
+        self.b, self.problem, self.tiling = b, problem, tiling
+        size, m, n, k = problem.element_bytes, problem.m, problem.n, problem.k
+        sides = round_up(min(tiling.base_m, m), FRACTAL), round_up(min(tiling.base_n, n), FRACTAL)
+        self._block = BLOCK_BYTES // size
+        panel = round_up(min(tiling.k_l1, k), FRACTAL)
+        step = round_up(min(tiling.base_k, tiling.k_l1, k), self._block)
+        in_l1 = 4 * sides[1] * problem.bias
+        twice = 2 * sum(sides) * panel * size + in_l1 <= b.chip.capacity("L1")
+
+        def operand(name: str, side: int, most: int, k_is_rows: bool) -> _Operand:
+            shape = (*batch_axis(problem), *((k, side) if k_is_rows else (side, k)))
+            l0 = f"L0{name.upper()}"
+            return _Operand(
+                b.input(name, shape, problem.dtype),
+                k_is_rows,
+                shape[-1],
+                self._queue(f"{name} panels", most * panel, "L1", ("MTE2", "MTE1"), 1 + twice),
+                self._queue(f"{name} steps", most * step, l0, ("MTE1", "M")),
+            )
+
+        self._operands = (
+            operand("a", m, sides[0], problem.trans_a),
+            operand("b", n, sides[1], not problem.trans_b),
+        )
+        reader = "V" if b.chip.unified else "FIX"
+        self._sums = self._queue("c tiles", sides[0] * sides[1], "L0C", ("M", reader), 0, "float32")
+        self.bias = b.input("bias", n, "float32") if problem.bias else None
+        route = [("UB", "V")] if b.chip.unified else [("L1", "MTE1"), ("BT", "M")]
+        self._bias_route = [
+            self._queue(f"bias in {memory}", sides[1], memory, (source, target), 1, "float32")
+            for (memory, target), source in zip(route, ("MTE2", "MTE1"), strict=False)
+            if problem.bias
+        ]
+
+    def offsets(self, batch: int, row: int, col: int, k: int) -> tuple[int, int]:
+        """Where an item starts in A and in B."""
+        (a, b), problem = self._operands, self.problem
+        return (
+            batch * problem.m * problem.k + int(a.offset(row, k)),
+            batch * problem.n * problem.k + int(b.offset(col, k)),
+        )
+
+    def advanced(self, at: tuple[Int, Int], k: Int) -> tuple[Int, Int]:
+        """Places in A and B, `k` further along their sum."""
+        return at[0] + self._operands[0].offset(0, k), at[1] + self._operands[1].offset(0, k)
+
+    @contextlib.contextmanager
+    def summed(
+        self, rows: int, cols: int, sweeps: Sequence[Span], at: tuple[Int, Int], bias_at: Int | None
+    ) -> Iterator[Tensor]:
+        """A tile's sum over some ranges of k, in L0C for as long as the context lasts."""
+        total = _Sum(self._sums.alloc_tensor(), rows, cols)
+        with self.b.stage("partials"):
+            start = _Start(init=True) if bias_at is None else self._from_bias(total, bias_at)
+            for sweep in sweeps:
+                for first, length, how in self._cut(sweep, self.tiling.k_l1, start):
+                    a, b = self.advanced(at, first)
+                    self.b.call(self._panel, total, length, how, a=a, b=b)
+                if start.bias:
+                    self._bias_route[-1].free_tensor(start.bias)
+                start = _Start()
+        self._sums.en_que(total.c)
+        yield self._sums.de_que()
+        self._sums.free_tensor(total.c)
+
+    def _from_bias(self, total: _Sum, at: Int) -> _Start:
+        b, (arrival, *onward) = self.b, self._bias_route
+        assert self.bias is not None
+        b.copy_rows(bias := arrival.alloc_tensor(), self.bias[at], total.cols, pitches=(0, 0))
+        arrival.en_que(bias)
+        arrival.de_que()
+        if not onward:
+            b.broadcast_vec_to_mm(total.c, bias, total.rows, total.cols)
+            b.flag("V", "M")
+            arrival.free_tensor(bias)
+            return _Start()
+        b.data_copy(table := onward[0].alloc_tensor(), bias, round_up(total.cols, FRACTAL))
+        arrival.free_tensor(bias)
+        onward[0].en_que(table)
+        return _Start(init=True, bias=onward[0].de_que())
+
+    def _cut(self, span: Span, size: int, start: _Start) -> Iterator[tuple[Int, int, _Start]]:
+        """The pieces of a range of k, as a loop between a first one and a short last one."""
+        peeled = min(size, span.length) if start.init else 0
+        if peeled:
+            yield span.start, peeled, start
+        whole, rest = divmod(span.length - peeled, size)
+        for index in self.b.repeat(whole):
+            yield span.start + peeled + index * size, size, _Start()
+        if rest:
+            yield span.start + span.length - rest, rest, _Start()
+
+    def _panel(self, total: _Sum, length: int, start: _Start, *, a: Int, b: Int) -> None:
+        base_k, sides = self.tiling.base_k, (total.rows, total.cols)
+        if base_k % self._block and length > base_k:
+            # A step must start on a block of L1, so each is a panel of its own.
+            for first, size, how in self._cut(Span(0, length), base_k, start):
+                left, right = self.advanced((a, b), first)
+                self._panel(total, size, how, a=left, b=right)
+            return
+        panels = []
+        for operand, side, at in zip(self._operands, sides, (a, b), strict=True):
+            shape = (length, side) if operand.k_is_rows else (side, length)
+            panel = operand.panels.alloc_tensor()
+            self.b.data_copy_nd2nz(panel, operand.tensor[at], *shape, src_pitch=operand.pitch)
+            operand.panels.en_que(panel)
+            panels.append(operand.panels.de_que())
+        for first, size, how in self._cut(Span(0, length), base_k, start):
+            self.b.call(self._step, total, tuple(panels), length, size, how, first=first)
+        for operand, panel in zip(self._operands, panels, strict=True):
+            operand.panels.free_tensor(panel)
+
+    def _step(
+        self,
+        total: _Sum,
+        panels: Sequence[Tensor],
+        length: int,
+        k: int,
+        start: _Start,
+        *,
+        first: Int,
+    ) -> None:
+        b, (c, rows, cols), loaded = self.b, total, []
+        for operand, side, panel in zip(self._operands, (rows, cols), panels, strict=True):
+            turned, step = operand.k_is_rows, operand.steps.alloc_tensor()
+            source = panel[first * (self._block if turned else round_up(side, FRACTAL))]
+            b.load_matrix(
+                step, source, side, k, src_rows=length if turned else side, transpose=turned
+            )
+            operand.steps.en_que(step)
+            loaded.append(operand.steps.de_que())
+        left, right = loaded
+        b.mmad(
+            c, left, right, rows, cols, k, init=start.init, bias=start.bias, hf32=self.problem.hf32
+        )
+        if ceil_div(rows, FRACTAL) * ceil_div(cols, FRACTAL) < _SMALL_MMAD:
+            b.pipe_barrier("M")
+        for operand, step in zip(self._operands, loaded, strict=True):
+            operand.steps.free_tensor(step)
+
+    def _queue(
+        self,
+        name: str,
+        count: int,
+        memory: str,
+        pipes: tuple[str, str],
+        depth: int = 0,
+        dtype: str = "",
+    ) -> Queue:
+        size = count * (4 if dtype == "float32" else self.problem.element_bytes)
+        depth = depth or 1 + (2 * size <= self.b.chip.capacity(memory))
+        ends = {"producer": pipes[0], "consumer": pipes[1], "memory": memory}
+        return self.b.queue(name, count, dtype or self.problem.dtype, depth=depth, **ends)
+
+
+def batch_axis(problem: Problem) -> tuple[int, ...]:
+    return () if problem.batch is None else (problem.batch,)
