@@ -66,7 +66,7 @@ def _draw_cores(axes: Axes, plan: "Schedule") -> None:
     items = [item for own in plan.by_core for item in own]
     labels = [
         f"({_tile_row(plan, item)}, {item.ni})"
-        + (f" {item.k_start}:{item.k_start + item.k_len}" if item.is_sk else "")
+        + (f"\n{item.k_start}:{item.k_start + item.k_len}" if item.is_sk else "")
         for item in items
     ]
     _draw_boxes(axes, plan, boxes, items, labels)

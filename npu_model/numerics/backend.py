@@ -146,6 +146,12 @@ def _probes(ar: Arithmetic) -> Iterator[tuple[str, Function, Function]]:
         lambda a, b, c: ar.matmul_add(c, ar.round_to(a, "float16"), ar.round_to(b, "float16")),
         _step16,
     )
+    serial = dataclasses.replace(ar, mmad="serial")
+    yield (
+        "serial mmad of float16",
+        lambda a, b, c: serial.matmul_add(c, ar.narrow(a, "float16"), ar.narrow(b, "float16")),
+        lambda a, b, c: sum(map(np.outer, _round(a.T, "float16"), _round(b, "float16")), c),
+    )
 
 
 def _round(x: Floats, dtype: Any) -> Floats:

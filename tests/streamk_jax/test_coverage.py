@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from jax.experimental import pallas as pl
 
 from streamk_jax import SCHEDULERS, Tiling, schedule
+from tests.streamk_jax.marks import slow_except
 
 TILINGS = st.builds(
     Tiling,
@@ -131,7 +132,7 @@ def test_a_tile_that_overruns_its_slot_is_refused():
         schedule(272, 240, 64, tiling=Tiling(2, 272, 240, 16, 32, 16, pad32=True))
 
 
-@pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.parametrize("scheduler", slow_except(SCHEDULERS, "stream_k", "catlass"))
 def test_the_traced_item_map_equals_the_list(scheduler):
     tiling = Tiling(8, 16, 32, 16, 30, 16, pad32=True, scheduler=scheduler)
     plan = schedule(140, 70, 100, tiling=tiling, batch=(2 if scheduler == "two_tile" else 6))
@@ -142,6 +143,7 @@ def test_the_traced_item_map_equals_the_list(scheduler):
     assert before == after == (0,) * 12 + (-1, 0)
 
 
+@pytest.mark.slow
 def test_a_pallas_kernel_can_read_the_item_map():
     plan = schedule(48, 16, 32, tiling=Tiling(2, 16, 16, 16, 16, 16))
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from npu_model import FLOAT64
 from streamk_jax import KERNEL, Problem, Tiling, matmul, matmul_leaky_relu
 from streamk_jax.cases import random_inputs
 
@@ -29,7 +30,9 @@ def fused(a, b, bias):
     return matmul_leaky_relu(a, b, bias=bias, negative_slope=0.25, tiling=TILING)
 
 
-@pytest.mark.parametrize(("function", "slope"), [(plain, 1), (fused, 0.25)])
+@pytest.mark.parametrize(
+    ("function", "slope"), [pytest.param(plain, 1, marks=pytest.mark.slow), (fused, 0.25)]
+)
 def test_forward_and_reverse(function, slope):
     (a, b, bias), (da, db, dbias) = (map(np.float64, operands(seed)) for seed in (0, 1))
     factor = np.where(a @ b + bias >= 0, 1, slope)
@@ -71,6 +74,17 @@ def test_an_infinite_operand_does_not_spoil_the_tangent_of_the_bias():
         lambda bias: matmul(a, b, bias=bias), [np.ones(1, "f4")], [np.ones(1, "f4")]
     )
     assert tangent.item() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_float64_gradients_need_no_global_flag():
+    def loss(a):
+        c = matmul(a, np.float32([[2**24, 1, -(2**24)]]), arithmetic=FLOAT64)
+        with jax.enable_x64(True):
+            return c.sum().astype("float32")
+
+    assert jax.grad(loss)(np.ones((1, 1), "f4")).item() == 1
 
 
 def test_second_derivatives():

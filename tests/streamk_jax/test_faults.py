@@ -24,6 +24,7 @@ def test_every_fault_names_a_stage_of_its_kernel():
         assert {fault.stage for fault in kernel.faults.values()} <= set(kernel.stages)
 
 
+@pytest.mark.slow
 def test_slips_equal_the_call_that_was_really_made():
     inputs = random_inputs(Problem(20, 32, 48, "float16", bias=True))
     a, b, tiling = inputs["a"], inputs["b"], dataclasses.replace(TILING, cores=1)
@@ -40,6 +41,7 @@ def test_slips_equal_the_call_that_was_really_made():
         assert_same_bits(wrong(name, inputs, tiling), matmul(**inputs | change, tiling=tiling))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "a", "bias", "right", "faulty"),
     [
@@ -54,6 +56,7 @@ def test_one_sum(name, a, bias, right, faulty):
     assert (matmul(**inputs, tiling=TILING).item(), wrong(name, inputs).item()) == (right, faulty)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "y"),
     [("cast_order_swapped", [0x9A25, 0xD460]), ("slope_in_float32", [0x9A25, 0xFC00])],

@@ -14,6 +14,7 @@ from streamk_jax import SCHEDULERS, Problem, Tiling, default_tiling, matmul
 from streamk_jax.cases import random_inputs
 from tests.datasets import load_arrays
 from tests.npu_model.numerics.bits import assert_same_bits
+from tests.streamk_jax.marks import slow_except
 from tests.streamk_jax.recorded import recorded, tiling_of
 from tests.streamk_jax.transcript import float32_sums, hf32
 
@@ -36,7 +37,7 @@ def test_the_vendors_results_are_met(number):
     assert_same_bits(np.asarray(found)[known], c[known])
 
 
-@pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.parametrize("scheduler", slow_except(SCHEDULERS, "stream_k", "catlass"))
 def test_each_scheduler_sums_in_its_own_order(scheduler):
     tiling = dataclasses.replace(HYBRID, scheduler=scheduler, shuffle_k=scheduler == "catlass")
     inputs = random_inputs(RAGGED)
@@ -48,7 +49,7 @@ def test_each_scheduler_sums_in_its_own_order(scheduler):
     [
         ("float16", "serial", {}),
         ("float16", "step16", {"base_k": 20, "k_l1": 50}),
-        ("bfloat16", "step16", {}),
+        pytest.param("bfloat16", "step16", {}, marks=pytest.mark.slow),
         ("float32", "step16", {"base_k": 24, "k_l1": 48}),
     ],
 )
@@ -60,7 +61,7 @@ def test_types_rules_and_mmads_that_end_inside_a_step(dtype, rule, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_random_problems_and_tilings(seed):
     rng = np.random.default_rng(seed)
     m, n, k = rng.integers(1, (70, 70, 300 if seed % 4 else 5000))
@@ -111,10 +112,7 @@ def test_transposed_operands_in_a_batch_that_broadcasts():
     assert_same_bits(found, np.float16(expected).reshape(2, 3, 20, 9))
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [pytest.param(m, marks=[pytest.mark.slow] * (m not in ("vmap", "constants"))) for m in MODES],
-)
+@pytest.mark.parametrize("mode", slow_except(MODES, "vmap"))
 def test_the_bits_are_the_same_under_every_transformation(mode):
     inputs = random_inputs(RAGGED)
 

@@ -10,9 +10,9 @@ def test_the_plot_shows_each_cores_tiles_and_k_ranges(tmp_path):
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert [text.get_text() for text in tiles.texts] == ["0", "1", "0..1"]
     assert [(text.get_text(), *text.get_position()) for text in cores.texts] == [
-        ("(2, 0) 0:16", 8, 0),
+        ("(2, 0)\n0:16", 8, 0),
         ("(0, 0)", 32, 0),
-        ("(2, 0) 16:32", 8, 1),
+        ("(2, 0)\n16:32", 8, 1),
         ("(1, 0)", 32, 1),
     ]
 
