@@ -6,6 +6,7 @@ Usage: python benchmarks/softmax_speed.py [--shape A1 R A0]... [--dtype NAME] [-
 import argparse
 import functools
 import time
+from collections.abc import Callable
 
 from timing import minimum_cpu_ms, pin_to_one_core, print_table, processor_name
 
@@ -30,10 +31,21 @@ SHAPES = [
 LENGTHS = (2**14 - 1, 2**16 - 1, 2**18 - 1, 2**20 - 1, 2**20)
 COLUMNS = 16
 
+Call = Callable[..., jax.Array]
+
 
 def logits(shape: tuple[int, ...], dtype: str) -> jax.Array:
     # Without an A0 of 1, which would slow jax.nn.softmax twentyfold.
     return jnp.asarray(np.random.default_rng(0).normal(0, 2, shape[: 2 + (shape[2] > 1)]), dtype)
+
+
+def along_axis_1(call: Call) -> jax.stages.Wrapped:
+    return jax.jit(functools.partial(call, axis=1))
+
+
+def times_ms(calls: dict[str, Call], x: jax.Array, rounds: int) -> dict[str, float]:
+    rivals = {name: lambda call=call: call(x).block_until_ready() for name, call in calls.items()}
+    return minimum_cpu_ms(rivals, rounds=rounds)
 
 
 def speed_row(shape: tuple[int, ...], dtype: str, rounds: int) -> list[object]:
@@ -43,9 +55,7 @@ def speed_row(shape: tuple[int, ...], dtype: str, rounds: int) -> list[object]:
         "exact": softmax,
         "native": functools.partial(softmax, arithmetic=FLOAT32, out_dtype=dtype),
     }
-    compiled = {name: jax.jit(functools.partial(call, axis=1)) for name, call in calls.items()}
-    rivals = {name: lambda f=f: f(x).block_until_ready() for name, f in compiled.items()}
-    ms = minimum_cpu_ms(rivals, rounds=rounds)
+    ms = times_ms({name: along_axis_1(call) for name, call in calls.items()}, x, rounds)
     return [
         list(x.shape),
         default_tiling(Problem(shape, 1, dtype)).template,
@@ -57,15 +67,14 @@ def speed_row(shape: tuple[int, ...], dtype: str, rounds: int) -> list[object]:
 def growth_row(shape: tuple[int, ...], dtype: str, rounds: int) -> list[object]:
     x = logits(shape, dtype)
     start = time.process_time()
-    compiled = jax.jit(functools.partial(softmax, axis=1)).lower(x).compile()
+    compiled = along_axis_1(softmax).lower(x).compile()
     seconds = time.process_time() - start
-    ms = minimum_cpu_ms({"exact": lambda: compiled(x).block_until_ready()}, rounds=rounds)["exact"]
-    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    ms = times_ms({"exact": compiled, "jax": along_axis_1(jax.nn.softmax)}, x, rounds)
     return [
         list(x.shape),
         f"{seconds:.2f}",
-        f"{1e6 * ms / x.size:.1f}",
-        f"{temporaries / x.size:.1f}",
+        *(f"{1e6 * value / x.size:.1f}" for value in ms.values()),
+        f"{compiled.memory_analysis().temp_size_in_bytes / x.size:.1f}",
     ]
 
 
@@ -86,10 +95,10 @@ def main() -> None:
         ["shape, on axis 1", "template", "jax.nn.softmax ms", "exact ms", "native ms"],
         [speed_row(tuple(shape), *settings) for shape in options.shape or SHAPES],
     )
-    print()
+    print("\nNanoseconds and bytes are for one element; compile time includes tracing.\n")
     shapes = [(1, r, COLUMNS) for r in LENGTHS] + [(COLUMNS, r, 1) for r in LENGTHS]
     print_table(
-        ["shape, on axis 1", "trace and compile s", "ns an element", "temporary bytes an element"],
+        ["shape, on axis 1", "compile s", "exact ns", "jax.nn.softmax ns", "temporary bytes"],
         [growth_row(shape, *settings) for shape in shapes],
     )
     print(f"\nTiling 2^42 elements: {tiling_ms():.2f} ms")

@@ -1,8 +1,19 @@
 """Softmax as the Ascend 950's SoftmaxV2 computes it, down to the order of each sum."""
 
 from softmax_jax import trees
+from softmax_jax.kernel import KERNEL
+from softmax_jax.program import build_program
 from softmax_jax.reference import softmax
 from softmax_jax.tiling import Problem, Tiling, default_tiling
 from softmax_jax.trees import bin_fold_sum
 
-__all__ = ["Problem", "Tiling", "bin_fold_sum", "default_tiling", "softmax", "trees"]
+__all__ = [
+    "KERNEL",
+    "Problem",
+    "Tiling",
+    "bin_fold_sum",
+    "build_program",
+    "default_tiling",
+    "softmax",
+    "trees",
+]

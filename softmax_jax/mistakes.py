@@ -149,7 +149,8 @@ def _bin_sums_of_first(call: Call, rows: int) -> Array:
 
 def _stage(call: Call, name: str, given: Mapping[str, Array], **changes: Any) -> Array:
     settings = call.settings._replace(**changes)
-    return selected_stages(settings, (name,), call.x, call.where, dict(given))[name]
+    value: Array = selected_stages(settings, (name,), call.x, call.where, dict(given))[name]
+    return value
 
 
 MISTAKES: Mapping[str, Mistake] = {

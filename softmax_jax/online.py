@@ -28,7 +28,7 @@ def running_max(bins: Float[Array, "A1 bins size A0"]) -> Float[Array, "A1 bins 
     It starts from the lowest finite value. From -inf, as the formulas have it, a leading bin of
     -inf would give -inf - (-inf) = NaN; any other column gets the same bits either way.
     """
-    return jnp.maximum(lax.cummax(bins.max(axis=2), axis=1), jnp.finfo(bins.dtype).min)
+    return jnp.maximum(lax.cummax(bins.max(axis=2), axis=1), np.finfo(bins.dtype).min)
 
 
 def bin_sums(

@@ -42,7 +42,8 @@ def row_by_row(add: Add, v: Array) -> Array:
     def step(row: Array, total: Array) -> Array:
         return add(total, lax.dynamic_index_in_dim(v, row, v.ndim - 2, keepdims=False))
 
-    return lax.fori_loop(1, _count(v), step, v[..., 0, :])
+    total: Array = lax.fori_loop(1, _count(v), step, v[..., 0, :])
+    return total
 
 
 def nlast(add: Add, v: Array) -> Array:

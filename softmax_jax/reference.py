@@ -79,7 +79,8 @@ def softmax(
             return jnp.zeros(problem.shape, y_dtype)
         tiling = _tiling(problem, template, chip, tiling)
         settings = Settings(problem.axis, tiling.template, tiling.bin_size, y_dtype, arithmetic)
-        return output(settings, operand("x", x, arithmetic), mask_of(where, problem.shape))
+        y: Array = output(settings, operand("x", x, arithmetic), mask_of(where, problem.shape))
+    return y
 
 
 def run_stages(

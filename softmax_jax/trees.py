@@ -191,7 +191,8 @@ def _checked_sum(
         length = collapse(x.shape, axis)[1]
         if most is not None and length > most:
             raise ValueError(f"x may have at most {most} values along axis {axis}; got {length}")
-        return _sum(arithmetic.widen(x), axis, order, bin_size or length, arithmetic)
+        sums: Array = _sum(arithmetic.widen(x), axis, order, bin_size or length, arithmetic)
+    return sums
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

@@ -51,4 +51,5 @@ class _Unguarded(Arithmetic):
 
 def hidden(x: Array) -> Array:
     """`x`, out of sight of constant folding and algebraic rewrites."""
-    return lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+    same: Array = lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+    return same

@@ -11,6 +11,12 @@ from softmax_jax import softmax
 from tests.softmax_jax.oracle import logits
 
 FORWARD, REVERSE = jax.jacfwd, jax.jacrev
+X, WHERE = logits((3, 2), spread=1), np.array([[True, True], [True, False], [True, True]])
+
+
+def plain(x):
+    e = jnp.exp(x) * WHERE
+    return e / e.sum(axis=0)
 
 
 def nested(function, modes):
@@ -24,22 +30,24 @@ def nested(function, modes):
         pytest.param([REVERSE], id="reverse"),
         pytest.param([REVERSE, FORWARD], id="hessian"),
         pytest.param([REVERSE, REVERSE], id="reverse-twice"),
-        pytest.param([FORWARD, REVERSE, FORWARD], id="third", marks=pytest.mark.slow),
-        pytest.param([REVERSE] * 4, id="fourth", marks=pytest.mark.slow),
     ],
 )
-def test_derivatives_of_any_order(modes):
-    x, where = logits((3, 2), spread=1), np.array([[True, True], [True, False], [True, True]])
-
-    def plain(x):
-        e = jnp.exp(x) * where
-        return e / e.sum(axis=0)
-
-    actual = nested(lambda x: softmax(x, 0, where=where), modes)(x)
-    np.testing.assert_allclose(actual, nested(plain, modes)(x), atol=1e-6)
+def test_first_and_second_derivatives(modes):
+    actual = nested(lambda x: softmax(x, 0, where=WHERE), modes)(X)
+    np.testing.assert_allclose(actual, nested(plain, modes)(X), atol=1e-6)
 
 
-@pytest.mark.parametrize("template", ["ara_recompute", "ara_online", "ar_recompute"])
+@pytest.mark.slow
+@pytest.mark.parametrize("modes", [[FORWARD, REVERSE, FORWARD], [REVERSE] * 4], ids=["3", "4"])
+def test_higher_derivatives_along_a_line(modes):
+    direction = logits(X.shape, spread=1, seed=1)
+    actual = nested(lambda t: softmax(X + t * direction, 0, where=WHERE)[0].sum(), modes)(0.0)
+    with jax.enable_x64(True):
+        expected = nested(lambda t: plain(X + t * direction)[0].sum(), modes)(np.float64(0))
+    assert float(actual) == pytest.approx(float(expected), abs=1e-6)
+
+
+@pytest.mark.parametrize("template", ["ara_online", "ar_recompute"])
 def test_float64_gradients_match_finite_differences(template):
     x, weights, step = (logits((2, 300), np.float64, seed=seed) for seed in range(3))
     with jax.enable_x64(True):

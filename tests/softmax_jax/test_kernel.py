@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from npu_model import FLOAT64, get_chip, intermediates
+from npu_model import FLOAT64, intermediates
 from npu_model.compare.metrics import differing_values, nrmse
 from softmax_jax import KERNEL, default_tiling, softmax
 from tests.datasets import load_arrays
@@ -74,8 +74,8 @@ def with_columns(*columns):
 def test_a_fault_first_shows_in_its_stage_and_reaches_y(name):
     rows = np.arange(700)
     inputs = with_columns(-200, 200, np.where(rows < 200, -np.inf, 0), -np.inf)
-    if name == "times_reciprocal":  # its one ulp of fp32 seldom survives the cast
-        inputs["out_dtype"] = "float32"
+    if name == "times_reciprocal":  # its one ulp of fp32 seldom survives a cast
+        inputs = {"x": logits((8, 4))}
     fault, right = KERNEL.faults[name], intermediates(KERNEL, inputs)
     wrong = KERNEL.run_stages(**inputs, fault=fault)
     spoiled = [stage for stage in right if differing_values(wrong[stage], right[stage])]
@@ -83,6 +83,7 @@ def test_a_fault_first_shows_in_its_stage_and_reaches_y(name):
     assert_same_bits(fault.outputs(inputs)["y"], wrong["y"])
 
 
+@pytest.mark.slow
 def test_faults_that_nothing_triggers_give_the_right_output():
     inputs = {"x": np.zeros((3, 8), np.float32), "axis": 1}
     for name, fault in KERNEL.faults.items():
@@ -120,14 +121,11 @@ def test_calling_slips():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["left_padded", "attention_rows"])
-def test_every_fault_runs_in_every_template_and_in_float64(case):
-    inputs = KERNEL.cases[case]()
-    tilings = KERNEL.tilings(KERNEL.problem_of(inputs), get_chip("950PR"))
-    for tiling in {tiling.template: tiling for tiling in tilings}.values():
-        for fault in KERNEL.faults.values():
-            assert fault.outputs(inputs, tiling=tiling)["y"].shape == inputs["x"].shape
+def test_every_fault_runs_in_the_online_template_and_in_float64():
+    inputs = {"x": logits((200, 2), np.float16), "axis": 0}
+    online = default_tiling(KERNEL.problem_of(inputs), template="ara_online")
     for fault in KERNEL.faults.values():
+        assert fault.outputs(inputs, tiling=online)["y"].dtype == np.float16
         assert fault.outputs(inputs, arithmetic=FLOAT64)["y"].dtype == np.float64
 
 

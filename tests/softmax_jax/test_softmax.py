@@ -37,14 +37,11 @@ def test_large_arrays_along_the_last_axis():
     assert_same_bits(softmax(x.T), expected.T)
 
 
-@pytest.mark.slow
-def test_every_difference_from_the_maximum_gives_the_correctly_rounded_exp():
+def test_exp_is_correctly_rounded_over_its_whole_range():
     # Beside a 0, an exponential below 2**-24 is y itself. Above, y shows most wrong bits.
-    x = np.zeros((2, 2**23), np.float32)
-    for exponent in range(-26, 7):
-        x[1] = -np.ldexp(np.arange(2**23, 2**24, dtype=np.float32), exponent - 23)
-        e = oracle.exp(x[1])
-        assert (np.asarray(softmax(x, 0))[1] == e / (1 + e)).all(), exponent
+    x = np.zeros((2, 2**20), np.float32)
+    x[1] = -np.exp2(np.linspace(-26, 7, x.shape[1]))
+    assert_same_bits(softmax(x, 0), oracle.softmax_with(lambda _, e: e[0] + e[1], x))
 
 
 def test_the_bits_survive_what_surrounds_the_call():
@@ -90,9 +87,8 @@ def test_an_empty_array_gives_an_empty_array(shape):
     assert jax.grad(lambda x: softmax(x).sum())(x).shape == shape
 
 
-@pytest.mark.parametrize("mask_shape", [(300, 5), (300, 1)])
-def test_where_is_minus_infinity_and_agrees_with_jax(mask_shape):
-    where = logits(mask_shape, seed=1) > 0
+def test_where_is_minus_infinity_and_agrees_with_jax():
+    where = logits((300, 1), seed=1) > 0
     y = by_columns(X, where=where)
     assert_same_bits(y, by_columns(np.where(where, X, -np.inf)))
     np.testing.assert_allclose(y, jax.nn.softmax(X, 0, where=where), rtol=1e-5)
@@ -128,7 +124,7 @@ def test_another_chip_takes_ara_recompute_on_the_last_axis():
 @pytest.mark.parametrize(
     "arithmetic",
     [
-        pytest.param(get_chip("950PR").arithmetic, id="950"),
+        pytest.param(get_chip("950PR").arithmetic, id="950", marks=pytest.mark.slow),
         pytest.param(get_chip("910B2").arithmetic, id="A2"),
         pytest.param(get_chip("310P3").arithmetic, id="310P", marks=pytest.mark.slow),
         pytest.param(

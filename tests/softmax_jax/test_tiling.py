@@ -95,7 +95,7 @@ def test_every_listed_tiling_is_legal_and_listed_once(shape, axis, types, chip):
     for tiling in listed:
         check_tiling(problem, tiling, chip)
         assert tiling.ub_bytes <= chip.ub_bytes
-        assert 0 < tiling.work_items - (tiling.block_dim - 1) * tiling.items_per_core
+        assert tiling.work_items - (tiling.block_dim - 1) * tiling.items_per_core > 0
 
 
 @pytest.mark.parametrize(
