@@ -23,4 +23,5 @@ KERNEL = Kernel(
     problem_of=problem_of,
     run_stages=run_stages,
     complete_inputs=complete_inputs,
+    chip="950PR",
 )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from npu_model.arguments import ceil_div, one_of
 from npu_model.chips import Chip, get_chip
 from softmax_jax.problem import Problem
-from softmax_jax.templates import MAX_BIN, TEMPLATES
+from softmax_jax.templates import LANES, MAX_BIN, TEMPLATES
 from softmax_jax.tiling_record import Tiling
 
 __all__ = ["Problem", "Tiling", "check_tiling", "default_tiling", "tilings"]
@@ -88,7 +88,7 @@ def check_tiling(problem: Problem, tiling: Tiling, chip: Chip | None = None) -> 
     _check_choices(tiling)
     if chip is None:
         return
-    if (needed := _needed_bytes(tiling)) > chip.ub_bytes:
+    if (needed := _needed_bytes(tiling, chip)) > chip.ub_bytes:
         raise ValueError(
             f"{tiling.template} with tile_len={tiling.tile_len} and bin_size={tiling.bin_size} "
             f"needs {needed} bytes of UB and the {chip.name} has {chip.ub_bytes}; lower "
@@ -169,8 +169,14 @@ def _narrowest(problem: Problem, name: str) -> Tiling:
     return Tiling(name, tile_len, bin_size, 1, a1, r, a0, x_bytes, problem.y_dtype.itemsize)
 
 
-def _needed_bytes(tiling: Tiling) -> int:
-    return tiling.ub_bytes + TEMPLATES[tiling.template].reserved_bytes
+def _needed_bytes(tiling: Tiling, chip: Chip) -> int:
+    return tiling.ub_bytes + _set_aside(tiling, chip)
+
+
+def _set_aside(tiling: Tiling, chip: Chip) -> int:
+    """UB outside the vendor's buffers. A port keeps there what the 950 passes in registers."""
+    scratch = 0 if chip["vector_registers"] else (min(tiling.bin_size, MAX_BIN) + 1) * LANES * 4
+    return TEMPLATES[tiling.template].reserved_bytes + scratch
 
 
 def _obstacle(problem: Problem, name: str, chip: Chip | None) -> str:
@@ -182,7 +188,7 @@ def _obstacle(problem: Problem, name: str, chip: Chip | None) -> str:
             f"use an ara_ template"
         )
     other = "ar_recompute" if template.by_rows else "ara_recompute"
-    if chip is not None and (needed := _needed_bytes(tiling)) > chip.ub_bytes:
+    if chip is not None and (needed := _needed_bytes(tiling, chip)) > chip.ub_bytes:
         return (
             f"template {name} needs {needed} bytes of UB for R = {tiling.r} in {problem.dtype} and "
             f"the {chip.name} has {chip.ub_bytes}; use "
@@ -207,7 +213,7 @@ def _most_steps(narrowest: Tiling, chip: Chip) -> int:
     """How many times the narrowest tile a tile can be."""
     if narrowest.template == "ar_recompute":
         return 1
-    room = chip.ub_bytes - TEMPLATES[narrowest.template].reserved_bytes
+    room = chip.ub_bytes - _set_aside(narrowest, chip)
     return min(room // narrowest.ub_bytes, narrowest.tiles_across)
 
 

@@ -4,6 +4,7 @@ from streamk_jax.defaults import default_tiling
 from streamk_jax.host import host_tiling
 from streamk_jax.kernel import FUSED_KERNEL, KERNEL
 from streamk_jax.problem import FusedProblem, Problem
+from streamk_jax.program import build_program
 from streamk_jax.reference import matmul, matmul_leaky_relu
 from streamk_jax.schedules import Schedule, schedule
 from streamk_jax.tiling import SCHEDULERS, Tiling
@@ -16,6 +17,7 @@ __all__ = [
     "Problem",
     "Schedule",
     "Tiling",
+    "build_program",
     "default_tiling",
     "host_tiling",
     "matmul",

@@ -1,29 +1,24 @@
 """The `Kernel` records of the matrix product, alone and fused with LeakyReLU."""
 
 import dataclasses
-from typing import Any
 
-from npu_model.kernel import Kernel
-from npu_model.tile import Program
+from npu_model.kernel import Kernel, Version
 from streamk_jax.cases import CASES, FUSED_CASES
 from streamk_jax.defaults import tilings
 from streamk_jax.definition import float64_matmul, float64_matmul_leaky_relu
 from streamk_jax.faults import FAULTS, FUSED_FAULTS
 from streamk_jax.inputs import complete_fused_inputs, complete_inputs, fused_problem_of, problem_of
+from streamk_jax.program import build_program
+from streamk_jax.program.variants import BUGS, HAND_OVERS
 from streamk_jax.reference import matmul, matmul_leaky_relu
 from streamk_jax.stages import FUSED_STAGES, STAGES, run_fused_stages, run_stages
-
-
-def _build_program(problem: Any, *, chip: Any, tiling: Any = None) -> Program:
-    raise NotImplementedError("the matmul kernels have no tile program")
-
 
 KERNEL = Kernel(
     name="matmul",
     definition=float64_matmul,
     reference=matmul,
     stages=STAGES,
-    build_program=_build_program,
+    build_program=build_program,
     tilings=tilings,
     cases=CASES,
     faults=FAULTS,
@@ -32,6 +27,7 @@ KERNEL = Kernel(
     run_stages=run_stages,
     complete_inputs=complete_inputs,
     size_aliases={"mnk": ("m", "n", "k")},
+    chip="950PR",
 )
 
 FUSED_KERNEL = dataclasses.replace(
@@ -46,4 +42,9 @@ FUSED_KERNEL = dataclasses.replace(
     problem_of=fused_problem_of,
     run_stages=run_fused_stages,
     complete_inputs=complete_fused_inputs,
+    variants={
+        **{name: Version({"hand_over": name}) for name in HAND_OVERS},
+        **{name: Version({"bug": name}) for name in BUGS},
+    },
+    chip="910B3",
 )
