@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from npu_model import tile
+    from npu_model import compare, dumps, tile
     from npu_model.chips import Chip, get_chip
     from npu_model.kernel import Kernel
     from npu_model.numerics import EXACT, FLOAT32, FLOAT64, Arithmetic, self_check
@@ -42,6 +42,8 @@ __all__ = [
     "Program",
     "Replay",
     "check",
+    "compare",
+    "dumps",
     "estimate",
     "execute",
     "get_chip",
@@ -53,8 +55,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "tile":
-        return importlib.import_module("npu_model.tile")
+    if name in ("compare", "dumps", "tile"):
+        return importlib.import_module(f"npu_model.{name}")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"npu_model.{module}"), name)

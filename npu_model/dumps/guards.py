@@ -1,0 +1,65 @@
+"""What all readers share: a size limit, and errors that name the file."""
+
+import contextlib
+import os
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+MAX_UNPACKED_BYTES = 2**32
+MAX_ARRAYS = 2**16
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, SyntaxError, tokenize.TokenError)
+
+
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Turns whatever a bad file raises into a ValueError that names it."""
+    try:
+        yield
+    except _DAMAGE as error:
+        raise ValueError(
+            f"{path} is truncated or damaged ({error}); save or copy it again"
+        ) from None
+    except (ValueError, RuntimeError, OverflowError, OSError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+
+
+def first_bytes(path: Path, wanted: str = "a dump") -> bytes:
+    """The start of a regular file. A pipe or a device might never end, so it is refused."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist; give the path of {wanted}")
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file; give the path of {wanted}")
+    with path.open("rb") as file:
+        return file.read(16)
+
+
+def require_within(size: int, limit: int, unit: str = "bytes") -> None:
+    if size > limit:
+        raise ValueError(f"it holds {size:,} {unit}; the limit is {limit:,}")
+
+
+def checked_members(archive: zipfile.ZipFile, limit: int) -> list[zipfile.ZipInfo]:
+    """An archive's files, once it is known that they unpack in bounded memory."""
+    members = archive.infolist()
+    require_within(len(members), MAX_ARRAYS, "files")
+    require_within(sum(member.file_size for member in members), limit, "bytes once unpacked")
+    # Python bounds what one read unpacks only for these two.
+    if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
+        raise ValueError("it is compressed by a method other than deflate; zip it again plainly")
+    return [member for member in members if not is_hidden(member.filename)]
+
+
+def is_hidden(name: str) -> bool:
+    """macOS adds a "._" twin for each file that it zips or copies."""
+    return Path(name).name.startswith(".")
+
+
+def listing(names: Collection[str], shown: int = 12) -> str:
+    return ", ".join(list(names)[:shown]) + (f", ... ({len(names)} in all)" * (len(names) > shown))

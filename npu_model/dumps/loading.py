@@ -1,0 +1,126 @@
+"""`load` and `load_all`: any supported file as row-major arrays."""
+
+import itertools
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from npu_model.dumps.forms import BFLOAT16, Form, Shape, Values
+from npu_model.dumps.guards import PathLike, listing, reading
+from npu_model.dumps.layouts import arrange, describe, fits
+from npu_model.dumps.sources import Source, find_sources
+
+
+def load(
+    path: PathLike,
+    *,
+    dtype: Any = None,
+    shape: int | Sequence[int] | None = None,
+    layout: str = "ND",
+    row_pitch: int | None = None,
+    name: str | None = None,
+) -> Values:
+    """One array from a .bin, .npy, .npz, .safetensors or .pt file, or from DumpTensor text.
+
+    Args:
+        path: The file, or a folder of them.
+        dtype: The stored type, such as "bfloat16". A raw file needs it. It never converts: it
+            reads 16-bit integers as the bits of a 16-bit float, and any other type must agree.
+        shape: The shape without padding; one size may be -1. A raw file is flat without it.
+        layout: "ND" is row-major. "NZ" is FRACTAL_NZ over the last two axes, with fractals 16
+            wide (32 for one-byte types); "NZ8" has them 8 wide, as fp32 operands in L1 do.
+        row_pitch: How many values lie between the starts of two rows, if rows are padded.
+        name: Which array, if there are several. DumpTensor's are called `desc_7` and so on.
+
+    Returns:
+        A NumPy array in native byte order, with the file's bits.
+
+    Raises:
+        ValueError: The file is damaged, too large, or does not fit the arguments.
+    """
+    form = Form(dtype, shape, layout, row_pitch)
+    return read_as(one_source(path, name), form, strict=True)
+
+
+def load_all(
+    path: PathLike,
+    *,
+    expected: Mapping[str, Form | tuple[Any, ...]] | None = None,
+    rename: Mapping[str, str] | None = None,
+    only: Collection[str] | None = None,
+    case: str | None = None,
+) -> dict[str, Values]:
+    """Every array of a file or a folder, by name.
+
+    In a folder, a file of one array gives it its stem, and ops-test-kit's files are called
+    `input_0`, `output_0`, `golden_0` and so on.
+
+    Args:
+        path: The file or the folder.
+        expected: A `Form`, or a `(dtype, shape)` pair, by name. Raw files need one. A file that
+            states its own type keeps it, and its shape too unless this one only splits or merges
+            axes; 16-bit integers are read as the bits of an expected 16-bit float.
+        rename: New names for some arrays, such as `{"input_0": "query"}`. `expected` and `only`
+            use the new ones.
+        only: The names to read; those that are absent are left out of the result.
+        case: Which ops-test-kit case, if the folder holds several.
+    """
+    forms = {n: f if isinstance(f, Form) else Form(*f) for n, f in (expected or {}).items()}
+    sources: dict[str, Source] = {}
+    for found, source in find_sources(Path(path), case).items():
+        if (name := (rename or {}).get(found, found)) in sources:
+            raise ValueError(f"after renaming, {path} holds two arrays called {name!r}; keep one")
+        sources[name] = source
+    return {
+        name: read_as(source, forms.get(name, Form()), strict=False)
+        for name, source in sources.items()
+        if only is None or name in only
+    }
+
+
+def list_arrays(path: PathLike, *, case: str | None = None) -> dict[str, str]:
+    """The names that `load_all` finds, each with its format. "raw" needs a type and a shape."""
+    return {name: source.format for name, source in find_sources(Path(path), case).items()}
+
+
+def one_source(path: PathLike, name: str | None) -> Source:
+    sources = find_sources(Path(path), None)
+    if name is None and len(sources) > 1:
+        raise ValueError(f"{path} holds several arrays; name one of {listing(sources)}")
+    if name is not None and name not in sources:
+        raise ValueError(f"{path} has no array {name!r}; name one of {listing(sources)}")
+    return sources[next(iter(sources)) if name is None else name]
+
+
+def read_as(source: Source, form: Form, *, strict: bool) -> Values:
+    """Where a file's own type or shape contradicts `form`, it wins unless `strict`."""
+    with reading(source.path):
+        array = source.read(form)
+        if source.format == "raw":
+            return array
+        if form.dtype is not None and form.dtype.name != array.dtype.name:
+            if form.dtype in ("float16", BFLOAT16) and array.dtype in ("int16", "uint16"):
+                array = array.view(form.dtype)
+            elif strict:
+                raise ValueError(f"it holds {array.dtype}, not {form.dtype}; leave out dtype")
+        if form.shape is None:
+            return array
+        if fits(array.size, form, array.itemsize):
+            arranged = arrange(array, form)
+            # A tile that takes several DumpTensor calls is cut anywhere.
+            if (
+                not form.is_plain
+                or source.format == "text"
+                or _regroups(array.shape, arranged.shape)
+            ):
+                return arranged
+        if strict or not form.is_plain:
+            raise ValueError(f"it holds shape {array.shape}, which does not make {describe(form)}")
+        return array
+
+
+def _regroups(old: Shape, new: Shape) -> bool:
+    """Whether a reshape only splits or only merges axes. Any other may hide a transpose."""
+    before, after = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (old, new))
+    return before <= after or after <= before

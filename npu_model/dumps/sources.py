@@ -1,0 +1,105 @@
+"""Tells a file's format, and finds the arrays of a file or a folder."""
+
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_model.dumps.dump_tensor import arrays_by_desc
+from npu_model.dumps.folders import named_files
+from npu_model.dumps.forms import Form, Values
+from npu_model.dumps.guards import MAX_UNPACKED_BYTES, first_bytes, reading, require_within
+from npu_model.dumps.npy import MAGIC, read_npy
+from npu_model.dumps.npz import load_npz
+from npu_model.dumps.pt import read_pt
+from npu_model.dumps.raw import read_raw
+from npu_model.dumps.safetensors import read_safetensors
+
+_BY_SUFFIX = {
+    ".npy": "npy",
+    ".npz": "npz",
+    ".pt": "pt",
+    ".pth": "pt",
+    ".safetensors": "safetensors",
+    ".txt": "text",
+    ".log": "text",
+    ".out": "text",
+    ".bin": "raw",
+}
+_TEXT_SNIFFED_BYTES = 2**20
+
+
+class Source(NamedTuple):
+    """Where one array is. A file that holds just one is not read until it is asked for."""
+
+    path: Path
+    format: str
+    array: Values | None = None
+
+    def read(self, form: Form) -> Values:
+        """The array as the file has it. Only a raw file needs `form`."""
+        if self.array is not None:
+            return self.array
+        if self.format == "raw":
+            return read_raw(self.path, form)
+        with self.path.open("rb") as file:
+            return read_npy(file, self.path.stat().st_size)
+
+
+def find_sources(path: Path, case: str | None) -> dict[str, Source]:
+    if not path.is_dir():
+        if case is not None:
+            raise ValueError(f"case is for a folder; got the file {path}")
+        return _in_file(path.stem, path)
+    with reading(path):
+        files = named_files(path, case)
+    sources: dict[str, Source] = {}
+    total = 0
+    for stem, file in files:
+        for name, source in _in_file(stem, file).items():
+            total += file.stat().st_size if source.array is None else source.array.nbytes
+            with reading(path):
+                require_within(total, MAX_UNPACKED_BYTES)
+                if name in sources:
+                    first = sources[name].path.name
+                    raise ValueError(f"{first} and {file.name} both hold {name!r}; keep one")
+            sources[name] = source
+    return sources
+
+
+def _in_file(stem: str, path: Path) -> dict[str, Source]:
+    start = first_bytes(path)
+    with reading(path):
+        require_within(path.stat().st_size, MAX_UNPACKED_BYTES)
+        kind = _format(path, start)
+        if kind in ("raw", "npy"):
+            return {stem: Source(path, kind)}
+    if kind == "npz":
+        arrays = load_npz(path)
+    elif kind == "text":
+        arrays = arrays_by_desc(path)
+    else:
+        with reading(path):
+            arrays = read_pt(path) if kind == "pt" else read_safetensors(path)
+            if not arrays:
+                raise ValueError("it holds no tensors")
+    return {name or stem: Source(path, kind, array) for name, array in arrays.items()}
+
+
+def _format(path: Path, start: bytes) -> str:
+    """Trusts the content over the suffix, since torch files are often called .bin."""
+    if start.startswith(MAGIC):
+        return "npy"
+    if start.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(path) as archive:
+            return "pt" if any(n.endswith("/data.pkl") for n in archive.namelist()) else "npz"
+    if start.startswith(b"version https://"):
+        raise ValueError("it is a Git LFS pointer; fetch the file with git lfs pull")
+    kind = _BY_SUFFIX.get(path.suffix.lower())
+    if kind is None:
+        with path.open("rb") as file:
+            # Without its zero bytes, UTF-16 reads as ASCII.
+            text = file.read(_TEXT_SNIFFED_BYTES).replace(b"\0", b"")
+        return "text" if b"DumpTensor" in text else "raw"
+    if not start and kind != "raw":
+        raise ValueError("it is empty")
+    return kind
