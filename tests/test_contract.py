@@ -2,7 +2,7 @@
 
 import pytest
 
-from npu_model import FLOAT64, check, get_chip, replay
+from npu_model import FLOAT64, check, replay
 from npu_model.cli.job import KERNELS, load_kernel
 from npu_model.compare.metrics import nrmse
 from npu_model.kernel import named_outputs
@@ -25,6 +25,6 @@ def test_the_reference_in_float64_is_the_definition(kernel, case):
 
 @pytest.mark.parametrize(("kernel", "case"), CASES)
 def test_the_program_is_the_reference_and_has_no_error(kernel, case):
-    result = replay(kernel, kernel.cases[case](), chip=get_chip("310P3"), execute=True)
+    result = replay(kernel, kernel.cases[case](), chip=kernel.chip, execute=True)
     assert not any(result.differing.values())
     assert check(result.estimate.program).errors == []

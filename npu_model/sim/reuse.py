@@ -1,8 +1,8 @@
 """Which re-reads of GM come too late for L2, going by the order of the program's own accesses.
 
-A few hundred bytes of each tensor are followed through the program. The gaps between their
-accesses give the distinct bytes that any stretch of the run touches, as in working-set theory.
-A re-read hits if those since the last access fit in L2, as under least-recently-used replacement.
+About a thousand bytes of each tensor are followed through the program. Those touched between two
+accesses of a byte tell how much else passed through L2 meanwhile. The second access hits if that
+fits, as under least-recently-used replacement.
 """
 
 import collections
@@ -13,7 +13,7 @@ import numpy as np
 from npu_model.chips import Chip
 from npu_model.sim.sweeps import COUNT, STEP, STRIDE, Sweeps, sweeps_of
 from npu_model.tile import Program
-from npu_model.tile.expansion import Floats
+from npu_model.tile.expansion import Floats, ragged_range
 from npu_model.tile.index import Ints
 from npu_model.tile.tensor import Buffer
 
@@ -21,66 +21,85 @@ Reader = tuple[Buffer, str]  # a tensor, and a stage that reads it
 
 _SAMPLES = (32, 1024)
 _TRIALS = 1_000_000  # samples times sweeps, for one tensor
+_MOST_ACCESSES = 50_000
+_QUERIES = 128
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-class _Gaps(NamedTuple):
-    """Accesses of the followed bytes: the time since the last one, and the bytes they stand for."""
+class _Accesses(NamedTuple):
+    """Accesses of the followed bytes. Each byte stands for `size` of its tensor."""
 
     site: Ints
     writes: Ints
-    gap: Floats
-    weight: Floats
+    time: Floats
+    previous: Floats  # the time of the last access of that byte
+    size: Floats
+    weight: Floats  # the accesses that it stands for
 
 
 def evicted_shares(program: Program, chip: Chip) -> dict[Reader, float]:
     """For each reader, the share of its re-reads whose bytes have left L2."""
     sweeps = sweeps_of(program)
     by_buffer: dict[Buffer, list[int]] = collections.defaultdict(list)
-    accesses = 2 * sweeps.site + sweeps.writes
-    for access in np.unique(accesses).tolist():
-        operand = program.sites[access // 2].operands[1 - access % 2]
-        assert operand is not None
-        by_buffer[operand.buffer].append(access)
+    by_reader: dict[Reader, list[int]] = collections.defaultdict(list)
+    operands = 2 * sweeps.site + sweeps.writes
+    for number, writes in (divmod(x, 2) for x in np.unique(operands).tolist()):
+        operand = program.sites[number].operands[1 - writes]
+        if operand and operand.buffer.role != "private":
+            by_buffer[operand.buffer].append(2 * number + writes)
+            by_reader[operand.buffer, program.sites[number].stage] += [number] * (1 - writes)
     found = [
-        _gaps(sweeps.take(np.flatnonzero(np.isin(accesses, own))), buffer.size_bytes)
+        _accesses(sweeps.take(np.flatnonzero(np.isin(operands, own))), buffer.size_bytes)
         for buffer, own in by_buffer.items()
-        if buffer.role != "private"
     ]
-    if not any(len(part.gap) for part in found):
+    if not found:
         return {}
-    site, writes, gap, weight = (np.concatenate(field) for field in zip(*found, strict=True))
-    again = np.flatnonzero(np.isfinite(gap) & (writes == 0))
-    distance = _distinct_bytes(gap, weight)[again] / chip.capacity("L2")
-    lost = np.interp(distance, [1, max(chip["l2_thrash_ratio"], 1)], [0, 1])
-    totals: dict[Reader, Floats] = collections.defaultdict(lambda: np.zeros(2))
-    by_site = np.stack([np.bincount(site[again], weight[again] * x) for x in (lost, 1)], axis=1)
-    for number in np.flatnonzero(by_site[:, 1]):
-        reader = program.sites[number]
-        assert reader.operands[1] is not None
-        totals[reader.operands[1].buffer, reader.stage] += by_site[number]
-    return {reader: float(missed / read) for reader, (missed, read) in totals.items()}
+    every = _Accesses._make(np.concatenate(field) for field in zip(*found, strict=True))
+    every = _Accesses._make(field[np.argsort(every.time, kind="stable")] for field in every)
+    again = np.isfinite(every.previous) & (every.writes == 0)
+    return {
+        reader: _evicted_share(every, own, chip)
+        for reader, sites in by_reader.items()
+        if len(own := np.flatnonzero(again & np.isin(every.site, sites)))
+    }
 
 
-def _gaps(sweeps: Sweeps, size_bytes: int) -> _Gaps:
+def _evicted_share(every: _Accesses, own: Ints, chip: Chip) -> float:
+    # Time is counted in bytes moved, so a gap shorter than L2 is a hit whatever they were.
+    capacity, gap = chip.capacity("L2"), every.time[own] - every.previous[own]
+    late = own[gap > capacity][np.argsort(gap[gap > capacity])]
+    if not len(late):
+        return 0.0
+    weight = np.cumsum(every.weight[late])
+    picked = np.searchsorted(weight, (np.arange(_QUERIES) + 0.5) * weight[-1] / _QUERIES)
+    distances = []
+    for access in late[picked]:
+        since = every.previous[access]
+        between = slice(np.searchsorted(every.time, since, "right"), access)
+        distances.append(every.size[between] @ (every.previous[between] <= since))
+    lost = np.interp(distances, [capacity, capacity * max(chip["l2_thrash_ratio"], 1)], [0, 1])
+    return float(lost.mean() * weight[-1] / every.weight[own].sum())
+
+
+def _accesses(sweeps: Sweeps, size_bytes: int) -> _Accesses:
     samples = int(np.clip(_TRIALS // len(sweeps.site), *_SAMPLES))
     # One in each of as many equal parts, at offsets that share no period with a row's pitch.
     places = np.arange(samples) + np.arange(1, samples + 1) * _GOLDEN_RATIO % 1
     sample, sweep, time = _touches(sweeps, np.floor(places * size_bytes / samples))
+    weight = np.ones(len(time))
+    # A loop that stays on the same bytes touches them again. Its last turn stands for the rest.
+    for axis in sweeps.axes.transpose(1, 0, 2):
+        turns = np.where(axis[sweep, STRIDE] == 0, axis[sweep, COUNT], 1).astype(np.int64)
+        most = max(2, _MOST_ACCESSES // max(len(turns), 1))
+        owner, turn = ragged_range(np.minimum(turns, most))
+        weight = weight[owner] * np.where(turn == most - 1, turns[owner] - turn, 1)
+        sample, sweep = sample[owner], sweep[owner]
+        time = time[owner] + turn * axis[sweep, STEP]
     order = np.lexsort((time, sample))
     sample, sweep, time = sample[order], sweep[order], time[order]
-    gaps = [np.where(np.diff(sample, prepend=-1) > 0, np.inf, np.diff(time, prepend=0))]
-    # A loop that stays on the same bytes touches them again in each of its later iterations.
-    weights, outer = [np.ones(len(sweep))], np.ones(len(sweep))
-    for axis in sweeps.axes[sweep].transpose(1, 0, 2)[::-1]:
-        turns = np.where(axis[:, STRIDE] == 0, axis[:, COUNT], 1)
-        gaps.append(axis[:, STEP])
-        weights.append(outer * (turns - 1))
-        outer = outer * turns
-    weight = np.concatenate(weights) * size_bytes / samples
-    real, sweep = weight > 0, np.tile(sweep, len(gaps))
-    site, writes = sweeps.site[sweep[real]], sweeps.writes[sweep[real]]
-    return _Gaps(site, writes, np.concatenate(gaps)[real], weight[real])
+    previous = np.where(np.diff(sample, prepend=-1) > 0, -np.inf, np.roll(time, 1))
+    size = np.full(len(time), size_bytes / samples)
+    return _Accesses(sweeps.site[sweep], sweeps.writes[sweep], time, previous, size, weight[order])
 
 
 def _touches(sweeps: Sweeps, addresses: Floats) -> tuple[Ints, Ints, Floats]:
@@ -99,12 +118,3 @@ def _touches(sweeps: Sweeps, addresses: Floats) -> tuple[Ints, Ints, Floats]:
         rest, time = rest - index * stride[sweep, axis], time + index * step[sweep, axis]
     inside = rest < sweeps.length[sweep]
     return sample[inside], sweep[inside], time[inside]
-
-
-def _distinct_bytes(gap: Floats, weight: Floats) -> Floats:
-    """The distinct bytes in a stretch as long as each gap: the mean of `min(gaps, that)`."""
-    order = np.argsort(gap)
-    length, share = np.where(np.isfinite(gap), gap, 0)[order], weight[order] / weight.sum()
-    distinct = np.empty(len(gap))
-    distinct[order] = np.cumsum(share * length) + (1 - np.cumsum(share)) * length
-    return distinct

@@ -65,7 +65,7 @@ class Cores:
 
     def record(self) -> None:
         for core, items in enumerate(self._plan.by_core):
-            with self.b.cube_core(core):
+            with self.b.cube_core(core), self.b.stage("hand-over"):
                 if items or self._plan.split_tiles:
                     self._run(core, items)
         if self._plan.split_tiles:
@@ -129,7 +129,7 @@ class Cores:
                     target, source = dst.row(first), staged.row(first)
                     self.epilogue.from_gm(target, source, count, cols, activate=activate)
 
-            with self.b.stage("hand-over"), self._hand_over.tile(core, rows, finish) as staging:
+            with self._hand_over.tile(core, rows, finish) as staging:
                 self._chunks(shape, (a, b), col, *staging)
 
     def _chunks(
@@ -140,7 +140,7 @@ class Cores:
 
         def chunk(sweeps: Sequence[Span], shift: Int, *, first: bool) -> None:
             start, bias_at = self._product.advanced(at, shift), col if bias and first else None
-            with self._product.summed(rows, cols, sweeps, start, bias_at) as c, b.stage("store"):
+            with self._product.summed(rows, cols, sweeps, start, bias_at) as c:
                 claim() if first else b.pipe_barrier("FIX")
                 b.fixpipe(dst.tensor, c, rows, cols, dst_pitch=dst.pitch, atomic_add=not first)
 

@@ -97,8 +97,8 @@ class Product:
         self, rows: int, cols: int, sweeps: Sequence[Span], at: tuple[Int, Int], bias_at: Int | None
     ) -> Iterator[Tensor]:
         """A tile's sum over some ranges of k, in L0C for as long as the context lasts."""
-        total = _Sum(self._sums.alloc_tensor(), rows, cols)
         with self.b.stage("partials"):
+            total = _Sum(self._sums.alloc_tensor(), rows, cols)
             start = _Start(init=True) if bias_at is None else self._from_bias(total, bias_at)
             for sweep in sweeps:
                 for first, length, how in self._cut(sweep, self.tiling.k_l1, start):
@@ -107,9 +107,10 @@ class Product:
                 if start.bias:
                     self._bias_route[-1].free_tensor(start.bias)
                 start = _Start()
-        self._sums.en_que(total.c)
-        yield self._sums.de_que()
-        self._sums.free_tensor(total.c)
+            self._sums.en_que(total.c)
+        with self.b.stage("store"):
+            yield self._sums.de_que()
+            self._sums.free_tensor(total.c)
 
     def _from_bias(self, total: _Sum, at: Int) -> _Start:
         b, (arrival, *onward) = self.b, self._bias_route
