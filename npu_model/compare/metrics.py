@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-_VALUES_AT_ONCE = 2**20
+from npu_model.compare.arrays import blocks, other_bits, widen
 
 
 def nrmse(actual: ArrayLike, golden: ArrayLike) -> float:
@@ -20,11 +20,10 @@ def nrmse(actual: ArrayLike, golden: ArrayLike) -> float:
     """
     if np.shape(actual) != np.shape(golden):
         raise ValueError(f"actual must have shape {np.shape(golden)}; got {np.shape(actual)}")
-    left, right = np.asarray(actual).ravel(), np.asarray(golden).ravel()
     error = scale = 0.0
     with np.errstate(all="ignore"):
-        for start in range(0, len(left), _VALUES_AT_ONCE):
-            a, b = (x[start : start + _VALUES_AT_ONCE].astype(np.float64) for x in (left, right))
+        for block in blocks(np.asarray(actual), np.asarray(golden)):
+            a, b = map(widen, block)
             error += float(np.square(np.where(a == b, 0, a - b)).sum())
             scale += float(np.square(np.where(np.isinf(b), 0, b)).sum())
     if error == 0 or math.isnan(error):
@@ -39,6 +38,4 @@ def differing_values(actual: ArrayLike, expected: ArrayLike) -> int:
         >>> differing_values([0.0, np.nan, 1.0], [-0.0, np.nan, 1.0])
         1
     """
-    with np.errstate(invalid="ignore"):
-        a, b = (np.asarray(x).astype(np.float64) for x in (actual, expected))
-    return int(((a.view(np.int64) != b.view(np.int64)) & ~(np.isnan(a) & np.isnan(b))).sum())
+    return int(other_bits(np.asarray(actual), np.asarray(expected)).sum())

@@ -103,6 +103,8 @@ def _all_of(main: Verdict, *others: Verdict) -> Verdict:
 
 
 def _cross_check(mare: float, mean: float, tally: Tally) -> Verdict:
+    if tally.dtype.name == "float64":
+        return Verdict(None, "has no limits for float64")
     if not tally.has_benchmark:
         return Verdict(None, "needs a benchmark")
     if count := tally.sums["unexcused"]:
@@ -156,6 +158,8 @@ def _cosine(tally: Tally) -> Verdict:
 
 def _msprobe(tally: Tally) -> Verdict:
     cosine, largest = _cosine_of(tally), tally.spreads["finite"].largest
+    if tally.sums["a a"] == tally.sums["g g"] == 0:
+        cosine = 1.0
     if math.isnan(cosine):
         return Verdict(None, _cosine(tally).detail)
     failed = (cosine < 0.99 and largest > 0.001) or cosine < 0.9 or largest > 1

@@ -28,6 +28,8 @@ LIMITS = {
     "bfloat16": Limits(2**-6, 2**-6, 1.0, 2**-7, 2**-8, 2**-16, 2**-3, 1e-3),
     "float32": Limits(2**-10, 2**-16, 0.01, 2**-13, 2**-14, 2**-30, 2**-8, 1e-4),
 }
+# Both tools fall back on float32's.
+LIMITS["float64"] = LIMITS["float32"]
 
 
 class Spread:

@@ -47,7 +47,7 @@ class _Tensor(NamedTuple):
 def read_pt(path: Path) -> dict[str, Values]:
     """Tensors and numbers by their dotted place in dicts and lists. A lone tensor is called ""."""
     with path.open("rb") as file:
-        if not file.read(2) == b"PK":
+        if file.read(2) != b"PK":
             raise ValueError(
                 "it is not the zip that torch.save has written since torch 1.6; save it again"
             )
@@ -86,6 +86,9 @@ def _names() -> dict[str, Any]:
         "torch._utils._rebuild_tensor_v2": _tensor,
         "torch._utils._rebuild_tensor_v3": _tensor_with_type,
         "torch._utils._rebuild_parameter": lambda tensor, requires_grad, hooks: tensor,
+        # torch_npu stores the values row-major, and only notes the format that the device had.
+        "torch_npu.utils.storage._rebuild_npu_tensor": lambda *fields: _tensor(*fields[:6]),
+        "torch_npu.npu._format.Format": lambda number: None,
         "torch.storage.UntypedStorage": as_dtype("uint8"),
         **{f"torch.{name}Storage": as_dtype(dtype) for name, dtype in _STORAGES.items()},
         **{f"torch.{name}": as_dtype(name) for name in (*_STORAGES.values(), *untyped)},
@@ -158,4 +161,4 @@ def _values(tensor: _Tensor, data: bytes) -> Values:
         raise EOFError(f"a tensor of shape {tensor.shape} reaches past its {len(data):,} bytes")
     strides = [stride * dtype.itemsize for stride in tensor.strides]
     array = np.ndarray(tensor.shape, dtype, data, tensor.offset * dtype.itemsize, strides).copy()
-    return np.negative(array, out=array) if tensor.negated and dtype != bool else array
+    return np.negative(array, out=array) if tensor.negated and dtype.kind != "b" else array
