@@ -1,0 +1,1 @@
+"""Timings measured on real chips, and the model held against them."""
