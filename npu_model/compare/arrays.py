@@ -34,6 +34,10 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.name in ("float16", "bfloat16", "float32", "float64")
 
 
+def float_info(dtype: np.dtype[Any]) -> Any:
+    return ml_dtypes.finfo(dtype.type)  # type: ignore[no-untyped-call]
+
+
 def widen(array: Values) -> Floats:
     with np.errstate(invalid="ignore"):
         return array.astype(np.float64)
@@ -50,7 +54,7 @@ def ulp(values: Floats, dtype: np.dtype[Any]) -> Floats:
     """The gap between neighbours of `dtype` at each value. It is 1 for integers."""
     if not is_float(dtype):
         return np.ones_like(values)
-    info = ml_dtypes.finfo(dtype)
+    info = float_info(dtype)
     _, exponent = np.frexp(np.fmin(np.fmax(abs(values), float(info.tiny)), float(info.max)))
     gaps: Floats = np.ldexp(1.0, exponent - 1 - info.nmant)
     return gaps

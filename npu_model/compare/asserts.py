@@ -86,7 +86,7 @@ def _leaves(**trees: Any) -> Iterator[tuple[str, list[Values]]]:
     import jax  # Here, so that comparing two files does not load it.
 
     first = next(iter(trees))
-    flat = {name: jax.tree.flatten_with_path(tree) for name, tree in trees.items()}
+    flat: dict[str, Any] = {name: jax.tree.flatten_with_path(tree) for name, tree in trees.items()}
     for name, (_, structure) in flat.items():
         if structure != flat[first][1]:
             raise AssertionError(

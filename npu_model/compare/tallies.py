@@ -4,10 +4,9 @@ import collections
 import math
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from npu_model.compare.arrays import Floats, Values, blocks, round_to, same_value, widen
+from npu_model.compare.arrays import Floats, Values, blocks, float_info, round_to, same_value, widen
 
 
 class Limits(NamedTuple):
@@ -105,7 +104,7 @@ class Tally:
         both_infinite = np.isinf(a) & np.isinf(g)
         self._sum("rounded non-finite", (np.isnan(a) != np.isnan(g)) | (both_infinite & (a != g)))
         valid = ~(np.isnan(a) | np.isnan(g) | both_infinite)
-        top = float(ml_dtypes.finfo(self.dtype).max)
+        top = float(float_info(self.dtype).max)
         a, g = a.clip(-top, top), g.clip(-top, top)
         small = valid & (abs(g) < limits.small_value)
         cancelled = valid & ~small & (np.maximum(abs(a), abs(g)) < limits.cancellation)

@@ -1,29 +1,26 @@
 """The text that AscendC's DumpTensor prints, picked out of a log."""
 
 import codecs
-import itertools
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from npu_model.dumps.folders import natural_order
-from npu_model.dumps.forms import Shape, Values, as_dtype
+from npu_model.dumps.forms import Values, as_dtype
 from npu_model.dumps.guards import PathLike, first_bytes, reading, require_within
+from npu_model.dumps.names import natural_order
+from npu_model.dumps.printed_values import read_values
 
 MAX_TEXT_BYTES = 2**28
-MAX_RECORD_CHARACTERS = 2**24
+TEXT_SUFFIXES = (".txt", ".log", ".out")
 
-_HEADER = re.compile(r"DumpTensor\s*:\s*desc\s*=")
-_FIELD = re.compile(r"\b(desc|data_type|position|dump_size)\s*=\s*(\w{1,32})")
-_CORE = re.compile(r"DumpHead\s*:\s*(?:block_id\s*=\s*)?([\w-]+)|\[(AI[CV]) Block (\d+)")
+_SNIFFED_BYTES, _LONGEST_PREFIX = 2**20, 256
+_HEADER = re.compile(r"DumpTensor\s*+:\s*+desc\s*+=")
+_FIELD = re.compile(r"\b(desc|data_type|position|dump_size)\s*+=\s*+(\w{1,32})")
+_CORE = re.compile(r"DumpHead: ?(?:block_id ?= ?)?([\w-]{1,32})|\[(AI[CV]) Block (\d{1,9})")
 _COLOURS = re.compile(r"\x1b\[[\d;]*+[mK]")
-_VALUE_LINE = re.compile(r"[-+\d.,\[\]()\seinfad]++", re.IGNORECASE | re.ASCII)
-_WORDS = re.compile(r"[a-z]{2,}", re.IGNORECASE)
-_SEPARATORS = "[],"
 
 
 class DumpTensor(NamedTuple):
@@ -78,6 +75,12 @@ def arrays_by_desc(path: PathLike) -> dict[str, Values]:
     return arrays
 
 
+def starts_with_dump_tensors(path: Path) -> bool:
+    """Whether a call shows early in the file."""
+    with path.open("rb") as file:
+        return bool(_HEADER.search(_decode(file.read(_SNIFFED_BYTES))))
+
+
 def _decode(data: bytes) -> str:
     # Windows PowerShell redirects output as UTF-16.
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -85,27 +88,23 @@ def _decode(data: bytes) -> str:
 
 
 def _record(lines: Sequence[str], core: str) -> DumpTensor:
-    header, *rest = _without_prefix(lines)
+    first, *rest = _without_prefix(lines)
+    header, bracket, after = first.partition("[")
+    rest = [bracket + after, *rest] if bracket else rest
     # A terminal may have wrapped the header too.
-    while rest and len(header) < 256 and _continues(header, rest[0]):
-        header += rest.pop(0)
+    for line in rest[:8]:
+        if re.search(r"dump_size\s*=\s*\d", header) or not re.fullmatch(r"[\w=, ]+", line):
+            break
+        header, rest = header + line, rest[1:]
     fields = dict(_FIELD.findall(header))
     if not (fields.get("desc", "").isdecimal() and "data_type" in fields):
         raise ValueError("its header lacks a whole-number desc or a data_type")
-    text, reshaped = _bracketed(rest)
-    shape = _shape(text)
-    tokens = (
-        [token.strip() for token in re.sub(r"[\[\]]", "", text).split(",")] if shape[-1] else []
-    )
-    # Where the given shape has more places than there are values, the rest print as "-".
-    while tokens and tokens[-1] == "-":
-        tokens.pop()
-    stated = int(fields.get("dump_size", len(tokens)))
-    if len(tokens) != stated and not (reshaped and len(tokens) < stated):
-        raise ValueError(f"it has {len(tokens)} values, but its dump_size is {stated}")
-    values = _numbers(tokens, as_dtype(fields["data_type"]))
-    if len(values) == math.prod(shape):
-        values = values.reshape(shape)
+    values = read_values(rest, as_dtype(fields["data_type"]), counted="dump_size" in fields)
+    stated = fields.get("dump_size", str(values.size))
+    cut_short = any("shape is [" in line for line in rest) and values.size < int(stated)
+    # The next line may hold the last digits of dump_size.
+    if str(values.size) not in (stated, stated + rest[0].strip()) and not cut_short:
+        raise ValueError(f"it has {values.size} values, but its dump_size is {stated}")
     return DumpTensor(int(fields["desc"]), core, fields.get("position", ""), values)
 
 
@@ -114,68 +113,8 @@ def _without_prefix(lines: Sequence[str]) -> list[str]:
     found = _HEADER.search(lines[0])
     assert found
     prefix = lines[0][: found.start()].strip()
-    if not prefix or len(prefix) > 256:
-        return list(lines)
-    pattern = re.compile(r"\s*+" + r"\d++".join(map(re.escape, re.split(r"\d+", prefix))))
-    return [line[start.end() :] if (start := pattern.match(line)) else line for line in lines]
-
-
-def _continues(header: str, line: str) -> bool:
-    if re.search(r"dump_size\s*=\s*\d", header):
-        return line.strip().isdecimal() and len(header) % 10 == 0
-    return bool(re.fullmatch(r"[\w=, ]+", line))
-
-
-def _bracketed(lines: Sequence[str]) -> tuple[str, bool]:
-    """The values as one line, and whether a note said that shape and count disagree."""
-    kept: list[str] = []
-    depth, size, reshaped = 0, 0, False
-    for line in lines:
-        reshaped |= "shape is [" in line
-        if not _holds_values(line) or not (kept or line.lstrip().startswith("[")):
-            continue
-        kept.append(line)
-        size += len(line)
-        require_within(size, MAX_RECORD_CHARACTERS, "characters")
-        depth += line.count("[") - line.count("]")
-        if depth <= 0:
-            break
-    else:
-        raise ValueError("its values are missing or have no closing ']'; the log may be truncated")
-    width = max(map(len, kept))
-    for line, following in itertools.pairwise(kept):
-        # Only a line that ran into the terminal's edge may end within a number.
-        broken = line.strip()[-1] not in _SEPARATORS and following.strip()[0] not in _SEPARATORS
-        if broken and len(line) < width:
-            raise ValueError(f"no comma follows {line.strip()[-20:]!r}")
-    return "".join(kept).strip(), reshaped
-
-
-def _holds_values(line: str) -> bool:
-    return bool(line.strip() and _VALUE_LINE.fullmatch(line)) and all(
-        word.lower() in "nan infinity" for word in _WORDS.findall(line)
-    )
-
-
-def _shape(text: str) -> Shape:
-    """The sizes that the brackets show. They must nest evenly."""
-    outline = re.sub(r"[^\[\],]+", "x", re.sub(r"\s+", "", text))
-    if outline == "[]":
-        return (0,)
-    sizes, unit = [], "x"
-    for _ in range(min(len(outline) - len(outline.lstrip("[")), 8)):
-        count = outline.count(unit, 0, outline.find(f"{unit}]") + len(unit))
-        sizes.append(count)
-        unit = f"[{','.join([unit] * count)}]"
-    if unit != outline:
-        raise ValueError("its rows differ in length, or a comma or a bracket is out of place")
-    return tuple(reversed(sizes))
-
-
-def _numbers(tokens: Sequence[str], dtype: np.dtype[Any]) -> Values:
-    if "..." in tokens:
-        raise ValueError("some of its values were replaced by '...'")
-    if dtype.kind in "iub":
-        return np.array([int(token) for token in tokens], dtype)
-    with np.errstate(all="ignore"):
-        return np.array([float(token) for token in tokens]).astype(dtype)
+    rest = lines[1:]
+    if 0 < len(prefix) <= _LONGEST_PREFIX:
+        pattern = re.compile(r"\s*+" + r"\d++".join(map(re.escape, re.split(r"\d+", prefix))))
+        rest = [line[start.end() :] if (start := pattern.match(line)) else line for line in rest]
+    return [lines[0][found.start() :], *rest]

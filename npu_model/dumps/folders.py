@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
-from npu_model.dumps.guards import MAX_ARRAYS, is_hidden, listing, require_within
+from npu_model.dumps.dump_tensor import TEXT_SUFFIXES, starts_with_dump_tensors
+from npu_model.dumps.guards import MAX_ARRAYS, require_within
+from npu_model.dumps.names import is_hidden, listing, natural_order
 
 SUFFIXES = (".bin", ".npy", ".npz", ".pt", ".pth", ".safetensors")
 
@@ -15,10 +17,7 @@ _TEST_KIT = re.compile(
 
 def named_files(folder: Path, case: str | None) -> list[tuple[str, Path]]:
     """Each dump's name and path. A name is the file's stem, or ops-test-kit's `input_0`."""
-    paths = sorted(
-        (p for p in folder.iterdir() if p.suffix.lower() in SUFFIXES and not is_hidden(p.name)),
-        key=lambda path: natural_order(path.name),
-    )
+    paths = sorted(filter(_is_dump, folder.iterdir()), key=lambda path: natural_order(path.name))
     require_within(len(paths), MAX_ARRAYS, "files")
     matches = {path: found for path in paths if (found := _TEST_KIT.fullmatch(path.stem))}
     cases = dict.fromkeys(found["case"] for found in matches.values())
@@ -40,6 +39,9 @@ def named_files(folder: Path, case: str | None) -> list[tuple[str, Path]]:
     return named
 
 
-def natural_order(text: str) -> list[tuple[str, int]]:
-    """A sort key that puts 2 before 10."""
-    return [(word, int(digits or -1)) for word, digits in re.findall(r"(\D*)(\d{0,18})", text)]
+def _is_dump(path: Path) -> bool:
+    if is_hidden(path.name) or path.is_dir():
+        return False
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        return path.is_file() and starts_with_dump_tensors(path)
+    return path.suffix.lower() in SUFFIXES

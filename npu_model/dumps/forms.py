@@ -43,7 +43,8 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
         if name in _NAMES:
             return np.dtype(_NAMES[name])
     try:
-        if (parsed := np.dtype(dtype)).name in _SPELLINGS:
+        parsed: np.dtype[Any] = np.dtype(dtype)
+        if parsed.name in _SPELLINGS:
             return parsed
     except (TypeError, ValueError, SyntaxError):
         pass

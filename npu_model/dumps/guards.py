@@ -6,8 +6,10 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+
+from npu_model.dumps.names import is_hidden
 
 PathLike = str | os.PathLike[str]
 
@@ -54,12 +56,3 @@ def checked_members(archive: zipfile.ZipFile, limit: int) -> list[zipfile.ZipInf
     if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
         raise ValueError("it is compressed by a method other than deflate; zip it again plainly")
     return [member for member in members if not is_hidden(member.filename)]
-
-
-def is_hidden(name: str) -> bool:
-    """macOS adds a "._" twin for each file that it zips or copies."""
-    return Path(name).name.startswith(".")
-
-
-def listing(names: Collection[str], shown: int = 12) -> str:
-    return ", ".join(list(names)[:shown]) + (f", ... ({len(names)} in all)" * (len(names) > shown))

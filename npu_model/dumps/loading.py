@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from npu_model.dumps.forms import BFLOAT16, Form, Shape, Values
-from npu_model.dumps.guards import PathLike, listing, reading
+from npu_model.dumps.guards import PathLike, reading
 from npu_model.dumps.layouts import arrange, describe, fits
+from npu_model.dumps.names import listing
 from npu_model.dumps.sources import Source, find_sources
 
 

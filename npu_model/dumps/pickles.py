@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _LITERALS = frozenset(
-    {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BINFLOAT"}
-    | {"UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINBYTES", "SHORT_BINBYTES"}
+    {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
+    | {"BINUNICODE", "SHORT_BINUNICODE", "BINBYTES", "SHORT_BINBYTES"}
 )
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TAKEN = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}
@@ -27,8 +27,10 @@ def interpret(data: bytes, names: Mapping[str, Any], stored: Callable[[Any], Any
     """
     machine = _Machine(names, stored)
     try:
-        for operation, argument in _operations(data):
-            machine.step(operation, argument)
+        # Python warns about bad escapes in a damaged name.
+        with warnings.catch_warnings(action="ignore"):
+            for operation, argument in _operations(data):
+                machine.step(operation, argument)
         return machine.stack.pop()
     except (LookupError, TypeError, AttributeError) as error:
         raise EOFError(f"its pickle is malformed: {type(error).__name__}") from None
@@ -36,11 +38,10 @@ def interpret(data: bytes, names: Mapping[str, Any], stored: Callable[[Any], Any
 
 def _operations(data: bytes) -> Iterator[tuple[str, Any]]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            operations = [(code.name, argument) for code, argument, _ in pickletools.genops(data)]
+        for code, argument, _ in pickletools.genops(data):
+            yield code.name, argument
     except ValueError as error:
         raise EOFError(f"its pickle is malformed: {str(error)[:80]}") from None
-    return iter(operations)
 
 
 class _Machine:

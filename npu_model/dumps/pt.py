@@ -2,7 +2,6 @@
 
 import math
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,8 +85,7 @@ def _names() -> dict[str, Any]:
         "torch._utils._rebuild_tensor_v2": _tensor,
         "torch._utils._rebuild_tensor_v3": _tensor_with_type,
         "torch._utils._rebuild_parameter": lambda tensor, requires_grad, hooks: tensor,
-        # torch_npu stores the values row-major, and only notes the format that the device had.
-        "torch_npu.utils.storage._rebuild_npu_tensor": lambda *fields: _tensor(*fields[:6]),
+        "torch_npu.utils.storage._rebuild_npu_tensor": _tensor_from_npu,
         "torch_npu.npu._format.Format": lambda number: None,
         "torch.storage.UntypedStorage": as_dtype("uint8"),
         **{f"torch.{name}Storage": as_dtype(dtype) for name, dtype in _STORAGES.items()},
@@ -118,28 +116,28 @@ def _tensor_with_type(storage: Any, *rest: Any) -> _Tensor:
     return _tensor(storage._replace(dtype=rest[5]), *rest[:5], *rest[6:])
 
 
+def _tensor_from_npu(*fields: Any) -> _Tensor:
+    """torch_npu stores the values row-major. Its last field is the format that the device had."""
+    return _tensor(*fields[:-1])
+
+
 def _leaves(root: Any) -> dict[str, Any]:
-    leaves = {}
-    for visited, (name, node) in enumerate(_walk("", root), 1):
-        # A list may hold itself, or another twice at each of many levels.
-        require_within(visited, MAX_ARRAYS, "or more entries")
-        if isinstance(node, _Tensor | float) or _is_number(node) or _is_numbers(node):
+    leaves, pending, entries = {}, [("", root)], 0
+    while pending:
+        name, node = pending.pop()
+        is_container = type(node) in (dict, list, tuple)
+        # A list may hold itself, or another list twice at each of many levels.
+        entries += len(node) if is_container else 0
+        require_within(entries, MAX_ARRAYS, "or more entries")
+        if isinstance(node, _Tensor) or _is_number(node) or _is_numbers(node):
             if name in leaves:
                 raise ValueError(f"it holds two arrays called {name!r}; keep one")
             leaves[name] = node
-    return leaves
-
-
-def _walk(name: str, node: Any) -> Iterator[tuple[str, Any]]:
-    pending = [(name, node)]
-    while pending:
-        name, node = pending.pop()
-        yield name, node
-        if type(node) in (dict, list, tuple) and not _is_numbers(node):
-            require_within(len(pending) + len(node), MAX_ARRAYS, "or more entries")
+        elif is_container:
             for key, child in reversed(node.items() if type(node) is dict else [*enumerate(node)]):
                 require_within(len(name) + len(str(key)), _MAX_NAME_LENGTH, "characters in a name")
                 pending.append((f"{name}.{key}" if name else str(key), child))
+    return leaves
 
 
 def _is_number(node: Any) -> bool:

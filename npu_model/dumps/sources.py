@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_model.dumps.dump_tensor import arrays_by_desc
+from npu_model.dumps.dump_tensor import TEXT_SUFFIXES, arrays_by_desc, starts_with_dump_tensors
 from npu_model.dumps.folders import named_files
 from npu_model.dumps.forms import Form, Values
 from npu_model.dumps.guards import MAX_UNPACKED_BYTES, first_bytes, reading, require_within
@@ -20,12 +20,9 @@ _BY_SUFFIX = {
     ".pt": "pt",
     ".pth": "pt",
     ".safetensors": "safetensors",
-    ".txt": "text",
-    ".log": "text",
-    ".out": "text",
     ".bin": "raw",
+    **dict.fromkeys(TEXT_SUFFIXES, "text"),
 }
-_TEXT_SNIFFED_BYTES = 2**20
 
 
 class Source(NamedTuple):
@@ -96,10 +93,7 @@ def _format(path: Path, start: bytes) -> str:
         raise ValueError("it is a Git LFS pointer; fetch the file with git lfs pull")
     kind = _BY_SUFFIX.get(path.suffix.lower())
     if kind is None:
-        with path.open("rb") as file:
-            # Without its zero bytes, UTF-16 reads as ASCII.
-            text = file.read(_TEXT_SNIFFED_BYTES).replace(b"\0", b"")
-        return "text" if b"DumpTensor" in text else "raw"
+        return "text" if starts_with_dump_tensors(path) else "raw"
     if not start and kind != "raw":
         raise ValueError("it is empty")
     return kind

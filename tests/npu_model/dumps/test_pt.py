@@ -1,0 +1,126 @@
+"""Files of torch.save, and pickles that are not."""
+
+import os
+import pickle
+import pickletools
+import zipfile
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from npu_model import dumps
+from tests.npu_model.dumps.samples import (
+    BASE,
+    TORCH_FILES,
+    refused_in_little_memory,
+    same,
+    unzipped,
+    zipped,
+)
+
+ONE = unzipped(TORCH_FILES / "one.pt")
+TENSOR = pickletools.optimize(ONE["one/data.pkl"])
+SHAPE, STRIDES = b"K\x04K\x06\x86", b"K\x06K\x01\x86"
+MILLION = b"J" + (10**6).to_bytes(4, "little")
+
+
+def test_every_type():
+    arrays = dumps.load_all(TORCH_FILES / "types.pt")
+    assert len(arrays) == 11
+    for name, array in arrays.items():
+        same(array, BASE.astype(name))
+
+
+def test_views_containers_and_numbers():
+    base = BASE.astype(np.float32)
+    expected = {
+        "transposed": base.T,
+        "sliced": base[1:, 1::2],
+        "expanded": np.tile(base[1], (3, 1)),
+        "scalar": base[2, 3],
+        "empty": base[:0],
+        "negated": -base,
+        "parameter": base,
+        "nested.pair.0": base[0],
+        "nested.pair.1.0": base[1],
+        "scale": 0.125,
+        "lengths": [3, 1],
+    }
+    arrays = dumps.load_all(TORCH_FILES / "views.pt")
+    assert list(arrays) == list(expected)
+    for name, array in arrays.items():
+        same(array, expected[name])
+    same(dumps.load(TORCH_FILES / "state_dict.pt", name="weight"), base)
+
+
+def test_a_torch_file_is_known_by_its_content(tmp_path):
+    (path := tmp_path / "pytorch_model.bin").write_bytes(zipped(ONE))
+    same(dumps.load(path), BASE.astype(bfloat16))
+
+
+def test_a_tensor_saved_from_an_npu(tmp_path):
+    rebuilt = TENSOR.replace(
+        b"torch._utils\n_rebuild_tensor_v2", b"torch_npu.utils.storage\n_rebuild_npu_tensor"
+    ).replace(b"tR.", b"ctorch_npu.npu._format\nFormat\nK\x1d\x85RtR.")
+    assert b"Format" in rebuilt
+    (path := tmp_path / "x.pt").write_bytes(zipped(ONE | {"one/data.pkl": rebuilt}))
+    same(dumps.load(path), BASE.astype(bfloat16))
+
+
+def test_what_torch_saves_beyond_tensors_is_refused():
+    refused_in_little_memory(TORCH_FILES / "module.pt", "Linear', which is never run")
+    refused_in_little_memory(TORCH_FILES / "legacy.pt", "since torch 1.6")
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+def test_a_call_in_a_pickle_is_never_made(tmp_path, protocol):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    data = zipped(ONE | {"one/data.pkl": pickle.dumps(MakesAFolder(), protocol)})
+    (path := tmp_path / "x.pt").write_bytes(data)
+    refused_in_little_memory(path, "mkdir', which is never run")
+    assert not (tmp_path / "made").exists()
+
+
+def doubled(levels, leaf):
+    for _ in range(levels):
+        leaf = [leaf, leaf]
+    return pickle.dumps(leaf, 2)
+
+
+ABSURD = {
+    "past its storage": (TENSOR.replace(SHAPE, b"K\x05K\x06\x86"), "reaches past its 48 bytes"),
+    "negative stride": (TENSOR.replace(STRIDES, b"J\xff\xff\xff\xffK\x01\x86"), "malformed"),
+    "one value, expanded": (
+        TENSOR.replace(SHAPE + STRIDES, MILLION * 2 + b"\x86K\0K\0\x86"),
+        "2,000,000,000,000 bytes of tensors",
+    ),
+    "huge string": (b"\x80\x04\x8e" + (2**40).to_bytes(8, "little") + b"x.", "malformed"),
+    "huge memo": (b"\x80\x02Nr\xff\xff\xff\x7f.", "no tensors"),
+    "nested key": (b"\x80\x02})" + b"\x85" * 20_000 + b"Ns.", "keys are not strings"),
+    "holds itself": (b"\x80\x02]q\0h\0a.", "characters in a name"),
+    "doubles at each level": (doubled(60, [1] * 50), "entries"),
+    "repeats a long list": (doubled(14, [1] * 30_000), "entries"),
+    "instance": (b"(icollections\nOrderedDict\n.", "uses INST"),
+    "calls a type": (b"\x80\x02ctorch\nfloat32\n)R.", "malformed"),
+    "too long": (bytes(2**20 + 1), "bytes of data.pkl"),
+    "cut short": (TENSOR[:-9], "malformed"),
+}
+
+
+@pytest.mark.parametrize(("data", "message"), ABSURD.values(), ids=ABSURD)
+def test_absurd_pickles_are_refused(tmp_path, data, message):
+    archive = zipped(ONE | {"one/data.pkl": data}, zipfile.ZIP_DEFLATED)
+    (path := tmp_path / "x.pt").write_bytes(archive)
+    refused_in_little_memory(path, message)
+
+
+def test_missing_or_foreign_storage_is_refused(tmp_path):
+    path = tmp_path / "x.pt"
+    path.write_bytes(zipped({name: data for name, data in ONE.items() if name != "one/data/0"}))
+    refused_in_little_memory(path, "lacks 'data/0'")
+    path.write_bytes(zipped(ONE | {"one/byteorder": b"big"}))
+    refused_in_little_memory(path, "big-endian")
