@@ -9,7 +9,7 @@ class Measurement:
     """One launch of a kernel, with its time if that is known.
 
     Attributes:
-        id: The row's own label, or its number among the table's rows.
+        id: The row's label or else its number, with "#2" and so on after a repeated label.
         source: Who measured it.
         chip: The chip as the table names it; "" if it does not.
         cores: Cores launched: cube cores for a matmul, else vector cores. None if not stated.

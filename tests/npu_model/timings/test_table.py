@@ -1,0 +1,238 @@
+import codecs
+import csv
+import dataclasses
+import io
+import json
+import random
+
+import openpyxl
+import pytest
+
+from npu_model.timings import sheets
+from npu_model.timings.measurement import Measurement
+from npu_model.timings.table import read_table
+from tests.datasets import read_text
+
+HEADER = [field.name for field in dataclasses.fields(Measurement) if field.name != "flaw"]
+PARAMS = '{"b_layout":"nk","handoff":"GM","l1":"L1 filled"}'
+CELLS = [
+    HEADER,
+    ["1", "", "A3", "20", "matmul", "", "f16", "f32", '{"m":8,"k":64,"n":1}', PARAMS, "15.901", ""],
+    ["2", "", "", "", "softmax", "", "bf16", "", '{"x":[8,512]}', "", "4294.6", '{"MTE2":1.5}'],
+    ["3", "", "", "", "add", "", "f32", "", '{"inputs":[[4]],"out":[4]}', "", "", ""],
+]
+ROWS = [
+    Measurement(
+        "1", "", "A3", 20, "matmul", "", "f16", "f32", {"m": 8, "k": 64, "n": 1},
+        json.loads(PARAMS), 15.901,
+    ),
+    Measurement(
+        "2", op="softmax", dtype="bf16", shape={"x": [8, 512]}, time_us=4294.6,
+        pipes_us={"MTE2": 1.5},
+    ),
+    Measurement("3", op="add", dtype="f32", shape={"inputs": [[4]], "out": [4]}),
+]  # fmt: skip
+
+
+def as_csv(cells=CELLS, **form):
+    text = io.StringIO()
+    csv.writer(text, **form).writerows(cells)
+    return text.getvalue()
+
+
+def as_workbook(cells):
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for row in [["Timings"], [], *cells]:
+        sheet.append([float(c) if c[:2].isdigit() else c or None for c in row])
+    book.save(data)
+    return data.getvalue()
+
+
+def in_german(text):
+    return text.replace("15.901", "15,901").replace("4294.6", "4.294,6")
+
+
+CLEAN = as_csv()
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": as_csv(delimiter=";"),
+    "decimal commas": in_german(as_csv(delimiter=";")),
+    "quoted decimal commas": in_german(as_csv(quoting=csv.QUOTE_ALL)),
+    "thousands": as_csv(quoting=csv.QUOTE_ALL).replace("4294.6", "4,294.60"),
+    "bars": as_csv(delimiter="|"),
+    "Excel's hint": "sep=;\r\n" + as_csv(delimiter=";"),
+    "capitals": CLEAN.upper(),
+    "spelled header": CLEAN.replace("time_us", "Time (µs)").replace("out_dtype", " Out Dtype"),
+    "title": 'Timings, "May,,\n,,,\n' + CLEAN,
+    "empty rows": CLEAN.replace("\r\n", "\r\n\r\n,,,,\r\n  \r\n"),
+    "repeated header": as_csv([*CELLS[:2], HEADER, *CELLS[2:]]),
+    "N/A": as_csv([[cell or "N/A" for cell in row] for row in CELLS]),
+    "more columns": as_csv(
+        [["", *HEADER[::-1], "note"], *(["7", *row[::-1], "two\nlines", ""] for row in CELLS[1:])]
+    ),
+    "spaces": as_csv([[f" {cell}\u00a0" for cell in row] for row in CELLS]),
+    "old Mac lines": CLEAN.replace("\r\n", "\r"),
+    "from pandas": CLEAN.replace('""', "'").replace(",20,", ",20.0,").replace(",f16", ",float16"),
+    "byte-order mark": codecs.BOM_UTF8 + CLEAN.encode(),
+    "Excel's Unicode text": as_csv(delimiter="\t").encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "workbook": as_workbook(CELLS),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(path)
+
+    return read
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_reads_alike_however_it_was_saved(read, form):
+    assert read(SAVED[form]) == ROWS
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("实验室", "gbk"), ("Müller", "cp1252")])
+def test_excels_code_pages(read, name, encoding):
+    assert read(CLEAN.replace("1,,A3", f"1,{name},A3").encode(encoding))[0].source == name
+
+
+def test_the_published_table_is_read_whole(read):
+    text = read_text("timings/published.csv")
+    for row, cells in zip(read(text), csv.DictReader(io.StringIO(text)), strict=True):
+        assert (row.id, row.flaw, row.time_us) == (cells["id"], "", float(cells["time_us"]))
+        for name in ("shape", "params", "pipes_us"):
+            assert getattr(row, name) == json.loads(cells[name] or "{}")
+
+
+def test_only_op_and_shape_are_needed(read):
+    assert read('shape;op\n{"x":[4]};softmax') == [Measurement("1", op="softmax", shape={"x": [4]})]
+
+
+def test_repeated_ids_are_told_apart(read):
+    assert [row.id for row in read(as_csv([*CELLS, CELLS[1]]))] == ["1", "2", "3", "1#2"]
+
+
+@pytest.mark.parametrize(
+    ("times", "separator", "first"),
+    [
+        (["1.234"], ",", 1.234),
+        (["1.234"], ";", 1.234),
+        (["1,234"], ";", 1.234),
+        (["1,234", "2,5"], ",", 1.234),
+        (["1,234", "2.5"], ",", 1234),
+        (["1 234,5"], ";", 1234.5),
+        (["1.2E+03"], ",", 1200),
+        (["4.5 us"], ",", 4.5),
+        (["1,234"], ",", None),
+        (["1.234", "2,5"], ";", None),
+        (["1,234", "2,5", "2.5"], ",", None),
+    ],
+)
+def test_marks_in_numbers_follow_the_table_or_are_refused(read, times, separator, first):
+    cells = [["op", "shape", "time_us"], *(["load", '{"x":[1]}', time] for time in times)]
+    row = read(as_csv(cells, delimiter=separator))[0]
+    assert row.time_us == first
+    assert ("mark between thousands" in row.flaw) == (first is None)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "flaw"),
+    [
+        ("time_us", "fast", "time_us must be a number of 0 or more; got 'fast'"),
+        ("time_us", "-3", "time_us must be a number"),
+        ("time_us", "1e999", "time_us must be a number"),
+        ("time_us", "0", "time_us must be above 0"),
+        ("cores", "2.5", "cores must be a whole number"),
+        ("op", "", "op is empty"),
+        ("dtype", "int8", "type int8 is not modelled"),
+        ("shape", "8x64x1", "shape must be a JSON object"),
+        ("shape", "[" * 9999, "shape must be a JSON object"),
+        ("shape", '{"m":8,"k":64}', "lacks n"),
+        ("shape", '{"m":8,"k":0,"n":1}', "shape's k must be a whole number above 0"),
+        ("shape", '{"b":"x","m":8,"k":1,"n":1}', "shape's b must be"),
+        ("params", "__import__('os')", "params must be a JSON object"),
+        ("pipes_us", '{"DMA":1}', "a key of pipes_us must be one of S, V"),
+        ("pipes_us", '{"V":-1}', "pipes_us's V must be"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_cell_is_its_rows_flaw_and_spares_the_others(read, column, cell, flaw):
+    bad = [cell if name == column else old for name, old in zip(HEADER, CELLS[1], strict=True)]
+    first, *others = read(as_csv([HEADER, bad, *CELLS[2:]]))
+    assert flaw in first.flaw
+    assert (first.id, others) == ("1", ROWS[1:])
+
+
+def test_an_axis_must_exist(read):
+    assert "axis must be from -1 to 0" in read('op;shape\nsoftmax;{"x":[4],"axis":1}')[0].flaw
+
+
+def test_cells_past_the_last_column_are_a_flaw(read):
+    assert "4 cells under 3 columns" in read('op,shape,time_us\nload,{"x":[4]},4,5')[0].flaw
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\n", "it is empty"),
+        ("a,b\n1,2", "no header names the columns op and shape"),
+        ("op,shape,Op\n", "2 columns named op"),
+        ("op,shape,time_ms\n", "times are in ms"),
+        (CLEAN.replace("15.901", '"15.901'), "line 2 has a quote"),
+        (CLEAN[:-20] + "\n\n", "line 4 has a quote that is not closed"),
+        ('"op,shape"\n', "quoted as one cell"),
+        (CLEAN.encode("utf-16")[:-1], "UTF-16 text but is cut short"),
+        (b"\x1f\x8b\x08", "gzip"),
+        (b"\xd0\xcf\x11\xe0", r"\.xls .* save it as CSV"),
+        (SAVED["workbook"][:-50], r"no sound \.xlsx workbook"),
+    ],
+    ids=lambda value: ascii(value[:20]),
+)
+def test_what_is_no_table_is_refused_with_the_cause(read, content, message):
+    with pytest.raises(ValueError, match=f"cannot read .*table.csv: .*{message}"):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "content"),
+    [
+        ("MAX_ROWS", 2, CLEAN),
+        ("MAX_BYTES", 100, CLEAN),
+        ("MAX_BYTES", len(SAVED["workbook"]), SAVED["workbook"]),
+    ],
+    ids=["rows", "bytes", "unpacked bytes"],
+)
+def test_size_limits(read, monkeypatch, limit, value, content):
+    monkeypatch.setattr(sheets, limit, value)
+    with pytest.raises(ValueError, match="over the limit"):
+        read(content)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"cannot read .*none\.csv"):
+        read_table(tmp_path / "none.csv")
+
+
+def test_damage_to_one_row_never_loses_or_changes_another(read):
+    rng, lines, flawed = random.Random(0), CLEAN.encode().splitlines(keepends=True), 0
+    for _ in range(1000):
+        line = bytearray(lines[2].rstrip())
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(1, len(line))
+            line[at : at + rng.randint(0, 3)] = rng.choices(b'",;\t{}[]:-.e09 \0\xff', k=2)
+        try:
+            first, damaged, last = read(b"".join([*lines[:2], line, b"\r\n", lines[3]]))
+        except ValueError as error:
+            assert "line 3 has a quote" in str(error)  # noqa: PT017
+            continue
+        flawed += bool(damaged.flaw)
+        assert last == ROWS[2]
+        assert first == ROWS[0] or "mark between thousands" in first.flaw
+        json.dumps(dataclasses.asdict(damaged), allow_nan=False)
+    assert flawed > 300
