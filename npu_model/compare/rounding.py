@@ -9,10 +9,13 @@ from npu_model.compare.arrays import Floats, Values, round_to, same_value, ulp, 
 
 # Fewer values than this say too little about a row's error, so short rows are joined.
 _SHORTEST_ROW = 32
-# The largest of many rounding errors is several times their rms.
-_PEAK_TO_RMS = 4
+# The largest of many rounding errors is several times their rms, and varies from run to run.
+_PEAK_TO_RMS, _PEAK_MARGIN = 4, 1.5
 # A row that cancels down to 1/16 of the usual size still has the usual absolute error.
 _CANCELLATION = 16
+# Rounding to 16 bits hides the error of an fp32 sum, except in values that cancel to nearly zero.
+# This is that error for about 10,000 terms added in turn: 2^-24 sqrt(terms) / 3, of the row's rms.
+_HIDDEN_SUM_ERROR = 2.0**-19
 # A mean must be this many standard errors from zero to count as a bias.
 _STANDARD_ERRORS = 6
 
@@ -41,10 +44,13 @@ def find_excess(actual: Values, reference: Values, golden: Values, factor: float
         g = np.where(judged, g, 0)
         gap = ulp(g, reference.dtype)
         inner = _inner_error(_beyond_rounding(own, gap), g, reference.dtype.itemsize)
-        # With the last term, the reference passes its own test however uneven its errors are.
-        unit = np.maximum(np.hypot(inner, gap / math.sqrt(12)), abs(own) / min(factor, 2))
+        unit = np.hypot(inner, gap / math.sqrt(12))
+        peak = max(_PEAK_TO_RMS, _PEAK_MARGIN * float((abs(own) / unit).max()))
+        # So that the reference passes its own test, however uneven its errors are.
+        unit = np.maximum(unit, abs(own) / min(factor, 2))
         outward = np.sign(g) * _beyond_rounding(error, gap) / unit
-        return _too_large(abs(error) / unit, factor) or _biased(outward, factor * inner / unit)
+        ratios = abs(error) / unit
+        return _too_large(ratios, factor, factor * peak) or _biased(outward, factor * inner / unit)
 
 
 def _row_width(shape: tuple[int, ...]) -> int:
@@ -76,10 +82,12 @@ def _inner_error(own: Floats, golden: Floats, itemsize: int) -> Floats:
     )
     rows, sizes = _rms(own), _rms(golden)
     typical = np.minimum(np.median(rows), _CANCELLATION * relative * sizes)
+    if itemsize == 2:
+        typical = np.maximum(typical, _HIDDEN_SUM_ERROR * sizes)
     return np.asarray(np.maximum(np.maximum(rows, typical), relative * abs(golden)))
 
 
-def _too_large(ratios: Floats, factor: float) -> Excess | None:
+def _too_large(ratios: Floats, factor: float, limit: float) -> Excess | None:
     rows = _rms(ratios)[:, 0]
     if rows.max() > factor:
         return Excess(
@@ -87,10 +95,10 @@ def _too_large(ratios: Floats, factor: float) -> Excess | None:
             f"up to {rows.max():.3g} times the reference's error (limit {factor:g})",
             _worst_in_row(ratios, int(rows.argmax())),
         )
-    if (over := ratios > (limit := _PEAK_TO_RMS * factor)).any():
+    if (over := ratios > limit).any():
         return Excess(
             f"{over.sum():,} values err by up to {ratios.max():.3g} times the reference's rms "
-            f"error there (limit {limit:g})",
+            f"error there (limit {limit:.3g})",
             int(ratios.argmax()),
         )
     return None

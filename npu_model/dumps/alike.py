@@ -26,10 +26,10 @@ def read_alike(
     """
     padded = {n for n, (kind, pitch) in layouts.items() if kind.upper() != "ND" or pitch}
     order = sorted(sources, key=lambda n: (n in padded, _VAGUENESS.get(sources[n].format, 0)))
-    arrays, notes = {}, []
+    arrays, notes, is_given = {}, [], shape is not None
     for name in order:
         source, form = sources[name], Form(dtypes[name], shape, *layouts.get(name, ()))
-        array = arrays[name] = read_as(source, form, strict=False)
+        array = arrays[name] = read_as(source, form, same_shape=is_given)
         shape = array.shape if shape is None else shape
         if source.format == "text":
             notes.append(f"{source.path} has six decimals, so errors up to 5e-7 are the print's.")

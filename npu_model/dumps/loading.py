@@ -41,7 +41,7 @@ def load(
         ValueError: The file is damaged, too large, or does not fit the arguments.
     """
     form = Form(dtype, shape, layout, row_pitch)
-    return read_as(one_source(path, name), form, strict=True)
+    return read_as(one_source(path, name), form, same_type=True, same_shape=True)
 
 
 def load_all(
@@ -74,7 +74,7 @@ def load_all(
             raise ValueError(f"after renaming, {path} holds two arrays called {name!r}; keep one")
         sources[name] = source
     return {
-        name: read_as(source, forms.get(name, Form()), strict=False)
+        name: read_as(source, forms.get(name, Form()))
         for name, source in sources.items()
         if only is None or name in only
     }
@@ -94,8 +94,10 @@ def one_source(path: PathLike, name: str | None) -> Source:
     return sources[next(iter(sources)) if name is None else name]
 
 
-def read_as(source: Source, form: Form, *, strict: bool) -> Values:
-    """Where a file's own type or shape contradicts `form`, it wins unless `strict`."""
+def read_as(
+    source: Source, form: Form, *, same_type: bool = False, same_shape: bool = False
+) -> Values:
+    """Where a file's own type or shape contradicts `form`, it wins or, if asked, is an error."""
     with reading(source.path):
         array = source.read(form)
         if source.format == "raw":
@@ -103,7 +105,7 @@ def read_as(source: Source, form: Form, *, strict: bool) -> Values:
         if form.dtype is not None and form.dtype.name != array.dtype.name:
             if form.dtype in ("float16", BFLOAT16) and array.dtype in ("int16", "uint16"):
                 array = array.view(form.dtype)
-            elif strict:
+            elif same_type:
                 raise ValueError(f"it holds {array.dtype}, not {form.dtype}; leave out dtype")
         if form.shape is None:
             return array
@@ -116,7 +118,7 @@ def read_as(source: Source, form: Form, *, strict: bool) -> Values:
                 or _regroups(array.shape, arranged.shape)
             ):
                 return arranged
-        if strict or not form.is_plain:
+        if same_shape or not form.is_plain:
             raise ValueError(f"it holds shape {array.shape}, which does not make {describe(form)}")
         return array
 
