@@ -13,7 +13,7 @@ from npu_model.dumps.guards import PathLike, first_bytes, reading, require_withi
 from npu_model.dumps.names import natural_order
 from npu_model.dumps.printed_values import read_values
 
-MAX_TEXT_BYTES = 2**28
+MAX_TEXT_BYTES, MAX_LINES, MAX_CALLS = 2**28, 2**22, 2**18
 TEXT_SUFFIXES = (".txt", ".log", ".out")
 
 _SNIFFED_BYTES, _LONGEST_PREFIX = 2**20, 256
@@ -41,8 +41,9 @@ def load_dump_tensors(path: PathLike) -> list[DumpTensor]:
     first_bytes(Path(path))
     with reading(path):
         require_within(Path(path).stat().st_size, MAX_TEXT_BYTES, "bytes of text")
-        lines = _COLOURS.sub("", _decode(Path(path).read_bytes())).splitlines()
+        lines = _lines(_decode(Path(path).read_bytes()))
         starts = [number for number, line in enumerate(lines) if _HEADER.search(line)]
+        require_within(len(starts), MAX_CALLS, "DumpTensor calls")
         if not starts:
             raise ValueError("it has no line with 'DumpTensor: desc='")
         records, core = [], ""
@@ -85,6 +86,12 @@ def _decode(data: bytes) -> str:
     # Windows PowerShell redirects output as UTF-16.
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+
+
+def _lines(text: str) -> list[str]:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    require_within(text.count("\n"), MAX_LINES, "lines")
+    return [_COLOURS.sub("", line) for line in text.split("\n")]
 
 
 def _record(lines: Sequence[str], core: str) -> DumpTensor:

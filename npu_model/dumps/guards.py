@@ -16,6 +16,9 @@ PathLike = str | os.PathLike[str]
 MAX_UNPACKED_BYTES = 2**32
 MAX_ARRAYS = 2**16
 
+# Real values hardly compress, so only a small file may grow much.
+_SMALL_BYTES, _MAX_GROWTH = 2**29, 100
+
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, SyntaxError, tokenize.TokenError)
 
 
@@ -47,11 +50,22 @@ def require_within(size: int, limit: int, unit: str = "bytes") -> None:
         raise ValueError(f"it holds {size:,} {unit}; the limit is {limit:,}")
 
 
+def require_plausible(size_bytes: int, path: PathLike) -> None:
+    """Refuses a small file that asks for a great deal of memory."""
+    if size_bytes > max(_SMALL_BYTES, _MAX_GROWTH * (stored := os.path.getsize(path))):
+        raise ValueError(
+            f"its {stored:,} bytes would grow to {size_bytes:,}; if that is right, save it "
+            "uncompressed, and with contiguous tensors"
+        )
+
+
 def checked_members(archive: zipfile.ZipFile, limit: int) -> list[zipfile.ZipInfo]:
     """An archive's files, once it is known that they unpack in bounded memory."""
     members = archive.infolist()
     require_within(len(members), MAX_ARRAYS, "files")
-    require_within(sum(member.file_size for member in members), limit, "bytes once unpacked")
+    size = sum(member.file_size for member in members)
+    require_within(size, limit, "bytes once unpacked")
+    require_plausible(size, str(archive.filename))
     # Python bounds what one read unpacks only for these two.
     if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
         raise ValueError("it is compressed by a method other than deflate; zip it again plainly")

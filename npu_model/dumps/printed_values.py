@@ -11,7 +11,7 @@ import numpy as np
 from npu_model.dumps.forms import Shape, Values
 from npu_model.dumps.guards import require_within
 
-MAX_CHARACTERS = 2**24
+MAX_CHARACTERS = 2**23
 
 _MAX_AXES = 8
 _SEPARATORS = "[],"
@@ -31,7 +31,9 @@ def read_values(lines: Iterable[str], dtype: np.dtype[Any], *, counted: bool) ->
         dtype: The type to round to.
         counted: Whether the caller will notice values that were lost with a skipped line.
     """
-    text = re.sub(r"\s*([\[\],])\s*", r"\1", " ".join(_joined(lines, counted).split()))
+    text = " ".join(_joined(lines, counted).split())
+    for mark in _SEPARATORS:
+        text = text.replace(f" {mark}", mark).replace(f"{mark} ", mark)
     text = text.replace(",]", "]").replace("][", "],[").rstrip(",")
     shape = _shape(text)
     tokens = re.findall(r"[^\[\],]+", text)

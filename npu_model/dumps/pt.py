@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_model.dumps.forms import Shape, Values, as_dtype
-from npu_model.dumps.guards import MAX_ARRAYS, MAX_UNPACKED_BYTES, checked_members, require_within
+from npu_model.dumps.guards import (
+    MAX_ARRAYS,
+    MAX_UNPACKED_BYTES,
+    checked_members,
+    require_plausible,
+    require_within,
+)
 from npu_model.dumps.pickles import interpret
 
 MAX_PICKLE_BYTES = 2**20
@@ -70,6 +76,7 @@ def read_pt(path: Path) -> dict[str, Values]:
         # Views can repeat one stored value without end.
         size = sum(math.prod(t.shape) * t.storage.dtype.itemsize for t in tensors)
         require_within(size, MAX_UNPACKED_BYTES, "bytes of tensors")
+        require_plausible(size, path)
         data = {key: read(f"data/{key}") for key in {tensor.storage.key for tensor in tensors}}
     return {
         name: _values(leaf, data[leaf.storage.key]) if isinstance(leaf, _Tensor) else np.array(leaf)

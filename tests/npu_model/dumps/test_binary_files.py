@@ -213,3 +213,11 @@ def test_oversized_files_are_refused_unread(tmp_path, monkeypatch):
     np.savez_compressed(path := tmp_path / "x.npz", x=np.zeros(2**24, np.int8))
     monkeypatch.setattr(npz, "MAX_UNPACKED_BYTES", 2**24)
     refused_in_little_memory(path, "bytes once unpacked")
+
+
+def test_a_small_archive_may_not_claim_gigabytes(tmp_path):
+    data = bytearray(zipped({"x.npy": claiming(b"(250000000,)")}))
+    size_field = data.index(b"PK\x01\x02") + 24
+    data[size_field : size_field + 4] = (2_000_000_128).to_bytes(4, "little")
+    (path := tmp_path / "x.npz").write_bytes(data)
+    refused_in_little_memory(path, "would grow to 2,000,000,128")

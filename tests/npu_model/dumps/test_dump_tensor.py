@@ -141,3 +141,7 @@ def test_damage_is_named_with_its_line(write, body, message):
 )
 def test_other_texts_are_refused(write, text, message):
     refused_in_little_memory(write(text), message)
+
+
+def test_endless_lines_are_refused_before_they_are_split(write):
+    refused_in_little_memory(write(printed(ROW) + "\n" * 2**22), "lines; the limit", limit=2**24)

@@ -98,6 +98,10 @@ ABSURD = {
         TENSOR.replace(SHAPE + STRIDES, MILLION * 2 + b"\x86K\0K\0\x86"),
         "2,000,000,000,000 bytes of tensors",
     ),
+    "one value, expanded within the limit": (
+        TENSOR.replace(SHAPE + STRIDES, MILLION + b"M\xe8\x03\x86K\0K\0\x86"),
+        "would grow to 2,000,000,000",
+    ),
     "huge string": (b"\x80\x04\x8e" + (2**40).to_bytes(8, "little") + b"x.", "malformed"),
     "huge memo": (b"\x80\x02Nr\xff\xff\xff\x7f.", "no tensors"),
     "nested key": (b"\x80\x02})" + b"\x85" * 20_000 + b"Ns.", "keys are not strings"),
