@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from gdr_jax.cases import CASES
+from gdr_jax.coverage import cases_for
 from gdr_jax.exact import STAGES, float64_outputs, reference, run_stages
 from gdr_jax.faults import FAULTS
+from gdr_jax.guide import DeltaRuleGuide
 from gdr_jax.inputs import ARGUMENTS, problem_of
 from gdr_jax.program import build_program
 from gdr_jax.program.revisions import BUGS, REVISIONS
@@ -85,6 +87,8 @@ KERNEL = Kernel(
         **{bug.replace("_", "-"): Version({"bugs": [bug]}) for bug in BUGS},
     },
     complete_inputs=complete_inputs,
+    cases_for=cases_for,
+    guide=DeltaRuleGuide,
     size_aliases={
         "tokens": ("lengths",),
         "heads": ("key_heads", "value_heads"),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from npu_model.arguments import one_of
 from npu_model.chips import Chip
 from npu_model.faults import Fault
+from npu_model.guide import Guide
 from npu_model.tile import Program
 
 Inputs = Mapping[str, Any]
@@ -52,6 +53,9 @@ class Kernel:
         complete_inputs: `(arrays)`: a file's arrays as inputs, and a note on each thing filled in.
         size_aliases: Short names for the problem's fields on the command line.
         chip: The chip that the commands use if they are given none.
+        guide: A subclass of `Guide`, to tell `diagnose` the kernel's places and rivals.
+        cases_for: `(problem, tiling)`: inputs that test a kernel of these sizes, by name, each with
+            a line on what it covers. Without it, `golden` writes `cases`.
     """
 
     name: str
@@ -70,6 +74,8 @@ class Kernel:
     complete_inputs: Callable[[Inputs], tuple[dict[str, Any], list[str]]] = _as_given
     size_aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     chip: str = "310P3"
+    guide: type[Guide] = Guide
+    cases_for: Callable[[Any, Any], Iterable[tuple[str, str, dict[str, Any]]]] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.outputs, str) or not self.outputs:

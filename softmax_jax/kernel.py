@@ -2,8 +2,10 @@
 
 from npu_model.kernel import Kernel
 from softmax_jax.cases import CASES
+from softmax_jax.coverage import cases_for
 from softmax_jax.definition import float64_outputs
 from softmax_jax.faults import FAULTS
+from softmax_jax.guide import SoftmaxGuide
 from softmax_jax.inputs import complete_inputs, problem_of
 from softmax_jax.program import build_program
 from softmax_jax.reference import run_stages, softmax
@@ -23,5 +25,7 @@ KERNEL = Kernel(
     problem_of=problem_of,
     run_stages=run_stages,
     complete_inputs=complete_inputs,
+    cases_for=cases_for,
+    guide=SoftmaxGuide,
     chip="950PR",
 )

@@ -4,9 +4,11 @@ import dataclasses
 
 from npu_model.kernel import Kernel, Version
 from streamk_jax.cases import CASES, FUSED_CASES
+from streamk_jax.coverage import cases_for
 from streamk_jax.defaults import tilings
 from streamk_jax.definition import float64_matmul, float64_matmul_leaky_relu
 from streamk_jax.faults import FAULTS, FUSED_FAULTS
+from streamk_jax.guide import LeakyReluGuide, MatmulGuide
 from streamk_jax.inputs import complete_fused_inputs, complete_inputs, fused_problem_of, problem_of
 from streamk_jax.program import build_program
 from streamk_jax.program.variants import BUGS, HAND_OVERS
@@ -26,6 +28,8 @@ KERNEL = Kernel(
     problem_of=problem_of,
     run_stages=run_stages,
     complete_inputs=complete_inputs,
+    cases_for=cases_for,
+    guide=MatmulGuide,
     size_aliases={"mnk": ("m", "n", "k")},
     chip="950PR",
 )
@@ -42,6 +46,7 @@ FUSED_KERNEL = dataclasses.replace(
     problem_of=fused_problem_of,
     run_stages=run_fused_stages,
     complete_inputs=complete_fused_inputs,
+    guide=LeakyReluGuide,
     variants={
         **{name: Version({"hand_over": name}) for name in HAND_OVERS},
         **{name: Version({"bug": name}) for name in BUGS},

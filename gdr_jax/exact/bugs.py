@@ -58,12 +58,14 @@ class ScratchOverflow(Bug):
         blocked = rows == CHUNK and tiling.v_step >= tiling.bucket
         return chunk_paths(problem, tiling, rows)._replace(blocked=blocked)
 
+    def in_loop(self) -> Hooks:
+        spills = self.tiling.bucket <= self.tiling.v_step <= 64
+        return self if spills and max(self.problem.lengths, default=0) >= CHUNK else Hooks()
+
     def block_inverse(
         self, a: Array, leftover: Array | None, *, split: bool, arithmetic: Arithmetic
     ) -> Array:
         t = super().block_inverse(a, leftover, split=split, arithmetic=arithmetic)
-        if self.tiling.v_step > 64:
-            return t
         return unit_lower(t.at[:16].set(t[32:, :32].reshape(16, CHUNK)))
 
 
@@ -128,9 +130,10 @@ class StaleUpper(Bug):
         results = run(call._replace(**arrays, given=given), plan)
         return {name: self._join(name, x) for name, x in results.items()}
 
+    def in_loop(self) -> Hooks:
+        return self if self._triggered else Hooks()
+
     def leftover(self, previous: Array, step: Steps) -> Array | None:
-        if not self._triggered:
-            return None
         heads = self.problem.value_heads
         first_of_core: dict[int, int] = {}
         for sequence, head, tile, core in work_split(self.problem, self.tiling):

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gdr_jax import stages
 from gdr_jax.exact import bugs
 from gdr_jax.exact.hooks import Call, Hooks, Results, Run, Wrapper
-from gdr_jax.exact.plan import Plan, Steps
+from gdr_jax.exact.plan import Plan, make_plan
 from gdr_jax.tiling import CHUNK, Problem, Tiling
 from npu_model.numerics import Arithmetic
 
@@ -41,9 +42,43 @@ class Slip(Wrapper):
         return results
 
 
-class StateLost(Hooks):
-    def incoming_state(self, state: Array, step: Steps) -> Array:
-        return jnp.where(step.first, state, 0)
+class StateLost(Wrapper):
+    """Runs every chunk from a zero state too, and keeps that for all but each sequence's first."""
+
+    def around(self, run: Run, call: Call, plan: Plan, arithmetic: Arithmetic) -> Results:
+        steps, blank = plan.steps, jnp.zeros_like(call.initial_state)
+        restarting = plan._replace(steps=steps._replace(first=np.ones_like(steps.first)))
+        right, lost = run(call, plan), run(call._replace(initial_state=blank), restarting)
+        later = ~steps.first[plan.step_of[:, 0]]
+        has_later = np.isin(np.arange(len(blank)), steps.item[~steps.first] // blank.shape[1])
+        by_name = {"out": later[plan.chunk_of], "state_f32": has_later, "final_state": has_later}
+        return {
+            name: jnp.where(
+                by_name.get(name, later).reshape(-1, *[1] * (x.ndim - 1)), lost[name], x
+            )
+            for name, x in right.items()
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class OffsetsForLengths(bugs.Bug, Wrapper):
+    """The first B of `cu_seqlens` are taken as lengths. Assumed: what is not written holds 0."""
+
+    def around(self, run: Run, call: Call, plan: Plan, arithmetic: Arithmetic) -> Results:
+        lengths, tokens = self.problem.lengths, len(call.value)
+        if len(lengths) < 2 or call.given:
+            return run(call, plan)
+        ends = np.minimum(np.cumsum(np.cumsum([0, *lengths[:-1]])), tokens)
+        # One more sequence takes the tokens that none reaches.
+        taken = dataclasses.replace(self.problem, lengths=np.diff([0, *ends, tokens]).tolist())
+        states = jnp.concatenate([call.initial_state, call.initial_state[:1]])
+        plan, _ = make_plan(taken, lambda rows: self.paths(taken, self.tiling, rows))
+        results = run(call._replace(initial_state=states), plan)
+        for name in results.keys() & {"state_f32", "final_state"}:
+            results[name] = results[name][:-1]
+        if "out" in results:
+            results["out"] = results["out"].at[int(ends[-1]) :].set(0)
+        return results
 
 
 def _slip(stage: str, description: str, change: Change, *, transposed: bool = False) -> Mistake:
@@ -58,6 +93,15 @@ def _state_transposed(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
 def _heads_tiled(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
     copies = (1, call.value.shape[1] // call.key.shape[1], 1)
     return call._replace(query=jnp.tile(call.query, copies), key=jnp.tile(call.key, copies))
+
+
+def _normalised(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
+    def unit(x: Array) -> Array:
+        x = arithmetic.widen(x)
+        squares = arithmetic.add(arithmetic.tree_sum(arithmetic.mul(x, x)), 1e-6)
+        return arithmetic.divide(x, arithmetic.sqrt(squares)[..., None])
+
+    return call._replace(query=unit(call.query), key=unit(call.key))
 
 
 def _g_summed(call: Call, plan: Plan, arithmetic: Arithmetic) -> Call:
@@ -118,6 +162,12 @@ MISTAKES: Mapping[str, Mistake] = {
         lambda call, _, ar: call._replace(query=ar.mul(call.query, call.scale)),
     ),
     "heads_tiled": _slip("Kb", "value head h reads key head h % H, not h // group", _heads_tiled),
+    "offsets_for_lengths": Mistake(
+        "beta", "actual_seq_lengths holds offsets, as cu_seqlens does", OffsetsForLengths
+    ),
+    "l2_norm_skipped": _slip(
+        "Kb", "the dump is of L2-normalised q and k, and the inputs are not normalised", _normalised
+    ),
     "g_summed": _slip("G", "g is already summed within each chunk", _g_summed),
     "g_exponentiated": _slip(
         "G",

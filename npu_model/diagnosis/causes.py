@@ -1,0 +1,148 @@
+"""Finds the first wrong stage of a dump, and the known faults that reproduce it."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_model.compare.arrays import same_value, widen
+from npu_model.diagnosis.exhibit import Exhibit
+from npu_model.diagnosis.runs import Results, Runs, on_host
+from npu_model.diagnosis.yardstick import run_maxima, spread
+from npu_model.guide import Values
+
+# A cause may leave this share of the squared distance between the dump and the reference.
+_LEFT_OVER = 0.15
+# Both the dump and the cause's values are rounded, so their distance may be this many limits.
+_FIT_LIMIT = 1.5
+# Values this many times the right ones are garbage, whose digits depend on every rounding.
+_LOUD, _WILD = 4, 1000
+_CAP = 1e6
+
+
+class Match(NamedTuple):
+    """A fault that reproduces a dump. The smaller `left_over`, the better."""
+
+    left_over: float
+    name: str
+
+
+def _distance(exhibit: Exhibit, other: Values) -> float:
+    """The squared distance from the dump, in expected errors, each capped so that none rules."""
+    yardstick = exhibit.fair
+    with np.errstate(all="ignore"):
+        units = np.fmin(abs(exhibit.values - other) / yardstick.sigma, _CAP)
+    apart = yardstick.judged & ~same_value(exhibit.values, other)
+    apart &= np.isfinite(exhibit.values) | np.isfinite(other)
+    return float(np.log1p(np.square(units[apart] / 4)).sum())
+
+
+def misfits(exhibit: Exhibit, predicted: Values) -> Values:
+    """The runs in which `predicted` does not account for the dump, to within rounding."""
+    yardstick, columns = exhibit.fair, predicted.shape[2]
+
+    def loudness(x: Values) -> Values:
+        magnitudes = np.where(np.isfinite(x), abs(x), np.inf)
+        return run_maxima(np.where(yardstick.judged, magnitudes, 0))
+
+    right = loudness(np.nan_to_num(yardstick.reference)) + run_maxima(yardstick.sigma)
+    gain, seen = loudness(predicted) / right, loudness(exhibit.values) / right
+    centre = yardstick.in_range(predicted)
+    finite = np.isfinite(predicted)
+    finite_gain = spread(run_maxima(np.where(finite, abs(centre), 0)) / right, columns)
+    sigma = yardstick.sigma * np.maximum(finite_gain, 1) * np.where(finite_gain > _LOUD, 4, 1)
+    sigma = np.fmax(sigma, yardstick.rounding_of(centre) * yardstick.lenience)
+    errors = yardstick.errors(exhibit.values, centre, sigma)
+    both_lost = ~finite & ~np.isfinite(exhibit.values)
+    disputed = ~yardstick.numbers & yardstick.judged & (finite != np.isfinite(exhibit.values))
+    errors = np.where(disputed, _CAP, np.where(both_lost, 0, errors))
+    wrong: Values = (yardstick.scores(errors) > _FIT_LIMIT) & ~((gain > _WILD) & (seen > _WILD))
+    return wrong
+
+
+def _left_over(exhibits: Sequence[Exhibit], predicted: Results, before: float) -> float:
+    """The share of the dump's distance from the reference that remains; inf unless it all fits."""
+    rows, after = [], 0.0
+    for exhibit in exhibits:
+        if predicted[exhibit.name].shape != exhibit.stored.shape:
+            return math.inf
+        rows.append(exhibit.wide_rows(predicted[exhibit.name]))
+        after += _distance(exhibit, rows[-1])
+        if after >= _LEFT_OVER * before:
+            return math.inf
+    return math.inf if any(x.any() for x in map(misfits, exhibits, rows)) else after / before
+
+
+def matching_faults(
+    runs: Runs, outputs: Sequence[Exhibit], advance: Callable[[float], None]
+) -> list[Match]:
+    """The known faults that reproduce these outputs, the closest first."""
+    guide, faults = runs.guide, runs.kernel.faults
+    # Any overflow ends in NaN everywhere, so a dump of nothing else points to no fault.
+    if not any((np.isfinite(e.values) & e.fair.judged).any() for e in outputs):
+        return []
+    rights = [runs.reference]
+    if faults and guide.trial_arithmetic() != guide.arithmetic:
+        rights.append(runs.of("trial"))
+    before = min(sum(_distance(e, e.wide_rows(right[e.name])) for e in outputs) for right in rights)
+    matches = []
+    for name, fault in faults.items():
+        if before:
+            options = {"tiling": guide.tiling, "arithmetic": guide.trial_arithmetic()}
+            predicted = on_host(fault.outputs(guide.inputs, **options))
+            matches.append(Match(_left_over(outputs, predicted, before), name))
+        advance(1)
+    return sorted((m for m in matches if m.left_over < math.inf), key=lambda m: m.left_over)
+
+
+def matching_rival(runs: Runs, outputs: Sequence[Exhibit]) -> str | None:
+    """The other correct implementation that has the dump's bits, if there is one."""
+
+    def same(exhibit: Exhibit, theirs: Results) -> bool:
+        if exhibit.name not in theirs:
+            return False
+        return bool(
+            same_value(widen(exhibit.stored), widen(theirs[exhibit.name]))[exhibit.judged].all()
+        )
+
+    return next((who for who in runs.rivals if all(same(e, runs.of(who)) for e in outputs)), None)
+
+
+def first_wrong(runs: Runs, wrong: Sequence[Exhibit]) -> tuple[Exhibit, Values]:
+    """The first array that is wrong even when computed from the dump's own intermediates.
+
+    The order of the stages cannot tell alone, since a late stage may feed the next round of a loop.
+
+    Returns:
+        That array, and the runs in which it goes wrong.
+    """
+    given = {e.name: _as_given(e) for e in wrong if e.name in runs.stages}
+    for exhibit, spoiled in _own_errors(runs, wrong, given):
+        if spoiled.any():
+            return exhibit, spoiled
+    return wrong[0], wrong[0].marks.scores > 1
+
+
+def _own_errors(
+    runs: Runs, wrong: Sequence[Exhibit], given: Mapping[str, Values]
+) -> Iterator[tuple[Exhibit, Values]]:
+    guide = runs.guide
+    for exhibit in wrong:
+        spoiled = exhibit.marks.scores > 1
+        others = {
+            n: x for n, x in given.items() if guide.feeds(n, exhibit.name, runs.kernel.stages)
+        }
+        if others and exhibit.name in runs.kernel.stages:
+            arithmetic = guide.trial_arithmetic()
+            again = runs.run_stages(guide.inputs, [exhibit.name], others, arithmetic=arithmetic)
+            spoiled &= misfits(exhibit, exhibit.wide_rows(again[exhibit.name]))
+        yield exhibit, spoiled
+
+
+def _as_given(exhibit: Exhibit) -> Values:
+    """The dump, with the reference's values where it has none, or cannot tell them from its own."""
+    right = exhibit.reference
+    with np.errstate(all="ignore"):
+        unknown = ~exhibit.judged | (abs(widen(exhibit.stored) - right) <= exhibit.resolution)
+        return np.where(unknown, right, exhibit.stored.astype(right.dtype))

@@ -1,0 +1,82 @@
+"""Reads a dump's files, taking from the reference what they do not say."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_model import dumps
+from npu_model.diagnosis.examiner import Examiner
+from npu_model.diagnosis.observed import known_names
+from npu_model.guide import Values
+
+# DumpTensor prints six decimals.
+TEXT_RESOLUTION = 5e-7
+
+
+class Named(NamedTuple):
+    """A file of one array, with what the user says of it. `path` may also name an array."""
+
+    path: Path
+    form: dumps.Form
+
+
+def load_observed(
+    examiner: Examiner, paths: Sequence[Path], named: Mapping[str, Named] | None = None
+) -> tuple[dict[str, Values], dict[str, float]]:
+    """The arrays of files and folders, and the resolution of those that were printed.
+
+    Args:
+        examiner: The call that the dump is of.
+        paths: Their arrays go by their own names, except for the inputs and the goldens.
+        named: Further files, or arrays of `paths` such as `desc_7`, under the kernel's names.
+    """
+    kernel, named = examiner.kernel, dict(named or {})
+    listings = {path: dumps.list_arrays(path) for path in paths}
+    rename = {f"output_{number}": name for number, name in enumerate(kernel.outputs)}
+    rename |= {str(entry.path): name for name, entry in named.items()}
+    sources = [(path, own, kind) for path, held in listings.items() for own, kind in held.items()]
+    if len(sources) == 1 and not sources[0][0].is_dir() and sources[0][2] in ("raw", "npy"):
+        own = sources[0][1]
+        rename.setdefault(own, own if own in known_names(kernel) else kernel.outputs[0])
+    wanted: dict[str, tuple[Path, str, str]] = {}
+    for path, own, kind in sources:
+        name = rename.get(own, own)
+        if name in examiner.guide.inputs and name not in named:
+            continue
+        if wanted.setdefault(name, (path, own, kind))[:2] != (path, own):
+            raise ValueError(f"{name} is given twice, in {wanted[name][0]} and in {path}; keep one")
+    for name, entry in named.items():
+        if name not in wanted or wanted[name][1] != str(entry.path):
+            held = dumps.list_arrays(entry.path)
+            own = name if name in held else next(iter(held))
+            if len(held) > 1 and own != name:
+                raise ValueError(f"{entry.path} holds several arrays, and none is called {name}")
+            wanted[name] = entry.path, own, held[own]
+    return _read(examiner, wanted, {name: entry.form for name, entry in named.items()})
+
+
+def _read(
+    examiner: Examiner, wanted: Mapping[str, tuple[Path, str, str]], said: Mapping[str, dumps.Form]
+) -> tuple[dict[str, Values], dict[str, float]]:
+    known, stage_of = known_names(examiner.kernel), examiner.guide.stage_of
+    wanted = {
+        name: source for name, source in wanted.items() if stage_of(name) in known or name in said
+    }
+    if unknown := [name for name in wanted if stage_of(name) not in known]:
+        raise ValueError(f"{unknown[0]} is no input, and none of {', '.join(known)}")
+    if not wanted:
+        raise ValueError(f"the dump holds none of {', '.join(known)}; name its arrays so")
+    right = examiner.runs_for([stage_of(name) for name in wanted]).reference
+    by_path: dict[Path, dict[str, tuple[str, dumps.Form]]] = {}
+    for name, (path, own, kind) in wanted.items():
+        form, like = said.get(name, dumps.Form()), right[stage_of(name)]
+        shape = form.shape or (like.shape if name in known and kind in ("raw", "text") else None)
+        whole = dumps.Form(form.dtype or like.dtype, shape, form.layout, form.row_pitch)
+        by_path.setdefault(path, {})[own] = name, whole
+    observed: dict[str, Values] = {}
+    for path, listed in by_path.items():
+        forms = {own: form for own, (_, form) in listed.items()}
+        arrays = dumps.load_all(path, expected=forms, only=forms)
+        observed |= {name: arrays[own] for own, (name, _) in listed.items()}
+    printed = (stage_of(name) for name, (*_, kind) in wanted.items() if kind == "text")
+    return observed, dict.fromkeys(printed, TEXT_RESOLUTION)

@@ -1,0 +1,53 @@
+"""Slips in reading a dump, which make any kernel's right results look wrong."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npu_model.diagnosis.exhibit import Exhibit
+from npu_model.dumps.forms import Form
+from npu_model.dumps.layouts import arrange, fits
+from npu_model.guide import Values
+
+
+class Misreading(NamedTuple):
+    """`undo(array, dtype)` reads the same bytes rightly, or gives None if the slip is ruled out."""
+
+    description: str
+    undo: Callable[[Values, np.dtype[Any]], Values | None]
+
+
+def _other_type(x: Values, dtype: np.dtype[Any]) -> Values | None:
+    return x.view(dtype) if x.dtype != dtype and x.itemsize == dtype.itemsize == 2 else None
+
+
+def _from_nz(x: Values, dtype: np.dtype[Any]) -> Values | None:
+    if x.ndim < 2 or not fits(x.size, form := Form(shape=x.shape, layout="NZ"), x.itemsize):
+        return None
+    return arrange(x.ravel(), form)
+
+
+def _transposed(x: Values, dtype: np.dtype[Any]) -> Values | None:
+    return x.reshape(x.mT.shape).mT if x.ndim > 1 else None
+
+
+MISREADINGS = {
+    "dump_type_misread": Misreading(
+        "the dump holds bfloat16 and is read as float16, or the reverse", _other_type
+    ),
+    "dump_in_nz": Misreading("the dump is in the NZ layout and is read as rows", _from_nz),
+    "dump_transposed": Misreading("the dump has its last two axes swapped", _transposed),
+}
+
+
+def misreading_of(wrong: Sequence[Exhibit]) -> str | None:
+    """The slip without which none of these arrays would be wrong."""
+
+    def is_cured(exhibit: Exhibit, slip: Misreading) -> bool:
+        stored = slip.undo(exhibit.stored, exhibit.reference.dtype)
+        return stored is not None and not dataclasses.replace(exhibit, stored=stored).is_wrong
+
+    cures = (n for n, slip in MISREADINGS.items() if all(is_cured(e, slip) for e in wrong))
+    return next(cures, None)

@@ -1,0 +1,115 @@
+"""Runs a kernel and its rivals on one set of inputs, each run once."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from npu_model.compare.arrays import is_float
+from npu_model.guide import Arrays, Guide, Implementation, Values, finfo
+from npu_model.kernel import Kernel, named_outputs
+from npu_model.numerics import FLOAT64
+
+Results = dict[str, Values]
+
+MOST_TWINS = 15
+# Above this many input values, one twin has to do.
+_LARGE = 2**21
+
+
+def on_host(arrays: Arrays) -> Results:
+    return {name: np.asarray(x) for name, x in arrays.items()}
+
+
+def twin_of(inputs: Arrays, seed: int) -> dict[str, Any]:
+    """The inputs with each float moved by up to two ulps: the same errors in size, but new ones."""
+    rng = np.random.default_rng(seed)
+
+    def moved(value: Any) -> Any:
+        if not (hasattr(value, "dtype") and np.ndim(value) and is_float(np.dtype(value.dtype))):
+            return value
+        x = np.asarray(value)
+        step = max(float(finfo(x.dtype).eps), 2.0**-23)
+        with np.errstate(all="ignore"):
+            factors = 1 + step * rng.uniform(-1, 1, x.shape)
+            near = (x.astype(np.float64) * factors).astype(x.dtype)
+            return np.where(np.isfinite(near), near, x)
+
+    return {name: moved(value) for name, value in inputs.items()}
+
+
+@dataclasses.dataclass(eq=False)
+class Runs:
+    """The outputs, and the intermediates in `stages`, of the correct implementations."""
+
+    kernel: Kernel
+    guide: Guide
+    stages: tuple[str, ...]
+    _done: dict[tuple[str, int], Results] = dataclasses.field(default_factory=dict)
+
+    def run(self, inputs: Arrays, **options: Any) -> Results:
+        """The reference, with `options` in place of the guide's tiling and arithmetic."""
+        kernel, results = self.kernel, {}
+        options = {"tiling": self.guide.tiling, "arithmetic": self.guide.arithmetic, **options}
+        if self.stages:
+            names = {*self.stages, *kernel.outputs} & kernel.stages.keys()
+            results = self.run_stages(inputs, names, **options)
+        if not results.keys() >= set(kernel.outputs):
+            results |= on_host(named_outputs(kernel, kernel.reference(**{**inputs, **options})))
+        return results
+
+    def run_stages(
+        self, inputs: Arrays, names: Iterable[str], given: Arrays | None = None, **options: Any
+    ) -> Results:
+        assert self.kernel.run_stages is not None
+        options = {"tiling": self.guide.tiling, "names": sorted(names), "given": given, **options}
+        return on_host(self.kernel.run_stages(**{**inputs, **options}))
+
+    def float64(self, inputs: Arrays) -> Results:
+        truth = on_host(named_outputs(self.kernel, self.kernel.definition(**inputs)))
+        return truth | (
+            self.run_stages(inputs, self.stages, arithmetic=FLOAT64) if self.stages else {}
+        )
+
+    @functools.cached_property
+    def rivals(self) -> dict[str, Implementation]:
+        return self.guide.rivals(self.run)
+
+    @functools.cached_property
+    def stand_ins(self) -> dict[str, Implementation]:
+        listed = self.guide.stand_ins().items()
+        return {name: functools.partial(self.run, **options) for name, options in listed}
+
+    @functools.cached_property
+    def inputs(self) -> list[Arrays]:
+        """The real inputs, then enough twins for about 256 errors in each run of each output."""
+        real, outputs = self.guide.inputs, self.reference
+        widths = [self.guide.as_rows(n, x).shape[2] for n, x in outputs.items() if x.size]
+        count = min(max(math.ceil(256 / min([64, *widths])) - 1, 3), MOST_TWINS)
+        if sum(map(np.size, real.values())) > _LARGE:
+            count //= 3
+        return [real, *(twin_of(real, seed) for seed in range(count))]
+
+    @property
+    def reference(self) -> Results:
+        return self.of("reference")
+
+    def of(self, who: str, sample: int = 0) -> Results:
+        """What "reference", "truth", "saturating", "trial" or a rival gives on a sample."""
+        if (who, sample) not in self._done:
+            inputs = self.inputs[sample] if sample else self.guide.inputs
+            self._done[who, sample] = on_host(self._implementation(who)(inputs))
+        return self._done[who, sample]
+
+    def _implementation(self, who: str) -> Implementation:
+        saturating = dataclasses.replace(self.guide.arithmetic, narrowing="saturate")
+        own: dict[str, Implementation] = {
+            "reference": self.run,
+            "truth": self.float64,
+            "saturating": functools.partial(self.run, arithmetic=saturating),
+            "trial": functools.partial(self.run, arithmetic=self.guide.trial_arithmetic()),
+        }
+        return own[who] if who in own else (self.rivals | self.stand_ins)[who]

@@ -1,0 +1,96 @@
+"""The matmuls' places and other correct forms, for `diagnose`."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from npu_model.guide import Arrays, Guide, Implementation, Values, native
+from npu_model.numerics import Arithmetic
+from streamk_jax.defaults import tilings
+from streamk_jax.inputs import batch_shape, fused_problem_of, problem_of
+from streamk_jax.problem import Problem
+from streamk_jax.schedules import Schedule
+from streamk_jax.stages import plan_for
+from streamk_jax.tiling import SCHEDULERS
+
+# Multiply-adds above which an exact run takes seconds, so that only the needed ones are made.
+_LARGE = 2**30
+
+
+class MatmulGuide(Guide):
+    """Tiles are numbered row by row. A split tile's core is the one with its first partial."""
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        return problem_of(self.inputs)
+
+    @functools.cached_property
+    def plan(self) -> Schedule:
+        return plan_for(self.problem, self.tiling)
+
+    @property
+    def is_large(self) -> bool:
+        return self.problem.batches * self.problem.m * self.problem.n * self.problem.k > _LARGE
+
+    def rivals(self, run: Callable[..., Arrays]) -> dict[str, Implementation]:
+        """The other schedulers. Without a split, a serial Mmad is the least accurate order."""
+        own, found = self.plan.tiling, {}
+        serial = dataclasses.replace(self.arithmetic, mmad="serial")
+        unsplit = dataclasses.replace(
+            own, scheduler="data_parallel", split_k=False, shuffle_k=False
+        )
+        if self.is_large and self.problem.result_dtype != "float32":
+            # The cast hides the order of the sum, and the backend's own stands for all of them.
+            return {}
+        for tiling in (
+            () if self.is_large else itertools.islice(tilings(self.problem), len(SCHEDULERS))
+        ):
+            if tiling != own:
+                found[f"scheduler {tiling.scheduler}"] = functools.partial(run, tiling=tiling)
+        found["one serial sum"] = functools.partial(run, tiling=unsplit, arithmetic=serial)
+        return dict(found)
+
+    def stand_ins(self) -> dict[str, Arrays]:
+        found = {"native": native(self.arithmetic)}
+        if self.problem.operands == "hf32":
+            found["hf32"] = dataclasses.replace(found["native"], hf32_bits=10)
+        return {name: {"arithmetic": arithmetic} for name, arithmetic in found.items()}
+
+    def trial_arithmetic(self) -> Arithmetic:
+        return native(self.arithmetic) if self.is_large else self.arithmetic
+
+    def locate(self, name: str, index: tuple[Values, ...]) -> dict[str, Values]:
+        plan, items = self.plan, self.plan.table
+        *leading, row, column = index
+        partial = leading.pop(0) if name == "partials" else np.zeros_like(row)
+        batches = batch_shape(*(np.asarray(self.inputs[operand]) for operand in "ab"))
+        batch = np.ravel_multi_index(leading, batches) if leading else np.zeros_like(row)
+        mi, ni = row // plan.tiling.base_m, column // plan.tiling.base_n
+        # A tile with fewer partials than the array has room for keeps its first core.
+        cores = np.zeros(
+            (plan.batches, *plan.grid, int(items.k_index.max(initial=0)) + 1), np.int64
+        )
+        first = items.k_index == 0
+        cores[items.batch_index[first], items.mi[first], items.ni[first]] = items.core[first, None]
+        cores[items.batch_index, items.mi, items.ni, items.k_index] = items.core
+        place = {"batch": batch} if leading else {}
+        place |= {"partial": partial} if name == "partials" else {}
+        place |= {"row": row, "column": column, "tile": mi * plan.grid[1] + ni}
+        return place | {"core": cores[batch, mi, ni, partial]}
+
+
+class LeakyReluGuide(MatmulGuide):
+    """The slope shrinks the errors of negative values, so they are judged more finely."""
+
+    def weights(self, name: str, truth: Values, dtype: np.dtype[Any]) -> Values | None:
+        slope = fused_problem_of(self.inputs).negative_slope
+        if name not in ("activation", "y") or slope <= 0:
+            return None
+        sums = np.nan_to_num(np.where(truth < 0, truth / slope, truth), posinf=0, neginf=0)
+        # A sum that is nearly 0 may be rounded to the other side.
+        near = 0.02 * abs(sums).max(axis=-1, keepdims=True)
+        return np.where(sums < -near, slope, 1.0)
