@@ -9,25 +9,47 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from npu_model import compare, dumps, tile
     from npu_model.chips import Chip, get_chip
+    from npu_model.diagnosis import Diagnosis, diagnose
     from npu_model.kernel import Kernel
-    from npu_model.numerics import EXACT, FLOAT32, FLOAT64, Arithmetic, self_check
-    from npu_model.precision import intermediates
+    from npu_model.numerics import (
+        EXACT,
+        FLOAT32,
+        FLOAT64,
+        Arithmetic,
+        Rounding,
+        change_sites,
+        round_to_format,
+        self_check,
+    )
+    from npu_model.precision import ErrorBudget, error_budget, intermediates, rounding_sites, sweep
     from npu_model.replaying import Replay, replay
     from npu_model.sim.estimate import Estimate, estimate
     from npu_model.sim.executor import execute
     from npu_model.sim.hazards import Hazard, check
     from npu_model.tile import Program
+    from npu_model.tuning import Candidate, tune
 
 _MODULES = {
     "chips": ("Chip", "get_chip"),
+    "diagnosis": ("Diagnosis", "diagnose"),
     "kernel": ("Kernel",),
-    "numerics": ("EXACT", "FLOAT32", "FLOAT64", "Arithmetic", "self_check"),
-    "precision": ("intermediates",),
+    "numerics": (
+        "EXACT",
+        "FLOAT32",
+        "FLOAT64",
+        "Arithmetic",
+        "Rounding",
+        "change_sites",
+        "round_to_format",
+        "self_check",
+    ),
+    "precision": ("ErrorBudget", "error_budget", "intermediates", "rounding_sites", "sweep"),
     "replaying": ("Replay", "replay"),
     "sim.estimate": ("Estimate", "estimate"),
     "sim.executor": ("execute",),
     "sim.hazards": ("Hazard", "check"),
     "tile": ("Program",),
+    "tuning": ("Candidate", "tune"),
 }
 
 __all__ = [
@@ -35,22 +57,33 @@ __all__ = [
     "FLOAT32",
     "FLOAT64",
     "Arithmetic",
+    "Candidate",
     "Chip",
+    "Diagnosis",
+    "ErrorBudget",
     "Estimate",
     "Hazard",
     "Kernel",
     "Program",
     "Replay",
+    "Rounding",
+    "change_sites",
     "check",
     "compare",
+    "diagnose",
     "dumps",
+    "error_budget",
     "estimate",
     "execute",
     "get_chip",
     "intermediates",
     "replay",
+    "round_to_format",
+    "rounding_sites",
     "self_check",
+    "sweep",
     "tile",
+    "tune",
 ]
 
 

@@ -1,6 +1,8 @@
 """`replay`: one kernel on one set of inputs, with its error and its modelled time."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +13,15 @@ from npu_model.chips import Chip, get_chip
 from npu_model.compare.metrics import differing_values, nrmse
 from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, named_outputs, version_of
 from npu_model.numerics import Arithmetic
-from npu_model.precision import intermediates, stage_errors
+from npu_model.numerics.changes import Changed
+from npu_model.numerics.sites import hardware_fields
+from npu_model.precision import (
+    ErrorBudget,
+    error_budget,
+    intermediates,
+    rounding_sites,
+    stage_errors,
+)
 from npu_model.progress import progress_bar
 from npu_model.reports import Report, Section, as_plain, fields_text
 from npu_model.sim import executor
@@ -20,6 +30,9 @@ from npu_model.sim.estimate import Estimate, estimate
 # Input values up to which intermediates are kept. They take about 50 bytes for each.
 MAX_VALUES_BY_STAGE = 2**25
 MAX_VALUES = 2**28
+SITES_SHOWN = 5
+# A budget of the casts alone is kept if it comes this close to the measured error.
+EXPLAINED_WITHIN = 0.1
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,6 +47,7 @@ class Replay(Report):
         estimate: The modelled run.
         differing: If the program was executed: how many values of each output differ from the
             reference's in their bits. Otherwise None.
+        arguments: What the reference was called with, apart from the tiling and the arithmetic.
     """
 
     kernel: Kernel
@@ -45,6 +59,7 @@ class Replay(Report):
     stage_errors: Mapping[str, float]
     estimate: Estimate
     differing: Mapping[str, int] | None
+    arguments: Inputs
 
     @property
     def nrmse(self) -> float:
@@ -55,7 +70,35 @@ class Replay(Report):
     def time_us(self) -> float:
         return self.estimate.time_us
 
+    @property
+    def budget(self) -> ErrorBudget | None:
+        """Where the main output's error comes from, worked out when first asked for.
+
+        None if the output is not finite, the inputs are over 2**25 values, or JAX cannot
+        differentiate the reference; the report then says which.
+        """
+        return None if isinstance(self._budget, str) else self._budget
+
+    @functools.cached_property
+    def _budget(self) -> ErrorBudget | str:
+        if not math.isfinite(self.nrmse):
+            return "the error is not finite"
+        if sum(np.size(x) for x in self.arguments.values()) > MAX_VALUES_BY_STAGE:
+            return f"the inputs hold over {MAX_VALUES_BY_STAGE:,} values"
+        options = {"tiling": self.tiling, "cotangents": 1, "arithmetic": self.arithmetic}
+        try:
+            quick = error_budget(self.kernel, self.arguments, casts_only=True, **options)
+            if math.isclose(quick.nrmse, self.nrmse, rel_tol=EXPLAINED_WITHIN):
+                return quick
+            return error_budget(self.kernel, self.arguments, **options)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            # A reference need not be traceable to be replayed.
+            return f"the reference cannot be differentiated ({str(error).splitlines()[0]})"
+
     def to_dict(self) -> dict[str, Any]:
+        arithmetic = hardware_fields(self.arithmetic)
+        if isinstance(self.arithmetic, Changed):
+            arithmetic["changes"] = {site: str(change) for site, change in self.arithmetic.changes}
         return {
             "kernel": self.kernel.name,
             "chip": self.estimate.chip.name,
@@ -64,9 +107,10 @@ class Replay(Report):
             "what_if": self.estimate.program.what_if,
             "problem": as_plain(self.problem),
             "tiling": as_plain(self.tiling),
-            "arithmetic": as_plain(self.arithmetic),
+            "arithmetic": arithmetic,
             "errors": dict(self.errors),
             "stage_errors": dict(self.stage_errors),
+            "error_budget": self.budget and self.budget.to_dict(),
             "executed": self.differing is not None,
             "differing_from_reference": self.differing,
             "estimate": self.estimate.to_dict(),
@@ -88,9 +132,11 @@ class Replay(Report):
         )
         outputs = [(name, f"{error:.2e}") for name, error in self.errors.items()]
         stages = [(n, f"{e:.2e}", self.kernel.stages[n]) for n, e in self.stage_errors.items()]
+        missing = [Section(f"No error budget: {self._budget}.")] if self.budget is None else []
         return [
             Section(head),
             Section("Error against float64, by output", ("output", "nrmse"), outputs),
+            *(missing if self.budget is None else self.budget.sections(SITES_SHOWN)),
             Section("Error of the reference, by stage", ("stage", "nrmse", "what"), stages),
             *self.estimate.sections(),
         ]
@@ -132,6 +178,10 @@ def replay(
             "them, or use estimate, which needs sizes only"
         )
     tiling = next(iter(kernel.tilings(problem, chip))) if tiling is None else tiling
+    if isinstance(arithmetic, Changed):
+        if execute:
+            raise ValueError("execute=True takes no changed sites: only a reference names them")
+        rounding_sites(kernel, inputs, tiling=tiling, variant=variant, arithmetic=arithmetic)
     program = kernel.build_program(problem, chip=chip, tiling=tiling, **version.program)
     executed = executor.execute(program, inputs, arithmetic=arithmetic) if execute else None
     timing = estimate(program)
@@ -151,4 +201,5 @@ def replay(
         differing = {name: differing_values(executed[name], x) for name, x in outputs.items()}
         outputs = named_outputs(kernel, executed)
     errors = {name: nrmse(x, truth[name]) for name, x in outputs.items()}
-    return Replay(kernel, problem, tiling, arithmetic, outputs, errors, by_stage, timing, differing)
+    found = outputs, errors, by_stage, timing, differing
+    return Replay(kernel, problem, tiling, arithmetic, *found, arguments)

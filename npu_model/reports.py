@@ -1,7 +1,8 @@
-"""The text form that all reports share."""
+"""The text and notebook forms that all reports share."""
 
 import abc
 import dataclasses
+import html
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,9 @@ class Report(abc.ABC):
     def __repr__(self) -> str:
         return render(self.sections())
 
+    def _repr_html_(self) -> str:
+        return render_html(self.sections())
+
 
 def render(sections: Iterable[Section]) -> str:
     return "\n\n".join(
@@ -35,6 +39,31 @@ def render(sections: Iterable[Section]) -> str:
         for section in sections
         if section.rows or not section.header
     )
+
+
+def render_html(sections: Iterable[Section]) -> str:
+    """The same for a notebook. Names in a report may be a user's, so all text stays text."""
+    parts = []
+    for section in sections:
+        if section.rows or not section.header:
+            parts.append(f'<p style="white-space: pre-wrap">{html.escape(section.text)}</p>')
+        if section.rows:
+            sides = ["right" if _is_numeric(x) else "left" for x in zip(*section.rows, strict=True)]
+            head = _html_row("th", section.header, sides)
+            body = "".join(_html_row("td", row, sides) for row in section.rows)
+            parts.append(f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
+    # MathJax would otherwise typeset what stands between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _html_row(tag: str, cells: Sequence[str], sides: Sequence[str]) -> str:
+    pairs = zip(cells, sides, strict=True)
+    row = (f'<{tag} style="text-align: {side}">{html.escape(x)}</{tag}>' for x, side in pairs)
+    return f"<tr>{''.join(row)}</tr>"
+
+
+def _is_numeric(cells: Sequence[str]) -> bool:
+    return all(cell[:1].isdigit() or cell in ("-", "nan", "inf") for cell in cells)
 
 
 def size_text(size_bytes: float) -> str:
@@ -49,8 +78,7 @@ def _table_lines(section: Section) -> list[str]:
     """Columns of numbers go to the right, the rest to the left."""
     columns = []
     for cells in zip(section.header, *section.rows, strict=True):
-        numeric = all(cell[:1].isdigit() or cell in ("-", "nan", "inf") for cell in cells[1:])
-        width = max(map(len, cells))
+        numeric, width = _is_numeric(cells[1:]), max(map(len, cells))
         columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
     return [f"  {'  '.join(row)}".rstrip() for row in zip(*columns, strict=True)]
 

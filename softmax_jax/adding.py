@@ -23,6 +23,12 @@ Tree = Callable[[Add, Array], Array]
 
 def summed(arithmetic: Arithmetic, tree: Tree, values: Array) -> Array:
     """`tree(arithmetic.add, values)`, for values of the working type."""
+    return arithmetic.chain(
+        "add", functools.partial(_summed, tree), lambda v: tree(lax.add, v), values
+    )
+
+
+def _summed(tree: Tree, arithmetic: Arithmetic, values: Array) -> Array:
     if type(arithmetic).add is not Arithmetic.add:
         return tree(arithmetic.add, values)
     if arithmetic.subnormals == "flush" or arithmetic.working_type == "float64":

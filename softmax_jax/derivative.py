@@ -45,4 +45,10 @@ def _tangent(settings: Settings, y: Array, dx: Array, where: Array | None) -> Ar
     return kept(wide * (dx - mean)).astype(y.dtype)
 
 
-output = jax.jit(_output, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
+def output(settings: Settings, x: Array, where: Array | None) -> Array:
+    # The analytic derivative would hide the roundings from an error budget.
+    if settings.arithmetic.names_sites:
+        return compute(settings, x, where, {})["y"]
+    y: Array = _output(settings, x, where)
+    return y

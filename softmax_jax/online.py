@@ -38,7 +38,9 @@ def bin_sums(
 ) -> Float[Array, "A1 bins A0"]:
     """Each bin's sum, relative to the maximum so far."""
     exponentials = arithmetic.exponential(arithmetic.sub(bins, maxima[:, :, None]))
-    return orders.row_by_row(arithmetic.add, exponentials)
+    return arithmetic.chain(
+        "add", lambda ar, v: orders.row_by_row(ar.add, v), lambda v: v.sum(axis=2), exponentials
+    )
 
 
 def rescaled_total(

@@ -54,20 +54,21 @@ def compute(
     x = masked(arithmetic.widen(hidden(x)), where, settings.axis)
     x = x.reshape(collapse(shape, settings.axis))
     peak = stage("max", lambda: _squeezed(x).max(axis=1).reshape(x.shape[::2]))
-    e = stage("exponentials", lambda: _exponentials(x, peak, arithmetic))
+    e = stage("exponentials", lambda: _exponentials(x, peak, arithmetic.at("exponentials")))
+    in_bins, in_sum = arithmetic.at("bin_sums"), arithmetic.at("sum")
     if settings.template == "ara_online":
         bins = online.in_bins(x, settings.bin_size)
         maxima = online.running_max(bins)
-        sums = stage("bin_sums", lambda: online.bin_sums(bins, maxima, arithmetic))
-        total = stage("sum", lambda: online.rescaled_total(sums, maxima, arithmetic))
+        sums = stage("bin_sums", lambda: online.bin_sums(bins, maxima, in_bins))
+        total = stage("sum", lambda: online.rescaled_total(sums, maxima, in_sum))
     else:
         order = orders.ORDER_IN_BIN[settings.template]
         by_bin = functools.partial(orders.bin_sums, bin_size=settings.bin_size, order=order)
-        sums = stage("bin_sums", lambda: summed(arithmetic, by_bin, e))
+        sums = stage("bin_sums", lambda: summed(in_bins, by_bin, e))
         # UpdateCache counts in binary, and so pairs the main bins as neighbours.
-        total = stage("sum", lambda: summed(arithmetic, orders.neighbours, sums))
+        total = stage("sum", lambda: summed(in_sum, orders.neighbours, sums))
     operands = _squeezed(e), _squeezed(total[:, None])
-    stage("y", lambda: _stored(settings, arithmetic.divide(*operands), shape, where))
+    stage("y", lambda: _stored(settings, arithmetic.at("y").divide(*operands), shape, where))
     return results
 
 
@@ -102,5 +103,5 @@ def _exponentials(x: Array, peak: Array, arithmetic: Arithmetic) -> Array:
 def _stored(settings: Settings, y: Array, shape: tuple[int, ...], where: Array | None) -> Array:
     y = y.reshape(shape) if where is None else jnp.where(where, y.reshape(shape), 0)
     if settings.y_dtype.itemsize == 2:
-        return settings.arithmetic.narrow(y, settings.y_dtype)
-    return y.astype(settings.y_dtype)
+        return settings.arithmetic.narrow(y, settings.y_dtype, site="y")
+    return y if settings.arithmetic.names_sites else y.astype(settings.y_dtype)

@@ -89,6 +89,20 @@ def _partial_sums_jvp(cube: Cube, primals: Any, tangents: Any) -> tuple[Array, A
         return partials, _tangent(cube.arithmetic, primals, tangents, dot, in_first_partial)
 
 
+def sum_as_a_site(cube: Cube, a: Array, b: Array, bias: Array) -> Float[Array, "... M N"]:
+    """`accumulate` as the rounding site "sum", after the sites "a" and "b" of HF32."""
+    arithmetic = cube.arithmetic
+    if cube.operands == "hf32":
+        a, b = arithmetic.round_to_hf32(a, site="a"), arithmetic.round_to_hf32(b, site="b")
+        cube = cube._replace(operands="float32")
+
+    def rounded(inner: Arithmetic, *arrays: Array) -> Array:
+        total: Array = accumulate(cube._replace(arithmetic=inner), *arrays)
+        return total
+
+    return arithmetic.chain("sum", rounded, lambda a, b, bias: _dot(a, b) + bias, a, b, bias)
+
+
 def reduce_partials(
     partials: Float[Array, "S ... M N"], arithmetic: Arithmetic
 ) -> Float[Array, "... M N"]:

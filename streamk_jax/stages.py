@@ -12,12 +12,14 @@ from jaxtyping import Array, ArrayLike
 from npu_model.arguments import one_of
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import NARROW_TYPES
+from npu_model.numerics.arithmetic import as_arithmetic as as_arithmetic
 from streamk_jax.accumulation import (
     Cube,
     accumulate,
     most_partials,
     partial_sums,
     reduce_partials,
+    sum_as_a_site,
     working_types,
 )
 from streamk_jax.defaults import default_tiling
@@ -125,12 +127,6 @@ def cast_to(x: Array, dtype: str, arithmetic: Arithmetic, site: str) -> Array:
     return x if dtype == "float32" else arithmetic.round_to(x, dtype, site=site)
 
 
-def as_arithmetic(arithmetic: Arithmetic) -> Arithmetic:
-    if not isinstance(arithmetic, Arithmetic):
-        raise TypeError(f"arithmetic must be an Arithmetic, such as EXACT; got {arithmetic!r}")
-    return arithmetic
-
-
 def _run(
     inputs: Mapping[str, Any],
     activation: tuple[Any, bool] | None,
@@ -176,7 +172,11 @@ def _compute(
     cube = Cube(plan, problem.operands, arithmetic)
     arrays = a.mT if problem.trans_a else a, b.mT if problem.trans_b else b, arithmetic.widen(bias)
     with jax.named_scope("sum"):
-        if "partials" in (*names, *given):
+        if arithmetic.names_sites and "partials" not in given:
+            total = sum_as_a_site(cube, *arrays)
+            if "partials" in names:
+                stage("partials", partial_sums(cube, *arrays))
+        elif "partials" in (*names, *given):
             total = reduce_partials(stage("partials", partial_sums(cube, *arrays)), arithmetic)
         else:
             total = accumulate(cube, *arrays)
@@ -186,10 +186,12 @@ def _compute(
         # The slope has the type of the tensor. There is no bf16 LeakyRelu, so that runs in fp32.
         if cast_first and dtype == "float16":
             slope = arithmetic.round_to(slope, dtype, site="slope")
-        x = stage(
-            "activation", cast_to(arithmetic.leaky_relu(x, slope), dtype, arithmetic, "activation")
-        )
-    stored = dtype != "float32" and arithmetic.narrowing != "none"
+        activated = cast_to(arithmetic.leaky_relu(x, slope), dtype, arithmetic, "activation")
+        if cast_first and arithmetic.names_sites:
+            # The rest is copied, so its only rounding is that of the site "cast".
+            activated = jax.lax.select(x > 0, x, activated)
+        x = stage("activation", activated)
+    stored = dtype != "float32" and arithmetic.narrowing != "none" and not arithmetic.names_sites
     results["c" if cast_first is None else "y"] = arithmetic.narrow(x, dtype) if stored else x
     return {name: results[name] for name in names}
 

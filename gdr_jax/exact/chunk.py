@@ -75,8 +75,8 @@ class _Chunk:
             return lax.cond(getattr(self.step.paths, path), taken, otherwise)
         return taken() if fixed else otherwise()
 
-    def product(self, stage: Callable[..., Any], *operands: Array) -> Any:
-        split, arithmetic = self.settings.variant.split, self.settings.arithmetic
+    def product(self, scope: str, stage: Callable[..., Any], *operands: Array) -> Any:
+        split, arithmetic = self.settings.variant.split, self.settings.arithmetic.at(scope)
         form = functools.partial(stage, *operands, split=split, arithmetic=arithmetic)
         return self.either("cube", lambda: form(on_cube=True), lambda: form(on_cube=False))
 
@@ -96,27 +96,28 @@ def run_chunk(
     assert len(k) == CHUNK
 
     beta = note("beta", tokens.beta)[:, None]
-    prefix_sum = functools.partial(stages.prefix_sum, tokens.g, arithmetic=ar)
+    prefix_sum = functools.partial(stages.prefix_sum, tokens.g, arithmetic=ar.at("G"))
     g = note("G", chunk.either("scan", prefix_sum, lambda: prefix_sum(method="serial")))
-    kb = note("Kb", ar.mul(k, beta))
-    e = note("E", ar.exponential(g))
+    kb = note("Kb", ar.at("Kb").mul(k, beta))
+    e = note("E", ar.at("E").exponential(g))
     # Padding repeats the last G here: its own 0 would overflow Exp under growth.
     held = jnp.where(np.arange(CHUNK, dtype=np.int32) < step.rows, g, g[step.rows - 1])
-    decay = note("D", stages.decay_matrix(held, arithmetic=ar))
-    a, m = product(stages.scores, kb, ar.mul(q, scale), k, decay)
+    decay = note("D", stages.decay_matrix(held, arithmetic=ar.at("D")))
+    a, m = product("scores", stages.scores, kb, ar.at("Qs").mul(q, scale), k, decay)
     a, m = note("A", a), note("M", m)
+    in_t, hooks = ar.at("T"), settings.hooks
     inverse = chunk.either(
         "blocked",
-        lambda: settings.hooks.block_inverse(a, leftover, split=variant.split, arithmetic=ar),
-        lambda: stages.row_inverse(a, arithmetic=ar),
+        lambda: hooks.block_inverse(a, leftover, split=variant.split, arithmetic=in_t),
+        lambda: stages.row_inverse(a, arithmetic=in_t),
     )
     t = note("T", inverse)
-    kg = note("Kg", ar.mul(kb, e[:, None]))
-    kc = note("Kc", product(stages.corrected_keys, t, kg))
-    vb = note("Vb", ar.mul(v, beta))
-    vn = note("Vn", product(stages.new_values, t, vb, kc, state))
-    o = note("O", product(stages.chunk_output, q, scale, e, state, m, vn))
-    state = product(stages.next_state, state, k, g, e, vn, step.rows)
+    kg = note("Kg", ar.at("Kg").mul(kb, e[:, None]))
+    kc = note("Kc", product("Kc", stages.corrected_keys, t, kg))
+    vb = note("Vb", ar.at("Vb").mul(v, beta))
+    vn = note("Vn", product("Vn", stages.new_values, t, vb, kc, state))
+    o = note("O", product("O", stages.chunk_output, q, scale, e, state, m, vn))
+    state = product("S", stages.next_state, state, k, g, e, vn, step.rows)
     if variant.state_type != "float32":
         state = ar.round_to(state, variant.state_type, site="carried_state")
     state = note("S", state)

@@ -34,7 +34,7 @@ def compute(settings: Settings, call: Call, plan: Plan) -> Results:
         for name, arrays in sources.items():
             # A wider input asks for unrounded gradients, which an fp16 output could not carry.
             if all(x.dtype == np.float16 for x in arrays):
-                results[name] = results[name].astype(np.float16)
+                results[name] = ar.narrow(results[name], np.float16, site=name)
     return {name: results[name] for name in settings.names}
 
 

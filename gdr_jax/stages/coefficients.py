@@ -31,10 +31,20 @@ def prefix_sum(
         >>> prefix_sum(np.array([-1.0, -2.0, -3.0])).tolist()
         [-1.0, -3.0, -6.0]
     """
-    if one_of("method", method, ("hillis_steele", "serial")) == "serial":
-        zero = jnp.zeros((), g.dtype)
-        return lax.scan(lambda total, x: (arithmetic.add(total, x),) * 2, zero, g)[1]
+    orders = {"hillis_steele": _hillis_steele, "serial": _serial}
+    return arithmetic.chain("sum", orders[one_of("method", method, orders)], _running_sum, g)
 
+
+def _running_sum(g: Array) -> Array:
+    return jnp.where(jnp.tri(len(g), dtype=bool), g[None], 0).sum(axis=1)
+
+
+def _serial(arithmetic: Arithmetic, g: Array) -> Array:
+    zero = jnp.zeros((), g.dtype)
+    return lax.scan(lambda total, x: (arithmetic.add(total, x),) * 2, zero, g)[1]
+
+
+def _hillis_steele(arithmetic: Arithmetic, g: Array) -> Array:
     def add_partners(sums: Array, distance: Array) -> tuple[Array, None]:
         partner = jnp.arange(len(g), dtype=np.int32) - distance
         partners = sums.at[partner].get(mode="clip", wrap_negative_indices=False)

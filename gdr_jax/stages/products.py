@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from npu_model.numerics import EXACT, Arithmetic
+from npu_model.numerics.sites import matmul_add
 
 FRACTAL = 16
 LANES = 64
@@ -88,13 +89,23 @@ def axpy_product(
     Entries of `a` that are not `used` are skipped, which differs from adding a zero: it keeps
     a -0 and lets no NaN of `b` in.
     """
+    start = jnp.zeros((len(a), b.shape[1]), a.dtype) if start is None else start
+    masks = () if used is None else (used,)
+    return arithmetic.chain("axpy", _axpys, _masked_product, start, a, b, *masks)
 
+
+def _masked_product(start: Array, a: Array, b: Array, used: Array | None = None) -> Array:
+    return matmul_add(start, a if used is None else jnp.where(used, a, 0), b)
+
+
+def _axpys(
+    arithmetic: Arithmetic, start: Array, a: Array, b: Array, used: Array | None = None
+) -> Array:
     def axpy(total: Array, term: tuple[Array, Array, Array | None]) -> tuple[Array, None]:
         column, row, wanted = term
         added = arithmetic.multiply_add(column[:, None], row, total)
         return added if wanted is None else jnp.where(wanted[:, None], added, total), None
 
-    start = jnp.zeros((len(a), b.shape[1]), a.dtype) if start is None else start
     return lax.scan(axpy, start, (a.T, b, None if used is None else used.T))[0]
 
 
@@ -102,7 +113,14 @@ def row_dots(
     x: Float[Array, "M Dk"], y: Float[Array, "N Dk"], arithmetic: Arithmetic
 ) -> Float[Array, "M N"]:
     """`x @ y.T` from rounded products: a tree for each whole 64, then the rest one by one."""
+    return arithmetic.chain("dot", _dots, _product_of_rows, x, y)
 
+
+def _product_of_rows(x: Array, y: Array) -> Array:
+    return jnp.matmul(x, y.T, precision=lax.Precision.HIGHEST)
+
+
+def _dots(arithmetic: Arithmetic, x: Array, y: Array) -> Array:
     def add_group(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
         products = arithmetic.mul(group[0][:, :, None], group[1][:, None, :])
         return arithmetic.add(total, arithmetic.tree_sum(products, axis=0)), None

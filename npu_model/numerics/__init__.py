@@ -2,5 +2,17 @@
 
 from npu_model.numerics.arithmetic import EXACT, FLOAT32, FLOAT64, Arithmetic
 from npu_model.numerics.backend import SelfCheck, self_check
+from npu_model.numerics.changes import change_sites
+from npu_model.numerics.rounding import Rounding, round_to_format
 
-__all__ = ["EXACT", "FLOAT32", "FLOAT64", "Arithmetic", "SelfCheck", "self_check"]
+__all__ = [
+    "EXACT",
+    "FLOAT32",
+    "FLOAT64",
+    "Arithmetic",
+    "Rounding",
+    "SelfCheck",
+    "change_sites",
+    "round_to_format",
+    "self_check",
+]

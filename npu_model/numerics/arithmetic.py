@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +95,36 @@ class Arithmetic:
     def saturates(self) -> bool:
         return self.narrowing == "saturate"
 
+    @property
+    def names_sites(self) -> bool:
+        """Whether roundings are told apart by name, as in `change_sites` and `error_budget`.
+
+        A reference must then take no short cut past these methods, such as a `custom_jvp`.
+        """
+        return False
+
+    def at(self, scope: str) -> Self:
+        """The same arithmetic, with its operations named `scope + ".add"` and so on."""
+        return self
+
+    def chain(
+        self,
+        kind: str,
+        rounded: Callable[..., Array],
+        unrounded: Callable[..., Array],
+        *operands: Array,
+    ) -> Array:
+        """`rounded(self, *operands)`: many operations that count as one rounding site.
+
+        Args:
+            kind: The site's name within the scope, such as "sum".
+            rounded: The operations, such as a loop of additions. It need not be differentiable.
+            unrounded: `(*operands)`: the same mathematics in plain `jnp`. An error budget takes
+                the site's error and its derivative from this.
+            operands: Floats of the working type, and masks.
+        """
+        return rounded(self, *operands)
+
     def add(self, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
         """`a + b`."""
         return self._apply(operations.add, a, b)
@@ -164,9 +195,7 @@ class Arithmetic:
             ...  for rule in ("step16", "serial")]
             [16, 0]
         """
-        left, right = np.shape(a), np.shape(b)
-        if len(left) < 2 or len(right) < 2 or left[-1] != right[-2]:
-            raise ValueError(f"a and b must be [..., M, K] and [..., K, N]; got {left} and {right}")
+        check_product(a, b)
         depth = STEP_DEPTHS[one_of("operands", operands, STEP_DEPTHS)]
         if operands == "hf32":
             a, b = self.round_to_hf32(a), self.round_to_hf32(b)
@@ -196,12 +225,12 @@ class Arithmetic:
             x: The values. float64 ones pass through fp32.
             dtype: float16 or bfloat16. The subnormals of both are kept.
             site: The name of this rounding in its kernel. It labels the compiled operations, and
-                lets a subclass treat one site differently.
+                is what `change_sites` and `error_budget` call it.
 
         Returns:
             `x` in the working type; unchanged if `narrowing` is "none".
         """
-        setting = self, _narrow_type(dtype)
+        setting = self, narrow_type(dtype)
         with jax.enable_x64(True), jax.named_scope(site):
             x = self.widen(x)
             return x if self.narrowing == "none" else operations.round_to(setting, x)
@@ -219,13 +248,15 @@ class Arithmetic:
             x = self.widen(x)
             return x if self.narrowing == "none" else operations.round_to_hf32(self, x)
 
-    def narrow(self, x: ArrayLike, dtype: DTypeLike) -> Float[Array, "..."]:
+    def narrow(
+        self, x: ArrayLike, dtype: DTypeLike, *, site: str = "narrow"
+    ) -> Float[Array, "..."]:
         """`x` as a float16 or bfloat16 array, for storing. "none" casts as "ieee" does.
 
         JAX gives a 16-bit array a 16-bit gradient: to train through a rounding, use `round_to`.
         """
-        with jax.enable_x64(True):
-            return operations.narrow((self, _narrow_type(dtype)), self.widen(x))
+        with jax.enable_x64(True), jax.named_scope(site):
+            return operations.narrow((self, narrow_type(dtype)), self.widen(x))
 
     def widen(self, x: ArrayLike) -> Float[Array, "..."]:
         """`x` in the working type: exact from 16 bits, rounded to nearest from a wider type."""
@@ -251,7 +282,19 @@ class Arithmetic:
         return result
 
 
-def _narrow_type(dtype: DTypeLike) -> np.dtype[np.generic]:
+def as_arithmetic(arithmetic: Arithmetic) -> Arithmetic:
+    if not isinstance(arithmetic, Arithmetic):
+        raise TypeError(f"arithmetic must be an Arithmetic, such as EXACT; got {arithmetic!r}")
+    return arithmetic
+
+
+def check_product(a: ArrayLike, b: ArrayLike) -> None:
+    left, right = np.shape(a), np.shape(b)
+    if len(left) < 2 or len(right) < 2 or left[-1] != right[-2]:
+        raise ValueError(f"a and b must be [..., M, K] and [..., K, N]; got {left} and {right}")
+
+
+def narrow_type(dtype: DTypeLike) -> np.dtype[np.generic]:
     narrow: np.dtype[np.generic] = jnp.dtype(dtype)
     return one_of("dtype", narrow, NARROW_TYPES)
 

@@ -1,5 +1,6 @@
 """Guards against the compiler's rewrites. Each is an identity that XLA cannot see through."""
 
+import jax
 import numpy as np
 from jax import Array, lax
 
@@ -22,3 +23,15 @@ def guarded_divide(a: Array, b: Array) -> Array:
     """`a / b`. XLA would multiply by the reciprocal of a constant or broadcast divisor."""
     divisor = lax.optimization_barrier(lax.select(lax.eq(a, a), b, a))  # type: ignore[no-untyped-call]
     return pin(lax.div(a, divisor))
+
+
+@jax.custom_jvp
+def with_tangent_of(value: Array, smooth: Array) -> Array:
+    """`value`, which differentiates as `smooth` does."""
+    return value
+
+
+@with_tangent_of.defjvp
+def _tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    with jax.enable_x64(True):
+        return with_tangent_of(*primals), tangents[1].astype(primals[0].dtype)

@@ -15,6 +15,8 @@ from npu_model.numerics import elementwise
 from npu_model.numerics.formats import from_float64, is_subnormal, to_float64
 from npu_model.numerics.guards import pin
 
+Rounder = Callable[[Array], Array]
+
 
 class Form(NamedTuple):
     """What the operands' type implies."""
@@ -79,6 +81,29 @@ def ordered(rule: str, form: Form, c: Array, a: Array, b: Array, *, keep: bool) 
     return _in_steps(functools.partial(step, keep=keep), depth, c, a, b)
 
 
+def rounded_by(rounder: Rounder, rule: str, depth: int, c: Array, a: Array, b: Array) -> Array:
+    """`ordered` for float64 operands and any accumulator format. "native" is taken as "step16"."""
+
+    def step(c: Array, a: Array, b: Array) -> Array:
+        products = [lax.mul(*pair) for pair in _outer_operands(c, a, b)]
+        if rule not in ("serial", "tree16"):
+            return rounder(lax.add(functools.reduce(lax.add, products), c))
+        terms = rounder(jnp.stack(products))
+        while len(terms) > 1:
+            terms = rounder(terms[::2] + terms[1::2])
+        return rounder(lax.add(c, terms[0]))
+
+    return _in_steps(step, 1 if rule == "serial" else depth, *batched(c, a, b))
+
+
+def batched(c: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """The three with their common batch axes, and `c` as large as the result."""
+    batch = lax.broadcast_shapes(a.shape[:-2], b.shape[:-2], c.shape[:-2])
+    c = jnp.broadcast_to(c, (*batch, a.shape[-2], b.shape[-1]))
+    a, b = (jnp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    return c, a, b
+
+
 def native(c: Array, a: Array, b: Array) -> Array:
     """The backend's own product, in the operands' full precision."""
     batch = tuple(range(a.ndim - 2))
@@ -119,6 +144,8 @@ def _in_steps(
         a = jnp.moveaxis(a.reshape(*batch, rows, steps, depth), -2, 0)
         b = jnp.moveaxis(b.reshape(*batch, steps, depth, b.shape[-1]), -3, 0)
         c, _ = lax.scan(lambda c, pair: (step(c, *pair), None), c, (a, b))
+    if c.dtype == jnp.float64:
+        return lax.select(c == 0, lax.full_like(c, 0), c)
     # By its bits, since a comparison would take a kept subnormal for zero too.
     negative_zero = lax.bitcast_convert_type(c, jnp.int32) == jnp.iinfo(jnp.int32).min  # type: ignore[no-untyped-call]
     return lax.select(negative_zero, lax.full_like(c, 0), c)

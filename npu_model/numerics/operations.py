@@ -157,19 +157,20 @@ def _matmul_add(setting: tuple["Arithmetic", mmad.Form], c: Array, a: Array, b: 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames="form")
 def matmul_add(arithmetic: "Arithmetic", c: Array, a: Array, b: Array, *, form: mmad.Form) -> Array:
-    batch = lax.broadcast_shapes(a.shape[:-2], b.shape[:-2], c.shape[:-2])
-    c = jnp.broadcast_to(c, (*batch, a.shape[-2], b.shape[-1]))
-    a, b = (jnp.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    return _matmul_add((arithmetic, form), c, a, b)
+    return _matmul_add((arithmetic, form), *mmad.batched(c, a, b))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def tree_sum(arithmetic: "Arithmetic", x: Array, axis: int) -> Array:
+    return sum_of_neighbours(functools.partial(add, arithmetic), x, axis)
+
+
+def sum_of_neighbours(add: Operation, x: Array, axis: int) -> Array:
     x = jnp.moveaxis(x, axis, 0)
     if not len(x):
         return jnp.zeros(x.shape[1:], x.dtype)
     while len(x) > 1:
         paired = len(x) // 2 * 2
-        sums = add(arithmetic, *(lax.slice_in_dim(x, start, paired, 2) for start in (0, 1)))
+        sums = add(*(lax.slice_in_dim(x, start, paired, 2) for start in (0, 1)))
         x = sums if paired == len(x) else jnp.concatenate([sums, x[paired:]])
     return x[0]

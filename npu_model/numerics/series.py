@@ -35,8 +35,7 @@ def taylor_exp(x: ArrayLike, *, arithmetic: Arithmetic = EXACT) -> Float[Array, 
     """
     if arithmetic.exp == "native":
         return arithmetic.exponential(x)
-    result: Array = _series(arithmetic, arithmetic.widen(x))
-    return result
+    return arithmetic.chain("taylor_exp", _series, jnp.exp, arithmetic.widen(x))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -49,10 +48,10 @@ def _series(arithmetic: Arithmetic, x: Array) -> Array:
     def square(y: Array, bound: Array) -> tuple[Array, None]:
         return jnp.where(size > bound, arithmetic.mul(y, y), y), None
 
-    bounds = jnp.asarray([2**k for k in range(MOST_HALVINGS)], np.float32)
-    size = reduced = jnp.minimum(abs(x), np.float32(2**MOST_HALVINGS))
+    bounds = jnp.asarray([2**k for k in range(MOST_HALVINGS)], x.dtype)
+    size = reduced = jnp.minimum(abs(x), x.dtype.type(2**MOST_HALVINGS))
     for _ in range(MOST_HALVINGS):
-        reduced = lax.select(reduced > 1, reduced * np.float32(0.5), reduced)
+        reduced = lax.select(reduced > 1, reduced * x.dtype.type(0.5), reduced)
     ones, divisors = jnp.ones_like(x), jnp.asarray(range(1, TAYLOR_TERMS + 1), np.float32)
     (_, y), _ = lax.scan(add_term, (ones, ones), divisors)
     y, _ = lax.scan(square, y, bounds)

@@ -1,0 +1,209 @@
+"""Compiles the derivative of a tracked reference, once for each kernel, shape and setting."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from npu_model.kernel import Inputs, Kernel, named_outputs
+from npu_model.numerics import Arithmetic
+from npu_model.precision.tracking import MAX_SITES, PROBE_SIZE, Ledger, tracked
+
+INPUTS_SITE = "inputs"
+
+Arrays = dict[str, Any]
+Probes = list[Array]
+Run = Callable[[Probes], Array]
+
+
+class Effects(NamedTuple):
+    """Mean squares of the output's error, over the output's own mean square."""
+
+    by_site: Array
+    total: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """An argument that is not traced. It is known by its contents."""
+
+    contents: Hashable
+    value: Any = dataclasses.field(compare=False)
+
+
+class Propagation:
+    """The sites of one call of a reference, and their effects on one of its outputs."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        output: str,
+        arithmetic: Arithmetic,
+        casts_only: bool,
+        statics: tuple[tuple[str, _Static], ...],
+        shapes: tuple[Any, tuple[jax.ShapeDtypeStruct, ...]],
+    ) -> None:
+        ledger = Ledger()
+        tracking = tracked(arithmetic, ledger, casts_only=casts_only)
+
+        def run(probes: Probes, arrays: Arrays, lost: Arrays) -> Array:
+            ledger.probes = probes
+            read = {name: tracking.read(INPUTS_SITE, arrays[name], x) for name, x in lost.items()}
+            arguments = {name: static.value for name, static in statics} | arrays | read
+            results = kernel.reference(**arguments, arithmetic=tracking)
+            return tracking.widen(named_outputs(kernel, results)[output])
+
+        self._dtype = arithmetic.dtype
+        probes = [np.zeros(PROBE_SIZE, self._dtype)] * MAX_SITES
+        try:
+            traced = jax.make_jaxpr(run)(probes, *jax.tree.unflatten(*shapes))
+        finally:
+            ledger.probes = ()
+        _refuse_hidden_sites(kernel, traced.jaxpr)
+        self._traced, self.formats = traced, ledger.formats
+        options = _compiler_options()
+        self.forward = jax.jit(self._forward, compiler_options=options)
+        self.reverse = jax.jit(self._reverse, static_argnums=2, compiler_options=options)
+
+    def _bound(self, operands: Any) -> tuple[Run, Probes]:
+        zeros = [jnp.zeros(PROBE_SIZE, self._dtype)] * MAX_SITES
+        run, count = jax.extend.core.jaxpr_as_fun(self._traced), len(self.formats)
+        return lambda probes: run(*probes, *zeros[count:], *jax.tree.leaves(operands))[0], zeros[
+            :count
+        ]
+
+    def _forward(self, operands: Any) -> Effects:
+        """One tangent for each site. It is exact to first order."""
+        run, zeros = self._bound(operands)
+        y, linear = jax.linearize(run, zeros)
+
+        def effect(site: int) -> Array:
+            # Through `jvp`, the other sites' zeros stay symbolic and cost nothing.
+            def alone(probe: Array) -> Array:
+                change: Array = linear([*zeros[:site], probe, *zeros[site + 1 :]])
+                return change
+
+            change: Array = jax.jvp(alone, (zeros[site],), (zeros[site] + 1,))[1]
+            return change
+
+        unit, effects = _unit(y), [effect(site) for site in range(len(zeros))]
+        size, *squares, total = (
+            _squares(x, unit) for x in (y, *effects, sum(effects, jnp.zeros_like(y)))
+        )
+        return _relative(jnp.array(squares, y.dtype), total, size)
+
+    def _reverse(self, operands: Any, seed: Array, cotangents: int) -> Effects:
+        """Random cotangents of +-1. It takes the errors of different values as independent."""
+        y, pullback = jax.vjp(*self._bound(operands))
+        unit = _unit(y)
+        bits = _random_bits(seed, (cotangents, *y.shape))
+        signs = jnp.where(bits, unit, -unit)
+        (gradients,) = jax.vmap(pullback)(signs) if cotangents > 1 else pullback(signs[0])
+        squares = (
+            jnp.square(jnp.stack(gradients)).reshape(len(gradients), -1).sum(axis=1) / cotangents
+        )
+        return _relative(squares, squares.sum(), _squares(y, unit))
+
+
+@functools.cache
+def _compiler_options() -> dict[str, bool] | None:
+    """XLA's older CPU loops run a softmax's budget in half the time, where it still has them."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda x: x, compiler_options=options).lower(0).compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
+def _random_bits(seed: Array, shape: tuple[int, ...]) -> Array:
+    """Fair bits from a hash of the position, which compiles in a fraction of threefry's time."""
+    z = lax.iota(np.uint32, int(np.prod(shape))) + seed * np.uint32(0x9E3779B9)
+    z = (z ^ z >> 16) * np.uint32(0x85EBCA6B)
+    z = (z ^ z >> 13) * np.uint32(0xC2B2AE35)
+    return (z >> 31).astype(bool).reshape(shape)
+
+
+def _unit(y: Array) -> Array:
+    """The factor that brings `y` near 1, so that squares neither overflow nor vanish."""
+    peak = abs(y).max(initial=0)
+    return jnp.where(peak > 0, 1 / jnp.minimum(peak, 2.0**126), 1).astype(y.dtype)
+
+
+def _squares(x: Array, unit: Array) -> Array:
+    return jnp.square(x * unit).sum()
+
+
+def _relative(squares: Array, total: Array, size: Array) -> Effects:
+    def relative(x: Array) -> Array:
+        return jnp.where(jnp.isfinite(size), jnp.where(x == 0, 0, x / size), np.nan)
+
+    return Effects(relative(squares), relative(total))
+
+
+def _refuse_hidden_sites(kernel: Kernel, jaxpr: Any) -> None:
+    """A custom derivative that closes over a probe would drop that site without a word."""
+    pending, seen = [jaxpr], set()
+    while pending:
+        if id(jaxpr := pending.pop()) in seen:
+            continue
+        seen.add(id(jaxpr))
+        for equation in jaxpr.eqns:
+            if equation.primitive.name.startswith("custom_") and equation.params.get("num_consts"):
+                consts = equation.invars[: equation.params["num_consts"]]
+                if any(const.aval.shape == (PROBE_SIZE,) for const in consts):
+                    raise ValueError(
+                        f"{kernel.name}'s reference rounds inside a custom derivative, which hides "
+                        "the error: skip that rule when arithmetic.names_sites is true, or run "
+                        "that part through arithmetic.chain"
+                    )
+        pending.extend(jax.extend.core.subjaxprs(jaxpr))
+
+
+_cached = functools.lru_cache(maxsize=32)(Propagation)
+
+
+def propagation(
+    kernel: Kernel, arguments: Inputs, output: str, arithmetic: Arithmetic, casts_only: bool
+) -> tuple[Propagation, tuple[Arrays, Arrays]]:
+    """The compiled derivative for a reference's arguments, and the operands that it takes."""
+    arrays, lost, statics = {}, {}, []
+    for name, value in sorted(arguments.items()):
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(f"inputs[{name!r}] is traced; a budget is made outside jit and grad")
+        if not _is_data(value):
+            statics.append((name, _Static(_contents(value), value)))
+        elif value.dtype == np.float64 and arithmetic.dtype != np.float64:
+            with np.errstate(over="ignore", invalid="ignore"):
+                arrays[name] = np.asarray(value, np.float32)
+                lost[name] = np.nan_to_num(arrays[name] - np.asarray(value)).astype(np.float32)
+        else:
+            arrays[name] = value
+    leaves, tree = jax.tree.flatten((arrays, lost))
+    shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)  # type: ignore[no-untyped-call]
+    return _cached(kernel, output, arithmetic, casts_only, tuple(statics), (tree, shapes)), (
+        arrays,
+        lost,
+    )
+
+
+def _is_data(value: Any) -> bool:
+    """Arrays of floats and masks are traced. Lengths, axes and scalars may decide the algorithm."""
+    if not isinstance(value, np.ndarray | jax.Array) or not value.ndim:
+        return False
+    return bool(jnp.issubdtype(value.dtype, jnp.floating) or value.dtype == np.bool_)
+
+
+def _contents(value: Any) -> Hashable:
+    if isinstance(value, Mapping):
+        return tuple((key, _contents(item)) for key, item in value.items())
+    if isinstance(value, list | np.ndarray | np.generic | jax.Array):
+        array = np.asarray(value)
+        return array.dtype.name, array.shape, array.tobytes()
+    return type(value).__name__, value if isinstance(value, Hashable) else repr(value)

@@ -1,0 +1,226 @@
+"""`sweep`: a kernel's error, and its modelled time, over a grid of choices."""
+
+import dataclasses
+import inspect
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+from npu_model.arguments import one_of
+from npu_model.chips import Chip, get_chip
+from npu_model.compare.metrics import nrmse
+from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, named_outputs, version_of
+from npu_model.numerics import EXACT, Arithmetic, Rounding, change_sites
+from npu_model.numerics.arithmetic import as_arithmetic
+from npu_model.numerics.changes import Changed
+from npu_model.precision.budget import rounding_sites, variant_arguments
+from npu_model.precision.stages import intermediates, stage_errors
+from npu_model.progress import track
+from npu_model.reports import Report, Section, fields_text
+from npu_model.sim.estimate import estimate
+
+MAX_POINTS = 100_000
+_RECORDS = ("arithmetic", "tiling", "variant")
+_MEASURED = ("stage", "nrmse", "time_us")
+_ROWS_SHOWN = 60
+
+Row = dict[str, Any]
+
+
+class Sweep(Report, Sequence[Row]):
+    """A tidy table: one dict for each row. `pandas.DataFrame(table)` takes it as it is."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = list(rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | Sequence[Row]:
+        return self._rows[index]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"rows": [dict(row) for row in self]}
+
+    def sections(self) -> list[Section]:
+        def text(column: str, value: Any) -> str:
+            if column in _MEASURED[1:]:
+                return (
+                    "-" if value is None else format(value, ".2e" if column == "nrmse" else ",.1f")
+                )
+            return str(value)
+
+        rows = [[text(*cell) for cell in row.items()] for row in self[:_ROWS_SHOWN]]
+        shown = f"The first {_ROWS_SHOWN} of " if len(self) > _ROWS_SHOWN else ""
+        return [Section(f"{shown}{len(self):,} rows", list(self[0]) if rows else (), rows)]
+
+
+class _Point(NamedTuple):
+    inputs: Inputs
+    tiling: Any
+    variant: Any
+    arithmetic: Arithmetic
+
+
+def sweep(
+    kernel: Kernel,
+    inputs: Inputs | Callable[..., Inputs],
+    over: Mapping[str, Iterable[Any]],
+    *,
+    stages: bool = False,
+    chip: Chip | str | None = None,
+    arithmetic: Arithmetic = EXACT,
+) -> Sweep:
+    """Measures the error against float64 for every combination of the values in `over`.
+
+    Args:
+        kernel: Such as `gdr_jax.KERNEL`.
+        inputs: The reference's arguments, or a function that returns them.
+        over: The values of each axis: a list, or a dict from labels to values. An axis is
+            - "site.NAME": formats or `Rounding`s for a site or a pattern; None leaves it;
+            - "sites": whole dicts for `change_sites`;
+            - "variant", "tiling", "arithmetic": such records, or keys of `kernel.variants`;
+            - "variant.FIELD", "tiling.FIELD", "arithmetic.FIELD": one field of that record;
+            - any other name: a keyword of the `inputs` function, or an entry of the dict.
+        stages: A row for each intermediate and output, not for the main output alone.
+        chip: Adds `time_us`, and gives the default tiling. It does not set `arithmetic`. The time
+            is None where a site or a variant record is changed, since no program does that.
+        arithmetic: How to round, before the axes change it.
+
+    Returns:
+        Rows with a column for each axis, then `stage`, `nrmse` and perhaps `time_us`.
+
+    Example:
+        >>> from streamk_jax import KERNEL
+        >>> table = sweep(KERNEL, KERNEL.cases["hf32"], {"site.[ab]": [None, "bfloat16"]})
+        >>> round(table[1]["nrmse"] / table[0]["nrmse"])
+        8
+    """
+    kernel, arithmetic = as_kernel(kernel), as_arithmetic(arithmetic)
+    model = None if chip is None else get_chip(chip)
+    axes = _axes(over)
+    if (points := math.prod(map(len, axes.values()))) > MAX_POINTS:
+        raise ValueError(f"over may span at most {MAX_POINTS:,} points; got {points:,}")
+    rows = []
+    for combination in _with_progress(list(itertools.product(*axes.values()))):
+        labels, values = ({k: x[i] for k, x in zip(axes, combination, strict=True)} for i in (0, 1))
+        point = _point(kernel, inputs, values, model, arithmetic)
+        timed = {} if model is None else {"time_us": _time_us(kernel, point, model)}
+        for stage, error in _errors(kernel, point, stages).items():
+            rows.append({**labels, "stage": stage, "nrmse": error, **timed})
+    return Sweep(rows)
+
+
+def _with_progress(points: list[Any]) -> Iterator[Any]:
+    """A bar on a terminal; in a notebook, a line that is blanked at the end."""
+    ipython = sys.modules.get("IPython")
+    if ipython is None or not hasattr(ipython.get_ipython(), "kernel"):
+        yield from track(points, "Sweeping")
+        return
+    line = ipython.display.display({"text/plain": ""}, raw=True, display_id=True)
+    for done, point in enumerate(points):
+        line.update({"text/plain": f"Sweeping: {done:,} of {len(points):,}"}, raw=True)
+        yield point
+    line.update({"text/plain": ""}, raw=True)
+
+
+def _axes(over: Mapping[str, Iterable[Any]]) -> dict[str, list[tuple[Any, Any]]]:
+    """Each axis as pairs of a label and a value."""
+    if not isinstance(over, Mapping):
+        raise TypeError(f"over must map names to lists of values; got {over!r}")
+    axes = {}
+    for name, values in over.items():
+        if not isinstance(name, str) or name in _MEASURED:
+            raise ValueError(
+                f"an axis needs a name other than {', '.join(_MEASURED)}; got {name!r}"
+            )
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise TypeError(f"over[{name!r}] must list values; got {values!r}")
+        pairs = values.items() if isinstance(values, Mapping) else ((_label(x), x) for x in values)
+        axes[name] = list(itertools.islice(pairs, MAX_POINTS + 1))
+        if not axes[name]:
+            raise ValueError(f"over[{name!r}] must list at least one value; got none")
+    return axes
+
+
+def _label(value: Any) -> Any:
+    if value is None:
+        return "default"
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, type):
+        return value.__name__
+    return str(value) if isinstance(value, Rounding) else fields_text(value)
+
+
+def _point(
+    kernel: Kernel, inputs: Any, values: Row, chip: Chip | None, arithmetic: Arithmetic
+) -> _Point:
+    groups: dict[str, Row] = {group: {} for group in ("", "site", *_RECORDS)}
+    for name, value in values.items():
+        group, dot, field = name.partition(".")
+        if dot:
+            groups[one_of("an axis's prefix", group, ("site", *_RECORDS))][field] = value
+        elif name not in ("sites", *_RECORDS):
+            groups[""][name] = value
+    made = (
+        as_inputs(inputs(**groups[""])) if callable(inputs) else {**as_inputs(inputs), **groups[""]}
+    )
+
+    tiling, variant = values.get("tiling"), values.get("variant")
+    if tiling is None and (chip or groups["tiling"]):
+        tiling = next(iter(kernel.tilings(kernel.problem_of(made), chip or get_chip(kernel.chip))))
+    if groups["variant"]:
+        declared = inspect.signature(kernel.reference).parameters.get("variant")
+        record = variant_arguments(kernel, variant).get("variant", declared and declared.default)
+        variant = _replaced("variant", record, groups["variant"])
+    arithmetic = _replaced(
+        "arithmetic", values.get("arithmetic") or arithmetic, groups["arithmetic"]
+    )
+    changes = {**(values.get("sites") or {}), **groups["site"]}
+    if changes := {site: change for site, change in changes.items() if change is not None}:
+        arithmetic = change_sites(changes, arithmetic=arithmetic)
+    point = _Point(made, _replaced("tiling", tiling, groups["tiling"]), variant, arithmetic)
+    if isinstance(arithmetic, Changed):
+        rounding_sites(kernel, **point._asdict())
+    return point
+
+
+def _replaced(name: str, record: Any, fields: Row) -> Any:
+    if not fields:
+        return record
+    if not dataclasses.is_dataclass(record) or isinstance(record, type):
+        raise ValueError(f"this kernel has no {name} record; got the axis {name}.{min(fields)}")
+    for field in fields:
+        one_of(f"a field of {name}", field, [x.name for x in dataclasses.fields(record)])
+    return dataclasses.replace(record, **fields)
+
+
+def _errors(kernel: Kernel, point: _Point, stages: bool) -> dict[str, float]:
+    inputs, tiling, variant, arithmetic = point
+    arguments, errors = {**inputs, **variant_arguments(kernel, variant)}, {}
+    if stages:
+        results: Any = intermediates(kernel, arguments, tiling=tiling, arithmetic=arithmetic)
+        errors = stage_errors(kernel, arguments, results, tiling)
+    else:
+        results = kernel.reference(**arguments, tiling=tiling, arithmetic=arithmetic)
+    outputs, truth = (named_outputs(kernel, x) for x in (results, kernel.definition(**inputs)))
+    names = kernel.outputs if stages else kernel.outputs[:1]
+    return errors | {name: nrmse(outputs[name], truth[name]) for name in names}
+
+
+def _time_us(kernel: Kernel, point: _Point, chip: Chip) -> float | None:
+    if isinstance(point.arithmetic, Changed) or not isinstance(point.variant, str | None):
+        return None
+    problem, options = kernel.problem_of(point.inputs), version_of(kernel, point.variant).program
+    return estimate(
+        kernel.build_program(problem, chip=chip, tiling=point.tiling, **options)
+    ).time_us
