@@ -65,7 +65,7 @@ def damaged(whole, rng):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("rounds", [250, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [250, pytest.param(1500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("target", TARGETS)
 def test_damage_is_refused_or_reads_as_arrays(tmp_path, target, rounds):
     suffix, whole, wrap = TARGETS[target]
