@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from npu_model import compare, dumps, tile
     from npu_model.chips import Chip, get_chip
+    from npu_model.chips.files import save_chip
     from npu_model.diagnosis import Diagnosis, diagnose
     from npu_model.kernel import Kernel
     from npu_model.numerics import (
@@ -23,14 +24,20 @@ if TYPE_CHECKING:
     )
     from npu_model.precision import ErrorBudget, error_budget, intermediates, rounding_sites, sweep
     from npu_model.replaying import Replay, replay
+    from npu_model.sim.differentiable import modelled_time
     from npu_model.sim.estimate import Estimate, estimate
     from npu_model.sim.executor import execute
     from npu_model.sim.hazards import Hazard, check
     from npu_model.tile import Program
+    from npu_model.timings.calibration import calibrate
+    from npu_model.timings.measurement import Measurement
+    from npu_model.timings.prediction import predict
+    from npu_model.timings.table import read_table
     from npu_model.tuning import Candidate, tune
 
 _MODULES = {
     "chips": ("Chip", "get_chip"),
+    "chips.files": ("save_chip",),
     "diagnosis": ("Diagnosis", "diagnose"),
     "kernel": ("Kernel",),
     "numerics": (
@@ -45,10 +52,15 @@ _MODULES = {
     ),
     "precision": ("ErrorBudget", "error_budget", "intermediates", "rounding_sites", "sweep"),
     "replaying": ("Replay", "replay"),
+    "sim.differentiable": ("modelled_time",),
     "sim.estimate": ("Estimate", "estimate"),
     "sim.executor": ("execute",),
     "sim.hazards": ("Hazard", "check"),
     "tile": ("Program",),
+    "timings.calibration": ("calibrate",),
+    "timings.measurement": ("Measurement",),
+    "timings.prediction": ("predict",),
+    "timings.table": ("read_table",),
     "tuning": ("Candidate", "tune"),
 }
 
@@ -64,9 +76,11 @@ __all__ = [
     "Estimate",
     "Hazard",
     "Kernel",
+    "Measurement",
     "Program",
     "Replay",
     "Rounding",
+    "calibrate",
     "change_sites",
     "check",
     "compare",
@@ -77,9 +91,13 @@ __all__ = [
     "execute",
     "get_chip",
     "intermediates",
+    "modelled_time",
+    "predict",
+    "read_table",
     "replay",
     "round_to_format",
     "rounding_sites",
+    "save_chip",
     "self_check",
     "sweep",
     "tile",

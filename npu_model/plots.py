@@ -1,6 +1,7 @@
 """Draws a core's pipes and its UB over time."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import matplotlib
@@ -42,10 +43,14 @@ def picture_format(path: str | os.PathLike[str]) -> str:
 
 
 def save_plot(estimate: Estimate, path: str | os.PathLike[str]) -> None:
+    save_figure(lambda: draw(estimate), path)
+
+
+def save_figure(drawn: Callable[[], Figure], path: str | os.PathLike[str]) -> None:
     suffix = picture_format(path)
     # Names of stages and buffers are the user's text, not TeX.
     with matplotlib.rc_context({"text.parse_math": False}), atomic_writer(path) as file:
-        draw(estimate).savefig(file, format=suffix, dpi=110)
+        drawn().savefig(file, format=suffix, dpi=110)
 
 
 def draw(estimate: Estimate) -> Figure:

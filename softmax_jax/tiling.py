@@ -175,7 +175,8 @@ def _needed_bytes(tiling: Tiling, chip: Chip) -> int:
 
 def _set_aside(tiling: Tiling, chip: Chip) -> int:
     """UB outside the vendor's buffers. A port keeps there what the 950 passes in registers."""
-    scratch = 0 if chip["vector_registers"] else (min(tiling.bin_size, MAX_BIN) + 1) * LANES * 4
+    registers = ceil_div(tiling.bin_size, LANES) + 5 if tiling.by_rows else tiling.bin_size + 1
+    scratch = 0 if chip["vector_registers"] else registers * LANES * 4
     return TEMPLATES[tiling.template].reserved_bytes + scratch
 
 
@@ -202,8 +203,8 @@ def _obstacle(problem: Problem, name: str, chip: Chip | None) -> str:
 def _vendor_tiling(problem: Problem, name: str, chip: Chip) -> Tiling:
     tiling = _narrowest(problem, name)
     if name == "ar_recompute":
-        per_value = 3 * tiling.x_bytes + 2 * tiling.y_bytes + 4
-        room = tiling.bin_size + (chip.ub_bytes - tiling.ub_bytes) // per_value
+        per_value = 3 * tiling.x_bytes + 2 * tiling.y_bytes + (4 if chip["vector_registers"] else 8)
+        room = tiling.bin_size + (chip.ub_bytes - _needed_bytes(tiling, chip)) // per_value
         bin_size = min(tiling.r, max(room - room % AR_BIN_STEP, tiling.bin_size))
         tiling = dataclasses.replace(tiling, bin_size=bin_size)
     return _widened(tiling, _vendor_steps(tiling, chip), chip)

@@ -4,6 +4,7 @@ import difflib
 import functools
 import math
 import numbers
+import os
 import tomllib
 from importlib import resources
 from typing import Any
@@ -20,12 +21,13 @@ def chip_names() -> tuple[str, ...]:
     return tuple(_catalog())
 
 
-def get_chip(name: str | Chip, **overrides: Value) -> Chip:
+def get_chip(name: str | os.PathLike[str] | Chip, **overrides: Value) -> Chip:
     """A chip by name, with any of its constants replaced.
 
     Args:
-        name: "310P3", "310P1", "910B1" to "910B4", "A3" or "950PR", in any letter case; or a
-            `Chip`. "310P", "A2" and "950" stand for the 310P3, 910B3 and 950PR.
+        name: "310P3", "310P1", "910B1" to "910B4", "910B4-1", "A3" or "950PR", in any letter
+            case; a chip file; or a `Chip`.
+            "310P", "A2" and "950" stand for the 310P3, 910B3 and 950PR.
         **overrides: New values, under the names that `npu-model chips NAME` lists. Setting
             `cube_cores` alone keeps the chip's ratio of vector cores to cube cores.
 
@@ -48,14 +50,24 @@ def get_chip(name: str | Chip, **overrides: Value) -> Chip:
     return Chip(chip.name, chip.family, constants)
 
 
-def _look_up(name: str) -> Chip:
+def documented(name: str) -> Chip:
+    """A shipped chip as it was before calibration."""
+    return _documented()[get_chip(name).name]
+
+
+def _look_up(name: str | os.PathLike[str]) -> Chip:
+    name = os.fspath(name) if isinstance(name, os.PathLike) else name
     if not isinstance(name, str):
         raise TypeError(f"chip must be a name such as '310P3', or a Chip; got {name!r}")
     key = name.strip().upper().removeprefix("ASCEND").strip()
     key = _SHORT_NAMES.get(key, key)
-    if key not in _catalog():
-        raise ValueError(f"unknown chip {name!r}; use one of {', '.join(chip_names())}")
-    return _catalog()[key]
+    if key in _catalog():
+        return _catalog()[key]
+    if key.endswith(".TOML") or os.path.isfile(name):
+        from npu_model.chips.files import load_chip  # which builds on this module
+
+        return load_chip(name)
+    raise ValueError(f"unknown chip {name!r}; use one of {', '.join(chip_names())}, or a chip file")
 
 
 def _checked(chip: Chip, name: str, value: Any) -> Any:
@@ -73,7 +85,9 @@ def _checked(chip: Chip, name: str, value: Any) -> Any:
         return whole_number(name, value, least=1, most=most)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number; got {value!r}")
-    may_be_zero = name.endswith(("_cycles", "_us"))
+    may_be_zero = name.endswith(("_cycles", "_us", "_share")) and name != "memory_share"
+    if name.endswith("_share") and not 0 <= value <= 1:
+        raise ValueError(f"{name} must be from 0 to 1; got {value!r}")
     if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
         expected = "0 or more" if may_be_zero else "above 0"
         raise ValueError(f"{name} must be finite and {expected}; got {value!r}")
@@ -87,6 +101,15 @@ def _read(stem: str) -> dict[str, Any]:
 
 @functools.cache
 def _catalog() -> dict[str, Chip]:
+    fitted = _read("fitted")
+    return {
+        name: chip.with_fitted(fitted[chip.family], f"{fitted['source']}; see fitted.toml")
+        for name, chip in _documented().items()
+    }
+
+
+@functools.cache
+def _documented() -> dict[str, Chip]:
     common = _read("common")
 
     def constant(name: str, value: Any, basis: str, source: str) -> Constant:

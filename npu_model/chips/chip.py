@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -9,7 +10,7 @@ if TYPE_CHECKING:
 
 Value = bool | int | float | str | tuple[int | str, ...]
 
-BASES = ("source", "doc", "derived", "reported", "assumed", "override")
+BASES = ("source", "doc", "derived", "reported", "assumed", "fitted", "override")
 _ARITHMETIC_FIELDS = ("mmad", "narrowing", "fused_multiply_add", "subnormals", "hf32_bits")
 
 
@@ -65,12 +66,30 @@ class Chip:
         return bool(self["unified"])
 
     @property
+    def calibrated(self) -> bool:
+        """Whether any of its constants was fitted to timings."""
+        return any(c.basis == "fitted" and not c.name.startswith("range_") for c in self.constants)
+
+    @property
     def arithmetic(self) -> "Arithmetic":
         """The rounding rules that this chip is taken to have."""
         # Imported here so that listing chips does not load jax.
         from npu_model.numerics import Arithmetic
 
         return Arithmetic(**{name: self[name] for name in _ARITHMETIC_FIELDS if name in self})
+
+    def with_fitted(self, values: Mapping[str, float], source: str) -> "Chip":
+        constants = (
+            Constant(old.name, float(f"{values[old.name]:.4g}"), "fitted", source)
+            if old.name in values
+            else old
+            for old in self.constants
+        )
+        return dataclasses.replace(self, constants=tuple(constants))
+
+    def likely_range(self, time_us: float) -> tuple[float, float]:
+        """Where the real time of a modelled one is likely to lie, going by validation."""
+        return time_us * self["range_low"], time_us * self["range_high"]
 
     def capacity(self, memory: str) -> int:
         """Bytes in "UB", "L1", "L0A", "L0B" or "L0C" of one core, or in the shared "L2"."""

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 
 import typer
 
+from npu_model.cli.calibrate import calibrate
 from npu_model.cli.check import check
 from npu_model.cli.chips import chips
 from npu_model.cli.compare import compare
 from npu_model.cli.diagnose import diagnose
 from npu_model.cli.estimate import estimate
 from npu_model.cli.golden import golden
+from npu_model.cli.predict import predict
 from npu_model.cli.replay import replay
 from npu_model.cli.self_check import self_check
+from npu_model.cli.tune import tune
 
 BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
@@ -25,7 +28,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (replay, estimate, check, diagnose, golden, compare, chips, self_check):
+for command in (
+    *(replay, estimate, check, tune, predict, calibrate),
+    *(diagnose, golden, compare, chips, self_check),
+):
     app.command()(command)
 
 

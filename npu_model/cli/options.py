@@ -15,7 +15,9 @@ KernelName = Annotated[
 ChipName = Annotated[
     str | None,
     typer.Option(
-        "--chip", metavar="NAME", help="See npu-model chips. By default the kernel's own chip."
+        "--chip",
+        metavar="NAME",
+        help="See npu-model chips; or a chip file. By default the kernel's own chip.",
     ),
 ]
 InputsFile = Annotated[
@@ -82,5 +84,11 @@ TraceFile = Annotated[
 PlotFile = Annotated[
     Path | None,
     typer.Option("--plot", metavar="FILE", help="Draw the pipes and UB (.png, .svg or .pdf)."),
+]
+TimingTable = Annotated[
+    Path,
+    typer.Argument(
+        metavar="TABLE", help="Timings: the profiler's op_summary.csv, or your own table."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]

@@ -1,145 +1,139 @@
-"""Cycles of each instruction, from its definition and the chip's constants."""
+"""The cost formulas: cycles from a call's features and a chip's constants.
 
-from typing import NamedTuple
+They take `xp`, NumPy or jax.numpy, so that estimates, gradients and calibration share them.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_model.chips import Chip
-from npu_model.sim.cache import Traffic
-from npu_model.sim.support import mmad_step
-from npu_model.tile import Program, isa
+from npu_model.sim.constants import places
+from npu_model.sim.features import Features, Launch, Profile
 from npu_model.tile.expansion import Floats
-from npu_model.tile.lowering import computes, register_traffic
-from npu_model.tile.scalars import CACHE_LINE_BYTES
 from npu_model.tile.table import Table
-from npu_model.tile.tensor import FRACTAL, FRACTAL_BYTES
-from npu_model.tile.tree import COLUMNS, Site
+
+_TINY = 1e-12
+
+
+class Constants(NamedTuple):
+    """Vectors of constants laid end to end, and for each kind of call where its chip's starts."""
+
+    xp: Any
+    values: Any
+    start: Any = 0
+
+    def at(self, place: Any) -> Any:
+        return self.values[self.start + np.asarray(place, np.int64)]
+
+    def named(self, name: str) -> Any:
+        return self.at(places()[name])
 
 
 class Rule(NamedTuple):
-    """A site's cost. It keeps its pipe for
+    """A call keeps its pipe for `max(least, start + max(per_repeat r, per_element e))` cycles.
 
-    `max(least, start + max(per_repeat * repeats, per_element * elements))`
-
-    cycles, counting the repeats and elements of its destination.
+    r and e count the repeats and the elements of its destination.
     """
 
-    issue: float = 0  # on the scalar unit, before the instruction joins its pipe's queue
-    least: float = 0
-    start: float = 0
-    per_repeat: float = 0
-    per_element: float = 0
-    latency: float = 0  # from leaving the pipe until its results may be used
-    signal: float = 0  # for a wait, from the set until the wait sees it
+    issue: Any  # on the scalar unit, before the instruction joins its pipe's queue
+    least: Any
+    start: Any
+    per_repeat: Any
+    per_element: Any
+    latency: Any  # from leaving the pipe until its results may be used
+    signal: Any  # for a wait, from the set until the wait sees it
 
 
 class Costs(NamedTuple):
-    issue: Floats
-    busy: Floats
-    latency: Floats
-    signal: Floats
+    issue: Any
+    busy: Any
+    latency: Any
+    signal: Any
+
+
+def rule_of(f: Features, c: Constants) -> Rule:
+    xp, named = c.xp, c.named
+    repeat = c.at(f.repeat_at) * (1 - f.smooth * named("bank_conflict_share"))
+    # In a routine, loads, stores and arithmetic have units of their own, which work side by side.
+    moves = xp.maximum(
+        f.loads * named("register_load_cycles"), f.stores * named("register_store_cycles")
+    )
+    per_repeat = xp.where(
+        f.in_routine > 0, xp.maximum(repeat * named("register_work_share"), moves), repeat
+    )
+    past_l2, memory_load = _memory_traffic(f, c)
+    per_byte = xp.where(f.copies_gm > 0, _gm_byte(f, c, past_l2, memory_load), 1 / c.at(f.rate_at))
+    hit, miss = named("scalar_gm_hit_cycles"), named("scalar_gm_miss_cycles")
+    return Rule(
+        issue=c.at(f.issue_at),
+        least=c.at(f.least_at),
+        start=c.at(f.start_at) + f.scalar_lines * (hit + past_l2 * (miss - hit)),
+        per_repeat=per_repeat,
+        per_element=f.steps * c.at(f.element_at) + f.size * per_byte,
+        latency=c.at(f.latency_at) + f.copies_gm * f.miss * named("memory_latency_cycles"),
+        signal=f.crosses_cores * named("cross_core_us") * named("clock_mhz"),
+    )
+
+
+def _memory_traffic(f: Features, c: Constants) -> tuple[Any, Any]:
+    """The share of a call's bytes that wait for memory, and memory's bytes for each of those.
+
+    Written lines stay in L2 until reads or other writes push them out. Reads and write-backs share
+    the memory, so whichever of the two is larger carries the other's time as well.
+    """
+    xp = c.xp
+    kept = c.named("l2_dirty_share") / xp.maximum(f.allocated, _TINY)
+    spilled = 1 - xp.minimum(1, xp.minimum(kept, 1 / xp.maximum(f.dirty, _TINY)))
+    written_back = spilled * f.dirty
+    reads_carry = f.missed >= written_back
+    past_l2 = f.miss + xp.where(reads_carry, 0, f.dirties * spilled)
+    both = (f.missed + written_back) / xp.maximum(xp.maximum(f.missed, written_back), _TINY)
+    return past_l2, xp.where(reads_carry | (f.dirties > 0), xp.maximum(both, 1), 1)
+
+
+def _gm_byte(f: Features, c: Constants, past_l2: Any, memory_load: Any) -> Any:
+    """Cycles for a byte: the slowest of the core's port, its requests and its share of the chip."""
+    xp, named = c.xp, c.named
+    to_cycles = named("clock_mhz") / 1e3
+    fetched = 1 + f.waste * named("misaligned_share")
+    own_hit = xp.maximum(1 / c.at(f.rate_at), f.requests * c.at(f.request_at))
+    # What a core can have in flight to memory goes with the width of its port.
+    width = c.at(f.rate_at) / named("gm_to_ub_bytes_per_cycle")
+    from_memory = fetched / (width * named("core_memory_bytes_per_cycle"))
+    own_miss = xp.maximum(
+        own_hit, xp.maximum(from_memory, f.requests * named("memory_request_cycles"))
+    )
+    # Cores that want a line at one moment all wait for its miss; past L2, one after another.
+    own_miss = xp.maximum(own_miss, f.uncached * (1 + f.crowd) / named("line_bytes_per_cycle"))
+    waiting = xp.minimum(past_l2 * (1 + f.crowd), 1)
+    own = (1 - waiting) * own_hit + waiting * own_miss
+    l2 = xp.maximum(
+        fetched * to_cycles / named("l2_gb_per_s"), f.requests * named("l2_request_cycles")
+    )
+    memory = fetched * memory_load * to_cycles / (named("memory_gb_per_s") * named("memory_share"))
+    shared, quarters = xp.maximum(l2, past_l2 * memory), (f.first, f.second, f.third, f.fourth)
+    return sum(xp.maximum(own, cores * shared) for cores in quarters) / len(quarters)
+
+
+def costs_of(xp: Any, rule: Rule, repeats: Any, elements: Any) -> Costs:
+    work = xp.maximum(rule.per_repeat * repeats, rule.per_element * elements)
+    return Costs(rule.issue, xp.maximum(rule.least, rule.start + work), rule.latency, rule.signal)
+
+
+def launch_us(launch: Launch, c: Constants) -> Any:
+    """Each core starts, and fetches the library's code for each further kind of call."""
+    code = launch.further_calls * c.named("fetch_us")
+    start = c.named("launch_us") + launch.cores * c.named("launch_per_core_us")
+    return launch.times * (start + launch.uses_cube * c.named("cube_launch_us")) + code
 
 
 class CostModel:
     """The rule of every site of one program on one chip."""
 
-    def __init__(self, program: Program, chip: Chip, traffic: Traffic) -> None:
-        self._chip, self._traffic = chip, traffic
-        columns = [program.values[COLUMNS.index(name)].tolist() for name in _STATIC_COLUMNS]
-        rules = [self._rule(*row) for row in zip(program.sites, *columns, strict=True)]
-        self._rules = np.array(rules, np.float64).reshape(-1, len(Rule._fields)).T.copy()
+    def __init__(self, profile: Profile, constants: Floats) -> None:
+        rule = rule_of(Features._make(profile.kinds.T), Constants(np, constants))
+        self._by_site = [field[profile.kind_of_site] for field in rule]
 
     def of(self, table: Table) -> Costs:
-        issue, least, start, per_repeat, per_element, latency, signal = (
-            column[table.site] for column in self._rules
-        )
         repeats, _, elements = table.extent("dst")
-        work = np.maximum(per_repeat * repeats, per_element * elements)
-        if len(inside := np.flatnonzero(table.static(lambda site: site.in_routine))):
-            # Loads, stores and arithmetic have units of their own, which work side by side.
-            for moved, name in zip(register_traffic(table, inside), ("load", "store"), strict=True):
-                cycles = moved * self._chip[f"register_{name}_cycles"]
-                work[inside] = np.maximum(work[inside], cycles)
-        return Costs(issue, np.maximum(least, start + work), latency, signal)
-
-    def _rule(self, site: Site, repeats: int, count: int, immediate: int, depth: int) -> Rule:
-        chip, issue = self._chip, self._chip["issue_cycles"]
-        if not site.timed:
-            return Rule()
-        match site.instruction.cost:
-            case "sync":
-                crossing = site.instruction is isa.CROSS_CORE_WAIT_FLAG
-                delay = chip["cross_core_us"] * chip.clock_mhz if crossing else 0
-                return Rule(chip["flag_issue_cycles"], signal=delay)
-            case "queue":
-                return Rule(issue)
-            case "scalar":
-                return Rule(start=chip["scalar_op_cycles"])
-            case "series":
-                return Rule(start=chip["scalar_exp_cycles"])
-            case "access":
-                return Rule(start=self._access_cycles(site, immediate))
-            case "copy":
-                return self._copy(site)
-            case "routine":
-                return Rule(issue, start=chip["routine_start_cycles"])
-            case "mmad" | "mmad_hf32":
-                assert site.operands[1] is not None
-                steps = depth * site.operands[1].dtype.itemsize / FRACTAL_BYTES
-                per_element = chip[mmad_step(site)] * steps / FRACTAL**2
-                start, latency = chip["mmad_start_cycles"], chip["mmad_latency_cycles"]
-                return Rule(issue, start=start, per_element=per_element, latency=latency)
-        kind = site.instruction.cost
-        bits = 8 * max(o.dtype.itemsize for o in site.operands[:2] if o)
-        per_repeat, latency = chip[f"{kind}_{bits}_cycles"], chip[f"{kind}_latency_cycles"]
-        if site.in_routine:
-            return Rule(per_repeat=per_repeat if computes(site) else 0, latency=latency)
-        return Rule(
-            chip["count_form_issue_cycles"] if repeats == 0 and count != -1 else issue,
-            least=chip["vector_least_cycles"],
-            per_repeat=per_repeat,
-            latency=latency,
-        )
-
-    def _access_cycles(self, site: Site, new_bytes: int) -> float:
-        """A scalar access of GM pays its share of a cache line on top of the access itself."""
-        chip, writing = self._chip, site.instruction is isa.SET_VALUE
-        operand = site.operands[0 if writing else 1]
-        cycles = float(chip["scalar_ub_cycles"])
-        if operand and operand.buffer.memory == "GM":
-            missed = self._traffic.miss_share(operand.buffer, site.stage, writing=writing)
-            hit, miss = chip["scalar_gm_hit_cycles"], chip["scalar_gm_miss_cycles"]
-            cycles += (hit + missed * (miss - hit)) * new_bytes / CACHE_LINE_BYTES
-        return cycles
-
-    def _copy(self, site: Site) -> Rule:
-        chip, (dst, src, _) = self._chip, site.operands
-        assert dst is not None
-        assert src is not None
-        assert site.path is not None
-        path = _TIMED_AS.get(site.path, "_to_".join(site.path).lower())
-        rate = chip[f"{path}_bytes_per_cycle"]
-        rule = Rule(chip["issue_cycles"], per_repeat=chip["burst_cycles"])
-        if "GM" not in site.path:
-            return rule._replace(
-                start=chip["local_copy_start_cycles"],
-                per_element=src.dtype.itemsize / rate,
-                latency=chip["local_copy_latency_cycles"],
-            )
-        writing = dst.buffer.memory == "GM"
-        outside = dst if writing else src
-        missed = self._traffic.miss_share(outside.buffer, site.stage, writing=writing)
-        share = 1e3 / chip.clock_mhz / self._traffic.sharers[site.stage]
-        hit_rate = min(rate, chip["l2_gb_per_s"] * share)
-        miss_rate = min(rate, chip["core_memory_bytes_per_cycle"], chip["memory_gb_per_s"] * share)
-        latency = "nd2nz" if site.instruction is isa.DATA_COPY_ND2NZ else path
-        return rule._replace(
-            least=chip["gm_copy_least_cycles"],
-            per_element=outside.dtype.itemsize * ((1 - missed) / hit_rate + missed / miss_rate),
-            latency=chip[f"{latency}_latency_cycles"],
-        )
-
-
-_STATIC_COLUMNS = ("dst_repeats", "count", "immediate", "src0_lanes")
-# Paths with no published rate of their own borrow the nearest one's.
-_TIMED_AS = {("GM", "L0A"): "gm_to_l1", ("GM", "L0B"): "gm_to_l1", ("L1", "GM"): "ub_to_gm"}
+        return costs_of(np, Rule._make(x[table.site] for x in self._by_site), repeats, elements)

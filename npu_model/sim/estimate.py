@@ -2,18 +2,20 @@
 
 import collections
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_model.chips import Chip, get_chip
+from npu_model.chips import Chip
 from npu_model.reports import Report, Section, size_text
-from npu_model.sim.support import as_program
-from npu_model.sim.timing import Timeline, Timer
+from npu_model.sim.run import Run
+from npu_model.sim.sensitivity import Sensitivity, sensitivities
+from npu_model.sim.support import as_program, suitable_chip
+from npu_model.sim.tally import Tally
 from npu_model.sim.trace import save_trace
-from npu_model.sim.twins import twins
 from npu_model.tile import Program, isa
 
 CROSS_CORE = "cross-core"
@@ -35,7 +37,7 @@ class Estimate(Report):
     """A modelled run. Loads and the critical path are those of the core that finishes last.
 
     Attributes:
-        time_us: Device time, launch included. The model is not calibrated against any chip.
+        time_us: Device time, launch included.
         launch_us: The part spent launching.
         core_time_us: When each core (on split chips, each cube core with its two) finishes.
         pipe_load: The share of that core's time for which each pipe is busy.
@@ -63,10 +65,21 @@ class Estimate(Report):
     l2_hit_rate: float
     stage_l2_hit_rate: Mapping[str, float]
     buffer_use: Mapping[str, tuple[int, int]]
+    _path: Tally
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """Microseconds between which about 80% of timings fell that a calibration had not seen."""
+        return self.chip.likely_range(self.time_us)
 
     @property
     def caveat(self) -> str:
-        return "what-if, uncalibrated" if self.program.what_if else "uncalibrated"
+        return caveat_of(self.program, self.chip)
+
+    @functools.cached_property
+    def sensitivities(self) -> tuple[Sensitivity, ...]:
+        """The rates and delays that matter most, the first foremost. They are timed on first use."""
+        return sensitivities(self.program, self.chip, self._path)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes a trace for Perfetto or chrome://tracing. A large one is summarised."""
@@ -74,12 +87,15 @@ class Estimate(Report):
 
     def to_dict(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del fields["_path"]
         use = {m: {"used_bytes": u, "capacity_bytes": c} for m, (u, c) in self.buffer_use.items()}
         return fields | {
             "program": self.program.name,
             "chip": self.chip.name,
             "what_if": self.program.what_if,
-            "calibrated": False,
+            "calibrated": self.chip.calibrated,
+            "range": self.range,
+            "sensitivities": [each._asdict() for each in self.sensitivities],
             "critical_path": [step._asdict() for step in self.critical_path],
             "buffer_use": use,
         }
@@ -87,6 +103,8 @@ class Estimate(Report):
     def sections(self) -> list[Section]:
         headline = (
             f"Modelled time on the {self.chip.name}: {self.time_us:,.1f} us ({self.caveat})\n"
+            f"Likely range: {self.range[0]:,.1f} to {self.range[1]:,.1f} us. "
+            f"What matters most: {self.sensitivities[0]}.\n"
             f"Limiting pipe: {self.limiting_pipe}. Cores with work: {len(self.core_time_us)}. "
             f"Launch: {self.launch_us:.1f} us."
         )
@@ -121,6 +139,11 @@ class Estimate(Report):
         return f"{time_us / self.time_us if self.time_us else 0:.1%}"
 
 
+def caveat_of(program: Program, chip: Chip) -> str:
+    state = "calibrated" if chip.calibrated else "uncalibrated"
+    return f"what-if, {state}" if program.what_if else state
+
+
 def estimate(
     program: Program, *, chip: Chip | str | None = None, extend_loops: bool = True
 ) -> Estimate:
@@ -145,72 +168,37 @@ def estimate(
         >>> result.limiting_pipe, round(result.time_us * 1060 / 10**6)
         ('V', 256)
     """
-    chip = _checked_chip(as_program(program), chip)
-    timer = Timer(program, chip, extend_loops=extend_loops)
-    cycles: dict[int, float] = {}
-    twin = twins(program) if extend_loops else {group: group for group in program.streams}
-    slowest = None
-    for timeline in timer.timelines(only=set(twin.values())):
-        finishes = {group: timeline.finish(group) for group in timeline.table.groups}
-        last = max(finishes, key=finishes.__getitem__)
-        if finishes[last] > max(cycles.values(), default=0):
-            slowest = timeline, last
-        cycles |= finishes
-    launch_us = chip["launch_us"] + chip["launch_per_core_us"] * _cores_launched(program)
-    launch_us *= program.launches
-    steps, load = _explain(*slowest, chip) if slowest else ([], {})
-    by_pipe = _totals(steps, "pipe", dict.fromkeys(load, 0.0))
+    chip = suitable_chip(as_program(program), chip)
+    run = Run(program, chip, extend_loops=extend_loops)
+    steps, load = _explain(run) if run.slowest else ([], {})
+    by_pipe, traffic = _totals(steps, "pipe", dict.fromkeys(load, 0.0)), run.profile.traffic
     return Estimate(
         program=program,
         chip=chip,
-        time_us=launch_us + max(cycles.values(), default=0) / chip.clock_mhz,
-        launch_us=launch_us,
-        core_time_us={group: launch_us + cycles[twin[group]] / chip.clock_mhz for group in twin},
+        time_us=run.time_us,
+        launch_us=run.launch_us,
+        core_time_us=run.core_time_us,
         pipe_load=load,
         limiting_pipe=max(by_pipe, key=by_pipe.__getitem__, default="none"),
         critical_pipe_us=by_pipe,
         stage_us=_totals(steps, "stage", dict.fromkeys(program.stages, 0.0)),
         critical_path=tuple(steps),
-        bytes_per_path={"->".join(path): round(n) for path, n in timer.traffic.paths.items()},
-        l2_hit_rate=timer.traffic.hit_rate(),
-        stage_l2_hit_rate={stage: timer.traffic.hit_rate(stage) for _, stage in timer.traffic.read},
+        bytes_per_path={"->".join(path): round(n) for path, n in traffic.paths.items()},
+        l2_hit_rate=traffic.hit_rate(),
+        stage_l2_hit_rate={stage: traffic.hit_rate(stage) for _, stage in traffic.read},
         buffer_use={m: (used, chip.capacity(m)) for m, used in program.buffer_use.items()},
+        _path=run.path,
     )
 
 
-def _checked_chip(program: Program, other: Chip | str | None) -> Chip:
-    chip = program.chip if other is None else get_chip(other)
-    if chip.family != program.chip.family:
-        raise ValueError(
-            f"chip must be of the {program.chip.family} family, whose paths the program uses; "
-            f"got the {chip.name}: build the program for it"
-        )
-    for memory, used in program.buffer_use.items():
-        if used > chip.capacity(memory):
-            raise ValueError(
-                f"{program.name} needs {used} bytes of {memory} and the {chip.name} has "
-                f"{chip.capacity(memory)}; use smaller buffers"
-            )
-    groups = max(chip.cube_cores, -(-chip.vector_cores // (1 if chip.unified else 2)))
-    if (needed := max(program.streams, default=-1) + 1) > groups:
-        raise ValueError(
-            f"{program.name} uses {needed} cores and the {chip.name} has {groups}; "
-            "build the program for it"
-        )
-    return chip
-
-
-def _cores_launched(program: Program) -> int:
-    """A launch counts vector cores if it uses only those, else whole groups."""
-    units = [u for body in program.streams.values() for u in {u for u, _ in body.pipe_rows}]
-    return len(program.streams) if isa.CUBE_UNIT in units else len(units)
-
-
-def _explain(timeline: Timeline, group: int, chip: Chip) -> tuple[list[PathStep], dict[str, float]]:
+def _explain(run: Run) -> tuple[list[PathStep], dict[str, float]]:
+    assert run.slowest is not None
+    (timeline, group), chip = run.slowest, run.chip
     table, sites = timeline.table, timeline.table.program.sites
     cycles: dict[tuple[str, str, str, str], float] = collections.defaultdict(float)
-    for pipe, part in zip(("S", None, CROSS_CORE), timeline.critical_path(group), strict=True):
-        by_site = np.bincount(table.site, part, len(sites))
+    parts = zip(("S", None, None, CROSS_CORE), run.path_counts, timeline.costs, strict=True)
+    for pipe, count, cost in parts:
+        by_site = np.bincount(table.site, count * cost, len(sites))
         for number in np.flatnonzero(by_site):
             site = sites[number]
             cycles[site.stage, site.call, pipe or site.pipe, site.line] += float(by_site[number])
@@ -221,7 +209,7 @@ def _explain(timeline: Timeline, group: int, chip: Chip) -> tuple[list[PathStep]
     lanes = unit * len(isa.PIPES) + table.pipe[rows]
     busy = np.bincount(lanes, timeline.costs.busy[rows] * weight, isa.UNITS * len(isa.PIPES))
     busy[:: len(isa.PIPES)] += np.bincount(unit, timeline.costs.issue[rows] * weight, isa.UNITS)
-    busiest = busy.reshape(isa.UNITS, -1).max(axis=0) / timeline.finish(group)
+    busiest = busy.reshape(isa.UNITS, -1).max(axis=0) / timeline.finishes()[group]
     load = dict(zip(isa.PIPES, busiest.tolist(), strict=True))
     if chip.unified:
         del load["FIX"]

@@ -45,7 +45,7 @@ def evicted_shares(program: Program, chip: Chip) -> dict[Reader, float]:
     operands = 2 * sweeps.site + sweeps.writes
     for number, writes in (divmod(x, 2) for x in np.unique(operands).tolist()):
         operand = program.sites[number].operands[1 - writes]
-        if operand and operand.buffer.role != "private":
+        if operand and operand.buffer.role != "private" and operand.buffer.l2 != "bypass":
             by_buffer[operand.buffer].append(2 * number + writes)
             by_reader[operand.buffer, program.sites[number].stage] += [number] * (1 - writes)
     found = [

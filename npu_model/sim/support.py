@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from npu_model.chips import Chip
+from npu_model.chips import Chip, get_chip
 from npu_model.tile import Program, isa
 from npu_model.tile.tensor import BFLOAT16, FLOAT32
 from npu_model.tile.tree import Site
@@ -95,3 +95,26 @@ def _missing(site: Site, chip: Chip) -> str | None:
 
 def _kind(site: Site) -> str:
     return "a cube core" if site.unit == isa.CUBE_UNIT else "a vector core"
+
+
+def suitable_chip(program: Program, other: Chip | str | None) -> Chip:
+    """The chip to time a program on, if the program fits it."""
+    chip = program.chip if other is None else get_chip(other)
+    if chip.family != program.chip.family:
+        raise ValueError(
+            f"chip must be of the {program.chip.family} family, whose paths the program uses; "
+            f"got the {chip.name}: build the program for it"
+        )
+    for memory, used in program.buffer_use.items():
+        if used > chip.capacity(memory):
+            raise ValueError(
+                f"{program.name} needs {used} bytes of {memory} and the {chip.name} has "
+                f"{chip.capacity(memory)}; use smaller buffers"
+            )
+    groups = max(chip.cube_cores, -(-chip.vector_cores // (1 if chip.unified else 2)))
+    if (needed := max(program.streams, default=-1) + 1) > groups:
+        raise ValueError(
+            f"{program.name} uses {needed} cores and the {chip.name} has {groups}; "
+            "build the program for it"
+        )
+    return chip

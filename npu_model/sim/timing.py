@@ -9,10 +9,11 @@ import numpy.typing as npt
 from npu_model.chips import Chip
 from npu_model.progress import track
 from npu_model.sim import clocks
-from npu_model.sim.cache import traffic_of
 from npu_model.sim.clocks import DONE, ISSUED, LEFT, node
+from npu_model.sim.constants import vector_of
 from npu_model.sim.costs import CostModel, Costs
 from npu_model.sim.extension import Shortening, Skips
+from npu_model.sim.features import profile_of
 from npu_model.sim.links import NONE, earlier_with_same, link, require_progress
 from npu_model.sim.support import require_supported
 from npu_model.tile import Program, isa
@@ -48,31 +49,38 @@ class Timeline:
         rows = np.flatnonzero(self.table.group == group)
         return slice(rows[0], rows[-1] + 1) if len(rows) else slice(0, 0)
 
-    def finish(self, group: int) -> float:
-        return float(self.time(DONE)[self.rows_of(group)].max(initial=0))
+    def finishes(self) -> dict[int, float]:
+        """When each group's last instruction is done."""
+        groups, done = self.table.groups, self.time(DONE)
+        sizes = np.bincount(self.table.group, minlength=max(groups) + 1)[list(groups)]
+        parts = np.split(done, np.cumsum(sizes)[:-1])
+        return {
+            group: float(part.max(initial=0)) for group, part in zip(groups, parts, strict=True)
+        }
 
-    def critical_path(self, group: int) -> tuple[Floats, Floats, Floats]:
-        """Each row's cycles on the path to a group's finish: issuing, working, and signalling."""
+    def latency_shown(self) -> Floats:
+        """The share of each row's latency that the next work of its pipe does not hide."""
+        before = self.times[self.edges[:, clocks.PIPE_EDGE] + (DONE - LEFT)]
+        alone = self.time(DONE) - np.maximum(self.start, before + self.weights[:, clocks.PIPE_EDGE])
+        shown: Floats = (alone - self.costs.busy) / np.maximum(self.costs.latency, 1e-9)
+        return np.clip(shown, 0, 1)
+
+    def critical_path(self, group: int) -> Costs:
+        """How often each of each row's costs lies on the path to a group's finish."""
         rows = self.rows_of(group)
         on_path = np.zeros(len(self.times), bool)
         parents, by_signal = self._parents()
-        here = int(node(rows.start + self.time(DONE)[rows].argmax(), DONE))
+        here = last = int(node(rows.start + self.time(DONE)[rows].argmax(), DONE))
         step = parents.item
         while here >= len(clocks.TIMES):
             on_path[here] = True
             here = step(here)
         issued, left, done = on_path.reshape(-1, len(clocks.TIMES))[1:].T
         own_latency = done & (parents[node(0, DONE) :: 3] == node(np.arange(len(done)), LEFT))
-        parts = (
-            issued * self.costs.issue,
-            left * self.costs.busy + own_latency * self.costs.latency,
-            (left & by_signal) * self.costs.signal,
-        )
         # The kept iterations of a shortened loop stand for the skipped ones.
-        issuing, working, signalling = (part * self.table.weight for part in parts)
-        total = issuing.sum() + working.sum() + signalling.sum()
-        scale = self.finish(group) / total if total else 0.0
-        return issuing * scale, working * scale, signalling * scale
+        counts = [x * self.table.weight for x in (issued, left, own_latency, left & by_signal)]
+        total = sum(float(count @ cost) for count, cost in zip(counts, self.costs, strict=True))
+        return Costs._make(count * (self.times[last] / total if total else 0) for count in counts)
 
     def _parents(self) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.bool_]]:
         """The node that decided each node's time, and the rows that a signal held up."""
@@ -102,8 +110,8 @@ class Timer:
         self._program, self._chip = program, chip
         self._shortening = Shortening(chip["queue_depth"]) if extend_loops else None
         program.require_size(self._expansion(), MAX_TIMED, "time")
-        self.traffic = traffic_of(program, chip)
-        self._costs = CostModel(program, chip, self.traffic)
+        self.profile = profile_of(program, chip)
+        self._costs = CostModel(self.profile, vector_of(chip))
 
     @property
     def rows(self) -> int:

@@ -3,17 +3,17 @@
 from collections.abc import Hashable
 
 from npu_model.tile import Program
+from npu_model.tile.index import Ints
 from npu_model.tile.tree import COLUMNS, SIZE_COLUMNS, Body, Call, Node, Run
 
 _SIZES = [COLUMNS.index(name) for name in sorted(SIZE_COLUMNS)]
-_IMMEDIATE = COLUMNS.index("immediate")
 
 
-def twins(program: Program) -> dict[int, int]:
+def twins(program: Program, kind_of_site: Ints) -> dict[int, int]:
     """For each group, the first one with the same work. Cores that signal all others have none."""
     if len(program.clusters) < len(program.streams):
         return {group: group for group in program.streams}
-    shapes = _Shapes(program)
+    shapes = _Shapes(program, kind_of_site)
     first: dict[int, int] = {}
     return {g: first.setdefault(shapes.of(body), g) for g, body in program.streams.items()}
 
@@ -21,8 +21,8 @@ def twins(program: Program) -> dict[int, int]:
 class _Shapes:
     """Numbers bodies, giving the same number to those with the same instructions and sizes."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, kind_of_site: Ints) -> None:
+        self._program, self._kind_of_site = program, kind_of_site
         self._numbers: dict[Hashable, int] = {}
         self._known: dict[int, int] = {}
 
@@ -36,10 +36,9 @@ class _Shapes:
         if isinstance(node, Run):
             sites = self._program.sites[node.start : node.stop]
             values = self._program.values[:, node.start : node.stop]
-            # A scalar access keeps its stride, which decides its cost, in the immediate.
-            strides = values[_IMMEDIATE, [site.instruction.cost == "access" for site in sites]]
+            kinds = self._kind_of_site[node.start : node.stop]
             varying = tuple(term for term in node.terms if term.column in SIZE_COLUMNS)
-            return sites, values[_SIZES].tobytes(), strides.tobytes(), varying
+            return sites, values[_SIZES].tobytes(), kinds.tobytes(), varying
         sizing = sorted(node.body.sizing & node.bound.keys())
         if isinstance(node, Call):
             return self.of(node.body), tuple((v, repr(node.bound[v])) for v in sizing)

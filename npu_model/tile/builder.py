@@ -47,9 +47,17 @@ class Builder(Cube):
         super().__init__(chip)
         self._fixed_inputs: dict[str, object] = {}
 
-    def input(self, name: str, shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
-        """A tensor in GM, filled from `inputs[name]`. Offsets into it are flat and row-major."""
-        return self._global(name, shape, dtype, "input")
+    def input(
+        self, name: str, shape: int | Sequence[int], dtype: DTypeLike, *, l2: str = "cold"
+    ) -> Tensor:
+        """A tensor in GM, filled from `inputs[name]`. Offsets into it are flat and row-major.
+
+        `l2` is "cold" if it starts in memory, "warm" if an earlier kernel has left it in L2, and
+        "bypass" if its reads always come from memory and push nothing out of L2.
+        """
+        return self._global(
+            name, shape, dtype, "input", one_of("l2", l2, ("cold", "warm", "bypass"))
+        )
 
     def output(self, name: str, shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
         """A tensor in GM that `execute` returns. It starts as zeros."""
@@ -124,16 +132,20 @@ class Builder(Cube):
         consumer: str,
         depth: int = 1,
         memory: str = "UB",
+        at: int | None = None,
     ) -> Queue:
         """`depth` buffers of `count` elements that pass between two pipes; 2 is double buffering.
 
-        A VECIN queue goes from "MTE2" to "V", a VECOUT queue from "V" to "MTE3".
+        A VECIN queue goes from "MTE2" to "V", a VECOUT queue from "V" to "MTE3". With `at`, all
+        slots lie at that one address.
         """
         one_of("producer", producer, isa.PIPES)
         one_of("consumer", consumer, [pipe for pipe in isa.PIPES if pipe != producer])
         first_id = len(self._buffers)
         slots = [
-            self.buffer(f"{name}[{slot}]" if depth > 1 else name, count, dtype, memory=memory)
+            self.buffer(
+                f"{name}[{slot}]" if depth > 1 else name, count, dtype, memory=memory, at=at
+            )
             for slot in range(whole_number("depth", depth, least=1, most=8))
         ]
         return Queue(self, slots, producer, consumer, first_id)
@@ -196,13 +208,15 @@ class Builder(Cube):
         ends = [b.at + b.size_bytes for b in self._buffers if b.memory == memory]
         return round_up(max(ends, default=0), alignment)
 
-    def _global(self, name: str, shape: int | Sequence[int], dtype: DTypeLike, role: str) -> Tensor:
+    def _global(
+        self, name: str, shape: int | Sequence[int], dtype: DTypeLike, role: str, l2: str = "cold"
+    ) -> Tensor:
         self._require_new_name(name)
         listed = shape if isinstance(shape, Sequence) else (shape,)
         sizes = tuple(whole_number(f"each size of {name}", size, least=0) for size in listed)
         found = as_dtype(dtype)
         size_bytes = math.prod(sizes) * found.itemsize
-        self._buffers.append(Buffer(name, "GM", size_bytes, 0, role, sizes, found))
+        self._buffers.append(Buffer(name, "GM", size_bytes, 0, role, sizes, found, l2))
         return Tensor(self._buffers[-1], found)
 
     @contextlib.contextmanager

@@ -102,6 +102,16 @@ class Recorder:
             yield from (index * unroll + step for step in range(unroll))
         yield from (count - count % unroll + step for step in range(count % unroll))
 
+    def pieces(self, count: int, size: int) -> Iterator[tuple[Int, int]]:
+        """Cuts `count` things into a `repeat` of `size` and a tail: each one's start and length."""
+        whole, rest = divmod(
+            whole_number("count", count, least=0), whole_number("size", size, least=1)
+        )
+        for index in self.repeat(whole):
+            yield index * size, size
+        if rest:
+            yield count - rest, rest
+
     def each(
         self, rows: Iterable[Sequence[int]] | Ints, *, alike: bool = False
     ) -> Iterator[tuple[Int, ...]]:

@@ -50,6 +50,7 @@ class Buffer:
     role: str = "local"
     shape: tuple[int, ...] = ()
     dtype: DType = FLOAT32
+    l2: str = "cold"  # for an input; see Builder.input
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

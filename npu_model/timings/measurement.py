@@ -23,6 +23,7 @@ class Measurement:
         time_us: The measured time; None if there is none.
         pipes_us: The busy time of each measured pipe.
         flaw: Why the row cannot be read or modelled; "" if it can.
+        l2: "in_model" if it was timed inside a running model, which leaves inputs in L2.
     """
 
     id: str = ""
@@ -38,3 +39,4 @@ class Measurement:
     time_us: float | None = None
     pipes_us: dict[str, float] = dataclasses.field(default_factory=dict)
     flaw: str = ""
+    l2: str = ""

@@ -94,6 +94,7 @@ def measurement(row: Row, number: int) -> Measurement:
         kernel=kernel,
         time_us=row.duration(*_DURATION),
         pipes_us=_pipes(row, "aic_" if op == "matmul" else "aiv_") or _pipes(row, ""),
+        l2="in_model",
         **fields,
     )
 

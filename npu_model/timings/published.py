@@ -39,6 +39,7 @@ def measurement(row: Row, number: int) -> Measurement:
         params={key: _memories_in_capitals(x) for key, x in row.record("params").items()},
         time_us=row.duration("time_us"),
         pipes_us=_pipes(row),
+        l2=row.text("l2").lower(),
     )
 
 

@@ -25,7 +25,7 @@ def build_program(problem: Problem, *, chip: Chip | str, tiling: Tiling | None =
 
     Args:
         problem: The sizes. An empty one gives a program that does nothing.
-        chip: A chip or its name. The kernel is the 950's; on others ARA Recompute is a what-if.
+        chip: A chip or its name. The kernel is the 950's; on others it is a what-if.
         tiling: None for `default_tiling`.
 
     Returns:
@@ -47,10 +47,10 @@ def build_program(problem: Problem, *, chip: Chip | str, tiling: Tiling | None =
         b.output("y", problem.shape, problem.y_dtype)
         return b.finish(name="softmax", what_if=what_if)
     tiling = default_tiling(problem, chip) if tiling is None else tiling
-    if what_if and isinstance(tiling, Tiling) and tiling.template != "ara_recompute":
+    if what_if and isinstance(tiling, Tiling) and tiling.template == "ar_small_r":
         raise ValueError(
-            f"template must be ara_recompute on the {chip.name}, which has no vector registers; "
-            f"got {tiling.template}"
+            f"template ar_small_r needs a transposing copy, which the {chip.name} lacks; "
+            "use ara_recompute"
         )
     check_tiling(problem, tiling, chip)
     if problem.dtype == "bfloat16" and chip["bf16"] == "none":

@@ -63,11 +63,7 @@ class Template(abc.ABC):
 
     def bins(self) -> Iterator[tuple[Int, int]]:
         """Each bin's first row and its length, in order."""
-        size, r = self.tiling.bin_size, self.tiling.r
-        for index in self.b.repeat(r // size):
-            yield index * size, size
-        if r % size:
-            yield r - r % size, r % size
+        return self.b.pieces(self.tiling.r, self.tiling.bin_size)
 
     def main_bins(self) -> Iterator[tuple[Int, int, int, Int]]:
         """Each main bin's first row, its length, its fold bin's length, and its cache slot."""

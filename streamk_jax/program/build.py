@@ -10,11 +10,12 @@ from streamk_jax.problem import FusedProblem, Problem, as_problem
 from streamk_jax.program.cores import Cores
 from streamk_jax.program.epilogue import Epilogue, Rows
 from streamk_jax.program.hand_over import signal_vector_cores
-from streamk_jax.program.product import batch_axis
+from streamk_jax.program.product import Loads, batch_axis
 from streamk_jax.program.variants import AT_THE_END, BUGS, HAND_OVERS
 from streamk_jax.schedules import CHUNK, Schedule, schedule
 from streamk_jax.tiling import Tiling, check_tiling
 
+_OWN_LOADS = Loads()
 _PRODUCTS_DONE, _CUBES_DONE, _SUMS_DONE = 9, 10, 13
 # The chip family that the vendor's kernel of each scheduler is for. Any cube core can run the rest.
 _HOME = {"stream_k": ("950",), "catlass": ("A2", "950")}
@@ -50,10 +51,23 @@ def build_program(
         ...     4, 256, 256, 64, 256, 256)).counts()["mmad"]
         16
     """
-    problem, b = as_problem(problem), Builder(chip := get_chip(chip))
+    problem, chip = as_problem(problem), get_chip(chip)
     tiling = default_tiling(problem, chip) if tiling is None else tiling
     _check(problem, tiling, chip, hand_over, bug)
     plan = schedule(problem.m, problem.n, problem.k, tiling=tiling, batch=problem.batch)
+    return record(problem, chip, plan, hand_over=hand_over, bug=bug)
+
+
+def record(
+    problem: Problem,
+    chip: Chip,
+    plan: Schedule,
+    *,
+    hand_over: str = "fused",
+    bug: str | None = None,
+    loads: Loads = _OWN_LOADS,
+) -> Program:
+    b, tiling = Builder(chip), plan.tiling
     fused, at_the_end = isinstance(problem, FusedProblem), hand_over in AT_THE_END
     shape = (*batch_axis(problem), problem.m, problem.n)
     result = sums = b.output("y" if fused else "c", shape, problem.result_dtype)
@@ -66,7 +80,9 @@ def build_program(
     if not problem.bias:
         b.fixed_input("bias", None)
     activate = fused and not at_the_end
-    cores = Cores(b, problem, plan, sums, activate=activate, hand_over=hand_over, bug=bug)
+    cores = Cores(
+        b, problem, plan, sums, activate=activate, hand_over=hand_over, bug=bug, loads=loads
+    )
     cores.record()
     if at_the_end and plan.tiles:
         with b.stage("activation"):

@@ -12,7 +12,7 @@ from npu_model.tile.tensor import FLOAT32
 from streamk_jax.problem import FusedProblem, Problem
 from streamk_jax.program.epilogue import Epilogue, Rows
 from streamk_jax.program.hand_over import PARTNERS, HandOver, Messages, signal_vector_cores
-from streamk_jax.program.product import Product
+from streamk_jax.program.product import Loads, Product
 from streamk_jax.schedulers import Item
 from streamk_jax.schedules import CHUNK, Schedule, Span
 
@@ -42,9 +42,10 @@ class Cores:
         activate: bool,
         hand_over: str,
         bug: str | None,
+        loads: Loads,
     ) -> None:
         self.b, self._problem, self._plan, self._activate = b, problem, plan, activate
-        self._result, self._product = result, Product(b, problem, plan.tiling)
+        self._result, self._product = result, Product(b, problem, plan.tiling, loads)
         if plan.split_tiles:
             self._partials = b.workspace("partials", plan.workspace_floats, FLOAT32)
         # Chunks are added in GM, which takes fp32.

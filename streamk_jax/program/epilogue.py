@@ -90,10 +90,7 @@ class Epilogue:
 
     def _slabs(self, rows: int, cols: int, step: int = 1) -> Iterator[tuple[Int, int]]:
         height = self._size // round_up(cols, FRACTAL) // step * step
-        for index in self.b.repeat(rows // height):
-            yield index * height, height
-        if rows % height:
-            yield rows - rows % height, rows % height
+        return self.b.pieces(rows, height)
 
     @contextlib.contextmanager
     def _loaded(self, src: Rows, rows: int, cols: int) -> Iterator[Tensor]:

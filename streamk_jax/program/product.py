@@ -1,6 +1,7 @@
 """The cube core's walk along K: GM to L1 by panels, L1 to L0 by steps, and one Mmad a step."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,15 +17,26 @@ from streamk_jax.tiling import Tiling
 _SMALL_MMAD = 10
 
 
+class Loads(NamedTuple):
+    """How another kernel's buffers differ from this one's. For timing: `check` does not apply."""
+
+    in_fractals: str = ""  # the operands that lie in GM as NZ, with rows padded to whole fractals
+    single_panel: bool = False
+    warm: str = ""  # the operands that start in L2
+    unit_flag: bool = False  # L0C passes to Fixpipe piece by piece, timed as if there were two
+
+
 class _Operand(NamedTuple):
     tensor: Tensor
     k_is_rows: bool
-    pitch: int
+    in_fractals: bool
+    pitches: tuple[int, int]  # elements from one row to the next, and from one column
     panels: Queue
     steps: Queue
 
     def offset(self, side: Int, k: Int) -> Int:
-        return k * self.pitch + side if self.k_is_rows else side * self.pitch + k
+        row, column = (k, side) if self.k_is_rows else (side, k)
+        return row * self.pitches[0] + column * self.pitches[1]
 
 
 class _Sum(NamedTuple):
@@ -45,7 +57,7 @@ class _Start(NamedTuple):
 class Product:
     """The inputs and the cube's buffers, each doubled where two fit."""
 
-    def __init__(self, b: Builder, problem: Problem, tiling: Tiling) -> None:
+    def __init__(self, b: Builder, problem: Problem, tiling: Tiling, loads: Loads) -> None:
         self.b, self.problem, self.tiling = b, problem, tiling
         size, m, n, k = problem.element_bytes, problem.m, problem.n, problem.k
         sides = round_up(min(tiling.base_m, m), FRACTAL), round_up(min(tiling.base_n, n), FRACTAL)
@@ -54,14 +66,21 @@ class Product:
         step = round_up(min(tiling.base_k, tiling.k_l1, k), self._block)
         in_l1 = 4 * sides[1] * problem.bias
         twice = 2 * sum(sides) * panel * size + in_l1 <= b.chip.capacity("L1")
+        twice &= not loads.single_panel
 
         def operand(name: str, side: int, most: int, k_is_rows: bool) -> _Operand:
-            shape = (*batch_axis(problem), *((k, side) if k_is_rows else (side, k)))
-            l0 = f"L0{name.upper()}"
+            rows, cols = (k, side) if k_is_rows else (side, k)
+            shape: tuple[int, ...] = (rows, cols)
+            l2 = "warm" if name in loads.warm else "cold"
+            pitches, l0 = (cols, 1), f"L0{name.upper()}"
+            if name in loads.in_fractals:
+                shape = (ceil_div(cols, self._block), round_up(rows, FRACTAL), self._block)
+                pitches = (self._block, shape[1])
             return _Operand(
-                b.input(name, shape, problem.dtype),
+                b.input(name, (*batch_axis(problem), *shape), problem.dtype, l2=l2),
                 k_is_rows,
-                shape[-1],
+                name in loads.in_fractals,
+                pitches,
                 self._queue(f"{name} panels", most * panel, "L1", ("MTE2", "MTE1"), 1 + twice),
                 self._queue(f"{name} steps", most * step, l0, ("MTE1", "M")),
             )
@@ -71,7 +90,14 @@ class Product:
             operand("b", n, sides[1], not problem.trans_b),
         )
         reader = "V" if b.chip.unified else "FIX"
-        self._sums = self._queue("c tiles", sides[0] * sides[1], "L0C", ("M", reader), 0, "float32")
+        tile = sides[0] * sides[1]
+        self._sums = (
+            b.queue(
+                "tile", tile, "float32", producer="M", consumer=reader, depth=2, memory="L0C", at=0
+            )
+            if loads.unit_flag
+            else self._queue("c tiles", tile, "L0C", ("M", reader), 0, "float32")
+        )
         self.bias = b.input("bias", n, "float32") if problem.bias else None
         route = [("UB", "V")] if b.chip.unified else [("L1", "MTE1"), ("BT", "M")]
         self._bias_route = [
@@ -82,11 +108,11 @@ class Product:
 
     def offsets(self, batch: int, row: int, col: int, k: int) -> tuple[int, int]:
         """Where an item starts in A and in B."""
-        (a, b), problem = self._operands, self.problem
-        return (
-            batch * problem.m * problem.k + int(a.offset(row, k)),
-            batch * problem.n * problem.k + int(b.offset(col, k)),
+        a, b = (
+            batch * math.prod(o.tensor.buffer.shape[1:]) + int(o.offset(side, k))
+            for o, side in zip(self._operands, (row, col), strict=True)
         )
+        return a, b
 
     def advanced(self, at: tuple[Int, Int], k: Int) -> tuple[Int, Int]:
         """Places in A and B, `k` further along their sum."""
@@ -133,11 +159,8 @@ class Product:
         peeled = min(size, span.length) if start.init else 0
         if peeled:
             yield span.start, peeled, start
-        whole, rest = divmod(span.length - peeled, size)
-        for index in self.b.repeat(whole):
-            yield span.start + peeled + index * size, size, _Start()
-        if rest:
-            yield span.start + span.length - rest, rest, _Start()
+        for first, length in self.b.pieces(span.length - peeled, size):
+            yield span.start + peeled + first, length, _Start()
 
     def _panel(self, total: _Sum, length: int, start: _Start, *, a: Int, b: Int) -> None:
         base_k, sides = self.tiling.base_k, (total.rows, total.cols)
@@ -151,13 +174,23 @@ class Product:
         for operand, side, at in zip(self._operands, sides, (a, b), strict=True):
             shape = (length, side) if operand.k_is_rows else (side, length)
             panel = operand.panels.alloc_tensor()
-            self.b.data_copy_nd2nz(panel, operand.tensor[at], *shape, src_pitch=operand.pitch)
+            self._load(panel, operand, at, *shape)
             operand.panels.en_que(panel)
             panels.append(operand.panels.de_que())
         for first, size, how in self._cut(Span(0, length), base_k, start):
             self.b.call(self._step, total, tuple(panels), length, size, how, first=first)
         for operand, panel in zip(self._operands, panels, strict=True):
             operand.panels.free_tensor(panel)
+
+    def _load(self, panel: Tensor, operand: _Operand, at: Int, rows: int, cols: int) -> None:
+        source, (row_pitch, height) = operand.tensor[at], operand.pitches
+        if not operand.in_fractals:
+            self.b.data_copy_nd2nz(panel, source, rows, cols, src_pitch=row_pitch)
+            return
+        strips, tall = ceil_div(cols, self._block), round_up(rows, FRACTAL)
+        self.b.data_copy(
+            panel, source, block_count=strips, block_len=tall, src_stride=height - tall
+        )
 
     def _step(
         self,

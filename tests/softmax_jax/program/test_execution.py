@@ -44,10 +44,14 @@ def test_each_template_is_its_reference(template, shape, types):
 
 
 @pytest.mark.parametrize("name", ["310P3", "910B3"])
-def test_ara_recompute_runs_as_a_what_if(name):
-    chip, problem = get_chip(name, cube_cores=2), Problem((2, 300, 21), 1, "float16")
+@pytest.mark.parametrize(
+    ("template", "shape"),
+    [("auto", (2, 300, 21)), ("ar_recompute", (2, 30001)), ("ar_full_load", (5, 9000))],
+)
+def test_templates_run_as_a_what_if(name, template, shape):
+    chip, problem = get_chip(name, cube_cores=2), Problem(shape, 1, "float16")
     assert build_program(problem, chip=chip).what_if
-    assert_is_the_reference(problem, chip, default_tiling(problem, chip))
+    assert_is_the_reference(problem, chip, default_tiling(problem, chip, template=template))
 
 
 @pytest.mark.parametrize("name", ["310P3", "910B3", "950PR"])
@@ -100,8 +104,8 @@ def test_inputs_that_the_program_was_not_built_for_are_refused():
 
 
 def test_what_a_chip_cannot_run_is_refused():
-    problem = Problem((4, 100), 1, "float16")
-    with pytest.raises(ValueError, match="must be ara_recompute on the 910B3"):
+    problem = Problem((4, 10), 1, "float16")
+    with pytest.raises(ValueError, match="transposing copy, which the 910B3 lacks"):
         build_program(problem, chip="910B3", tiling=default_tiling(problem, "950PR"))
     with pytest.raises(TypeError, match="bfloat16, which the 310P3 lacks"):
         build_program(dataclasses.replace(problem, dtype="bfloat16"), chip="310P3")

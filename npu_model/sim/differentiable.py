@@ -1,0 +1,98 @@
+"""`modelled_time`: the model as a JAX function of a chip's constants."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from npu_model.chips import Chip, get_chip
+from npu_model.sim.constants import places, timing_names, vector_of
+from npu_model.sim.costs import Constants, Costs
+from npu_model.sim.features import profile_of
+from npu_model.sim.run import Run
+from npu_model.sim.support import as_program, suitable_chip
+from npu_model.sim.tally import Tally
+from npu_model.tile import Program
+from npu_model.tile.expansion import Floats
+
+
+def modelled_time(
+    program: Program, constants: Mapping[str, ArrayLike], *, chip: Chip | str | None = None
+) -> Array:
+    """`estimate(program).time_us` with some constants replaced, for grad, vmap and jit.
+
+    The critical path is found on the host for each setting, and is then priced in JAX. So the
+    derivatives are those of that path; where two paths tie, they are those of one of them.
+
+    Args:
+        program: What to time.
+        constants: Rates, delays and shares by name, each a number. `npu-model chips` lists them.
+        chip: Where the other constants come from; by default the program's chip.
+
+    Returns:
+        Microseconds, in float32.
+
+    Example:
+        >>> from npu_model.tile import Builder
+        >>> b = Builder("310P3")
+        >>> x = b.buffer("x", 8192, "float32")
+        >>> for _ in b.repeat(1060):
+        ...     b.exp(x, x, 8192)
+        >>> slopes = jax.grad(modelled_time, 1)(b.finish(), {"exp_32_cycles": 2.0})
+        >>> round(float(slopes["exp_32_cycles"]))
+        128
+    """
+    chip = suitable_chip(as_program(program), chip)
+    names = _checked_names(constants, chip)
+    given = jnp.array([jnp.asarray(constants[name], jnp.float32) for name in names], jnp.float32)
+    classes = _classes(program, chip)
+    place = {row.tobytes(): number for number, row in enumerate(classes)}
+
+    def counts_on_path(values: Any) -> Any:
+        path = Run(program, get_chip(chip, **dict(zip(names, values.tolist(), strict=True)))).path
+        counts = np.zeros(shape.shape, np.float32)
+        counts[[place[row.tobytes()] for row in path.classes]] = path.counts
+        return counts
+
+    shape = jax.ShapeDtypeStruct((len(classes), len(Costs._fields)), jnp.float32)
+    fixed = jax.lax.stop_gradient(given)
+    if isinstance(fixed, jax.core.Tracer):
+        counts = jax.pure_callback(counts_on_path, shape, fixed, vmap_method="sequential")
+    else:
+        counts = counts_on_path(fixed)
+    at = np.array([places()[name] for name in names], np.int32)
+    values = jnp.asarray(vector_of(chip), jnp.float32).at[at].set(given)
+    path = Tally(classes.astype(np.float32), counts, profile_of(program, chip).launch)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.asarray(path.time_us(Constants(jnp, values)), jnp.float32)
+
+
+def _checked_names(constants: Mapping[str, ArrayLike], chip: Chip) -> list[str]:
+    if not isinstance(constants, Mapping):
+        raise TypeError(f"constants must map names to numbers; got a {type(constants).__name__}")
+    for name, value in constants.items():
+        if name not in (known := timing_names(chip)):
+            near = difflib.get_close_matches(str(name), known, n=1)
+            raise ValueError(
+                f"constants must be rates, delays or shares of the {chip.name}"
+                f"{f', such as {near[0]}' if near else ''}; got {name!r}: change a size or a "
+                "count with get_chip"
+            )
+        if np.ndim(value):
+            raise ValueError(f"{name} must be one number; got shape {np.shape(value)}: use vmap")
+    return list(constants)
+
+
+def _classes(program: Program, chip: Chip) -> Floats:
+    """Every class of call that a path can hold."""
+    profile, sizes = profile_of(program, chip), [np.zeros((0, 3), np.int64)]
+    for table in program.condensed():
+        repeats, _, elements = table.extent("dst")
+        sizes.append(np.stack([profile.kind_of_site[table.site], repeats, elements], axis=1))
+    kind, repeats, elements = np.unique(np.concatenate(sizes), axis=0).T
+    return np.column_stack([profile.kinds[kind], repeats, elements])

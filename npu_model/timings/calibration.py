@@ -1,0 +1,170 @@
+"""`calibrate`: a chip whose constants are fitted to timings, and how well they carry over."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from npu_model.chips import Chip, get_chip
+from npu_model.progress import track
+from npu_model.reports import Report, Section
+from npu_model.timings.fitting import Case, Surrogate, fit, fitted_names
+from npu_model.timings.measurement import Measurement
+from npu_model.timings.programs import modelled, rows_of
+from npu_model.timings.reading import chip_named
+from npu_model.timings.scores import error_text, range_of
+
+MAX_ROWS = 2000
+_ROUNDS, _SETTLED = 5, 0.002
+_FOLDS, _LEAST_FOR_A_RANGE = 5, 20
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Calibration(Report):
+    """A fit. The ratios are predicted over measured, one for each of `rows`.
+
+    Attributes:
+        start: The chip that it started from.
+        chip: The fitted one.
+        rows: The rows that it used.
+        skipped: Each other row, with the reason.
+        before: The ratios with the starting constants.
+        after: Those with the fitted ones.
+        left_out: Those with constants that were fitted without the row's source, or, if there is
+            only one source, without a fifth of the rows.
+    """
+
+    start: Chip
+    chip: Chip
+    rows: tuple[Measurement, ...]
+    skipped: tuple[tuple[Measurement, str], ...]
+    before: tuple[float, ...]
+    after: tuple[float, ...]
+    left_out: tuple[float, ...]
+
+    @property
+    def _errors(self) -> dict[str, tuple[float, ...]]:
+        return {"before": self.before, "fitted": self.after, "left out": self.left_out}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "chip": self.chip.name,
+            "constants": {name: self.chip[name] for name in fitted_names(self.start)},
+            "rows": [
+                {"id": row.id, "before": before, "after": after, "left_out": left_out}
+                for row, before, after, left_out in zip(
+                    self.rows, *self._errors.values(), strict=True
+                )
+            ],
+            "skipped": [{"id": row.id, "reason": reason} for row, reason in self.skipped],
+        }
+
+    def sections(self) -> list[Section]:
+        constants = [
+            (name, f"{self.start[name]:.4g}", f"{self.chip[name]:.4g}")
+            for name in fitted_names(self.start)
+        ]
+        errors = [(name, *error_text(ratios)) for name, ratios in self._errors.items()]
+        return [
+            Section(
+                f"Constants of the {self.chip.name}", ("constant", "before", "fitted"), constants
+            ),
+            Section(
+                f"Error on {len(self.rows)} rows", ("constants", "median", "90th", "worst"), errors
+            ),
+            Section("Not used", ("row", "reason"), [(row.id, why) for row, why in self.skipped]),
+        ]
+
+
+def calibrate(
+    chip: Chip | str, measurements: Iterable[Measurement] | str | os.PathLike[str]
+) -> Chip:
+    """`chip` with its launch and memory constants fitted to timings.
+
+    Each constant is held near its present value, the more loosely the better the model fits. With
+    20 rows or more, the chip's `range_low` and `range_high` are set from rows left out in turn.
+
+    Args:
+        chip: Where to start. Rows that name no chip are taken to be from it. Rows from other
+            chips of its family are used too, with those chips' clocks and sizes.
+        measurements: The path of a table, such as an `op_summary.csv`, or rows read from one.
+
+    Returns:
+        The fitted chip. `npu_model.save_chip` keeps it.
+
+    Raises:
+        ValueError: If no row can be used, or over 2,000 can.
+    """
+    return calibration_of(chip, measurements).chip
+
+
+def calibration_of(
+    chip: Chip | str, measurements: Iterable[Measurement] | str | os.PathLike[str]
+) -> Calibration:
+    start = get_chip(chip)
+    cases, skipped = _cases(start, rows_of(measurements))
+    constants = {name: start[name] for name in fitted_names(start)}
+    before = ratios = _ratios(cases, constants)
+    for _ in range(_ROUNDS):
+        constants = fit(cases, start)
+        surrogate = Surrogate(cases, list(constants))
+        expected = surrogate.times(np.array(list(constants.values()))) / surrogate.measured
+        ratios = _ratios(cases, constants)
+        if np.abs(np.array(ratios) / expected[: len(cases)] - 1).mean() < _SETTLED:
+            break
+    left_out = _left_out(cases, start)
+    if len(cases) >= _LEAST_FOR_A_RANGE:
+        constants |= dict(zip(("range_low", "range_high"), range_of(left_out), strict=True))
+    fitted = start.with_fitted(constants, f"calibrate, on {len(cases)} timings")
+    rows = tuple(case.row for case in cases)
+    return Calibration(start, fitted, rows, tuple(skipped), before, ratios, left_out)
+
+
+def _cases(
+    chip: Chip, rows: Sequence[Measurement]
+) -> tuple[list[Case], list[tuple[Measurement, str]]]:
+    cases: list[Case] = []
+    skipped = []
+    for row in track(rows, "Building"):
+        try:
+            cases.append(_case(chip, row))
+        except (ValueError, TypeError) as error:
+            skipped.append((row, str(error)))
+        if len(cases) > MAX_ROWS:
+            raise ValueError(f"calibrate takes up to {MAX_ROWS:,} rows; keep one of each shape")
+    if not cases:
+        why = f"; row {skipped[0][0].id}: {skipped[0][1]}" if skipped else ""
+        raise ValueError(f"none of the {len(rows)} rows can calibrate the {chip.name}{why}")
+    return cases, skipped
+
+
+def _case(chip: Chip, row: Measurement) -> Case:
+    if not row.flaw and not row.time_us:
+        raise ValueError("it has no measured time")
+    own = chip if row.flaw or row.chip.upper() in ("", chip.name) else chip_named(row.chip)
+    if own.family != chip.family:
+        raise ValueError(f"it is from the {own.family} family")
+    _, (program, *others) = modelled(row, own)
+    if others:
+        raise ValueError("its time is a mean over several shapes")
+    return Case(row, own, program)
+
+
+def _ratios(cases: Sequence[Case], constants: Mapping[str, float]) -> tuple[float, ...]:
+    return tuple(case.time_us(constants) / case.measured_us for case in track(cases, "Timing"))
+
+
+def _left_out(cases: Sequence[Case], start: Chip) -> tuple[float, ...]:
+    folds: list[Any] = [case.row.source for case in cases]
+    if len(set(folds)) == 1:
+        folds = [number % _FOLDS for number in range(len(cases))]
+    fits = {
+        fold: fit([case for case, own in zip(cases, folds, strict=True) if own != fold], start)
+        for fold in track(dict.fromkeys(folds), "Validating")
+    }
+    pairs = list(zip(cases, folds, strict=True))
+    return tuple(
+        case.time_us(fits[fold]) / case.measured_us for case, fold in track(pairs, "Timing")
+    )

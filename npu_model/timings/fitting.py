@@ -1,0 +1,137 @@
+"""Fits a family's constants to timings.
+
+A program's time is the longest of its paths. So each row keeps the critical paths that have been
+found for it, the fit works on their tallies alone, and the rows are then timed again with the
+fitted constants, until no row turns up a longer path.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from npu_model.chips import Chip, get_chip
+from npu_model.sim.constants import places, vector_of
+from npu_model.sim.costs import Constants, launch_us
+from npu_model.sim.features import Launch
+from npu_model.sim.run import Run
+from npu_model.sim.tally import Tally, priced
+from npu_model.tile import Program
+from npu_model.tile.expansion import Floats
+from npu_model.timings.measurement import Measurement
+
+FITTED = (
+    *("launch_us", "launch_per_core_us", "cube_launch_us", "fetch_us"),
+    *("memory_share", "core_memory_bytes_per_cycle", "memory_latency_cycles"),
+    *("memory_request_cycles", "l2_gb_per_s", "l2_request_cycles", "l2_dirty_share"),
+    *("gm_copy_least_cycles", "gm_to_l1_latency_cycles", "nd2nz_request_cycles"),
+    *("misaligned_share", "line_bytes_per_cycle", "mmad_latency_cycles", "register_work_share"),
+)
+FARTHEST = 10  # a constant stays within this factor of where it starts
+# Other pipes' published times include waiting.
+SCORED_PIPES = ("M", "V")
+
+# How far a constant is expected to lie from its starting value, as a log, by whether it is assumed.
+_SPREAD = {True: 1.0, False: 0.5}
+# Rows of one source share much of their error, so that this many weigh as one independent row.
+_ROWS_AS_ONE = 3
+_FIRST_NOISE, _LEAST_NOISE, _REFITS = 0.2, 1e-4, 5
+
+
+@dataclasses.dataclass
+class Case:
+    """A measured row, with what timing its program has shown so far."""
+
+    row: Measurement
+    chip: Chip
+    program: Program
+    paths: list[Tally] = dataclasses.field(default_factory=list)
+    pipes: dict[str, Tally] = dataclasses.field(default_factory=dict)
+
+    @property
+    def measured_us(self) -> float:
+        return self.row.time_us or 0.0
+
+    def time_us(self, constants: Mapping[str, float]) -> float:
+        """Times the program with some constants replaced, and keeps its critical path."""
+        described = [pipe for pipe in SCORED_PIPES if self.row.params and pipe in self.row.pipes_us]
+        run = Run(self.program, get_chip(self.chip, **constants), pipes=tuple(described))
+        self.paths.append(run.path)
+        self.pipes = {
+            pipe: tally for pipe in described if (tally := run.at_work(pipe)).counts.any()
+        }
+        return run.time_us
+
+
+class Surrogate:
+    """The cases' times from their known paths, as a quick function of some constants."""
+
+    def __init__(self, cases: Sequence[Case], names: Sequence[str]) -> None:
+        self._at = [places()[name] for name in names]
+        self._vectors = np.array([vector_of(case.chip) for case in cases])
+        # A target is a case's time, or that of one of its pipes.
+        targets = [(n, case.paths, case.measured_us) for n, case in enumerate(cases)]
+        targets += [
+            (n, [tally], case.row.pipes_us[pipe])
+            for n, case in enumerate(cases)
+            for pipe, tally in case.pipes.items()
+            if case.row.pipes_us[pipe] > 0
+        ]
+        self.case = np.array([n for n, _, _ in targets])
+        self.measured = np.array([time for _, _, time in targets], np.float64)
+        tallies = [tally for _, own, _ in targets for tally in own]
+        self._target = np.repeat(np.arange(len(targets)), [len(own) for _, own, _ in targets])
+        self._tally = np.repeat(np.arange(len(tallies)), [len(t.counts) for t in tallies])
+        self._classes = np.concatenate([tally.classes for tally in tallies])
+        self._counts = np.concatenate([tally.counts for tally in tallies])
+        self._launch = Launch._make(np.array([tally.launch for tally in tallies], np.float64).T)
+
+    def times(self, values: Floats) -> Floats:
+        self._vectors[:, self._at] = values
+        start = self.case[self._target] * self._vectors.shape[1]
+        by_tally = Constants(np, self._vectors.ravel(), start)
+        cycles = priced(self._classes, self._counts, by_tally._replace(start=start[self._tally]))
+        total = np.bincount(self._tally, cycles, len(start)) / by_tally.named("clock_mhz")
+        longest = np.zeros(len(self.case))
+        np.maximum.at(longest, self._target, total + launch_us(self._launch, by_tally))
+        return longest
+
+
+def fitted_names(chip: Chip) -> list[str]:
+    # The 310P's kernels make many small vector calls, whose issue then sets their time.
+    names = (*FITTED, "count_form_issue_cycles") if chip.unified else FITTED
+    return [name for name in names if name in chip and chip[name] > 0]
+
+
+def fit(cases: Sequence[Case], start: Chip) -> dict[str, float]:
+    """The constants near those of `start` with the least absolute log error on the known paths."""
+    names = fitted_names(start)
+    prior = np.array([start[name] for name in names], np.float64)
+    if not cases:
+        return dict(zip(names, prior.tolist(), strict=True))
+    basis = {constant.name: constant.basis for constant in start.constants}
+    spread = np.array([_SPREAD[basis[name] == "assumed"] for name in names])
+    surrogate, reach = Surrogate(cases, names), np.full(len(names), np.log(FARTHEST))
+    is_share = [name.endswith("_share") for name in names]
+    highest = np.where(is_share, np.minimum(reach, np.maximum(-np.log(prior), 1e-9)), reach)
+
+    def errors(shift: Floats) -> Floats:
+        return np.log(surrogate.times(prior * np.exp(shift)) / surrogate.measured)
+
+    def residuals(shift: Floats, noise: float) -> Floats:
+        # Their squares are the absolute errors, rounded off near 0, so odd rows cannot dominate.
+        error = errors(shift)
+        absolute = error / (error**2 + (noise / 3) ** 2) ** 0.25
+        return np.concatenate([absolute * np.sqrt(2 / (noise * _ROWS_AS_ONE)), shift / spread])
+
+    # The better the model fits, the less the starting values count.
+    shift, noise = np.zeros(len(names)), _FIRST_NOISE
+    for _ in range(_REFITS):
+        shift = least_squares(
+            residuals, shift, bounds=(-reach, highest), args=(noise,), ftol=1e-5
+        ).x
+        before, noise = noise, max(float(np.abs(errors(shift)).mean()), _LEAST_NOISE)
+        if noise > 0.8 * before:
+            break
+    return dict(zip(names, (prior * np.exp(shift)).tolist(), strict=True))

@@ -1,0 +1,148 @@
+"""`predict`: the model's time for each row of a table, beside the measured one."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from npu_model.chips import Chip, get_chip
+from npu_model.progress import track
+from npu_model.reports import Report, Section
+from npu_model.sim.constants import vector_of
+from npu_model.sim.costs import Constants
+from npu_model.sim.estimate import caveat_of
+from npu_model.sim.run import Run
+from npu_model.tile import isa
+from npu_model.timings.measurement import Measurement
+from npu_model.timings.programs import modelled, rows_of
+from npu_model.timings.scores import error_text, errors_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """A row's modelled time, or None and the reason. `pipes_us` has the pipes that it measured."""
+
+    row: Measurement
+    time_us: float | None = None
+    range: tuple[float, float] | None = None
+    pipes_us: dict[str, float] = dataclasses.field(default_factory=dict)
+    caveat: str = ""
+    reason: str = ""
+
+    @property
+    def ratio(self) -> float | None:
+        """Predicted over measured."""
+        return self.time_us / self.row.time_us if self.time_us and self.row.time_us else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "id": self.row.id,
+            "op": self.row.op,
+            "predicted_us": self.time_us,
+            "measured_us": self.row.time_us,
+            "range": self.range,
+            "pipes": {
+                pipe: {"predicted_us": time, "measured_us": self.row.pipes_us[pipe]}
+                for pipe, time in self.pipes_us.items()
+            },
+            "caveat": self.caveat or None,
+            "reason": self.reason or None,
+        }
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Predictions(Report):
+    rows: tuple[Prediction, ...]
+
+    @property
+    def ratios_by_op(self) -> dict[str, list[float]]:
+        ratios: dict[str, list[float]] = {}
+        for each in self.rows:
+            for op in (each.row.op, "all") if each.ratio else ():
+                ratios.setdefault(op, []).append(each.ratio or 0)
+        return dict(sorted(ratios.items(), key=lambda item: item[0] == "all"))
+
+    def to_dict(self) -> dict[str, Any]:
+        errors = {
+            op: {
+                "rows": len(ratios),
+                **dict(zip(("median", "p90", "worst"), errors_of(ratios), strict=True)),
+            }
+            for op, ratios in self.ratios_by_op.items()
+        }
+        return {"rows": [each.to_dict() for each in self.rows], "errors": errors}
+
+    def sections(self) -> list[Section]:
+        times = [
+            (
+                *(each.row.id, each.row.op, _us(each.time_us), " to ".join(map(_us, each.range))),
+                *(_us(each.row.time_us), f"{each.ratio:.2f}" if each.ratio else "-", each.caveat),
+            )
+            for each in self.rows
+            if each.range
+        ]
+        pipes = [
+            (each.row.id, pipe, _us(time), _us(each.row.pipes_us[pipe]))
+            for each in self.rows
+            for pipe, time in each.pipes_us.items()
+        ]
+        reasons = [(each.row.id, each.row.op, each.reason) for each in self.rows if each.reason]
+        errors = [(op, str(len(x)), *error_text(x)) for op, x in self.ratios_by_op.items()]
+        header = ("row", "op", "predicted", "likely range", "measured", "ratio", "model")
+        return [
+            Section("Times in us", header, times),
+            Section(
+                "Pipes in us. A measured copy or scalar pipe includes its waiting",
+                ("row", "pipe", "predicted", "measured"),
+                pipes,
+            ),
+            Section("Not modelled", ("row", "op", "reason"), reasons),
+            Section("Error", ("op", "rows", "median", "90th", "worst"), errors),
+            Section(f"Modelled {len(times)} of {len(self.rows)} rows."),
+        ]
+
+
+def predict(
+    measurements: Iterable[Measurement] | str | os.PathLike[str], *, chip: Chip | str | None = None
+) -> Predictions:
+    """Models each row of a table. One that cannot be modelled keeps its place, with the reason.
+
+    Args:
+        measurements: The path of a table, or rows read from one. Times may be missing.
+        chip: The chip for every row; None for the one that each row names.
+    """
+    chip, known = None if chip is None else get_chip(chip), {}
+    predictions = []
+    for row in track(rows_of(measurements), "Predicting"):
+        # A profile holds the same few launches thousands of times.
+        pipes = dict.fromkeys(row.pipes_us, 0.0)
+        key = repr(dataclasses.replace(row, id="", time_us=None, pipes_us=pipes))
+        if key not in known:
+            try:
+                known[key] = _predicted(row, chip)
+            except (ValueError, TypeError) as error:
+                known[key] = Prediction(row, reason=str(error))
+        predictions.append(dataclasses.replace(known[key], row=row))
+    return Predictions(tuple(predictions))
+
+
+def _predicted(row: Measurement, chip: Chip | None) -> Prediction:
+    chip, programs = modelled(row, chip)
+    pipes = tuple(pipe for pipe in isa.PIPES if pipe in row.pipes_us)
+    runs = [Run(program, chip, pipes=pipes) for program in programs]
+    time_us, constants = (
+        sum(run.time_us for run in runs) / len(runs),
+        Constants(np, vector_of(chip)),
+    )
+    by_pipe = {
+        p: sum(float(r.at_work(p).time_us(constants)) for r in runs) / len(runs) for p in pipes
+    }
+    return Prediction(
+        row, time_us, chip.likely_range(time_us), by_pipe, caveat_of(programs[0], chip)
+    )
+
+
+def _us(time: float | None) -> str:
+    return "-" if time is None else f"{time:,.1f}"

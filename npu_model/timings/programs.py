@@ -1,0 +1,57 @@
+"""Finds the program that stands for a row of a table."""
+
+import dataclasses
+import importlib
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from npu_model.chips import Chip
+from npu_model.sim.support import suitable_chip
+from npu_model.tile import Program
+from npu_model.timings.measurement import Measurement
+from npu_model.timings.reading import chip_named
+from npu_model.timings.table import read_table
+
+# By name, as the command line loads kernels: this package imports none of them.
+_BUILDERS = {
+    **dict.fromkeys(("matmul", "matmul_act"), "streamk_jax.timed"),
+    "softmax": "softmax_jax.timed",
+    "gdr": "gdr_jax.timed",
+    **dict.fromkeys(("add", "mul", "relu", "cast"), "npu_model.timings.elementwise"),
+    "load": "npu_model.timings.loads",
+}
+
+
+class Modelled(NamedTuple):
+    """A row's chip, and the programs whose mean time is its time."""
+
+    chip: Chip
+    programs: tuple[Program, ...]
+
+
+def modelled(row: Measurement, chip: Chip | None = None) -> Modelled:
+    """Raises ValueError or TypeError, with the reason, for a row that cannot be modelled."""
+    if row.flaw:
+        raise ValueError(row.flaw)
+    if row.op not in _BUILDERS:
+        raise ValueError(f"there is no program for {row.op!r}; there are {', '.join(_BUILDERS)}")
+    chip, rows = chip or chip_named(row.chip), [row]
+    if row.params.get("mean_with_k_and_n_swapped"):
+        swapped = {"k": row.shape.get("n"), "n": row.shape.get("k")}
+        rows.append(dataclasses.replace(row, shape=row.shape | swapped))
+    builder = importlib.import_module(_BUILDERS[row.op])
+    programs = tuple(builder.program_for(each, chip) for each in rows)
+    return Modelled(suitable_chip(programs[0], chip), programs)
+
+
+def rows_of(measurements: Iterable[Measurement] | str | os.PathLike[str]) -> list[Measurement]:
+    if isinstance(measurements, str | os.PathLike):
+        return read_table(measurements)
+    rows = list(measurements) if isinstance(measurements, Iterable) else [measurements]
+    for row in rows:
+        if not isinstance(row, Measurement):
+            raise TypeError(
+                f"measurements must be a table's path or Measurements; got a {type(row).__name__}"
+            )
+    return rows
