@@ -12,7 +12,7 @@ from gdr_jax.guide import DeltaRuleGuide
 from gdr_jax.inputs import ARGUMENTS, problem_of
 from gdr_jax.program import build_program
 from gdr_jax.program.revisions import BUGS, REVISIONS
-from gdr_jax.tiling import tilings
+from gdr_jax.tiling import misfits, tilings
 from gdr_jax.variant import VECTOR_ONLY
 from npu_model.kernel import Inputs, Kernel, Version
 
@@ -74,6 +74,7 @@ KERNEL = Kernel(
     stages=STAGES,
     build_program=build_program,
     tilings=tilings,
+    misfits=misfits,
     cases=CASES,
     faults=FAULTS,
     outputs=("out", "final_state"),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from npu_model.arguments import ceil_div, round_up, whole_number
 from npu_model.chips import Chip, get_chip
+from npu_model.kernel import Misfit
 
 CHUNK = 64
 BUCKETS = (64, 80, 96, 128)
@@ -163,18 +164,36 @@ def default_tiling(problem: Problem, chip: Chip | str = "310P3") -> Tiling:
 def tilings(problem: Problem, chip: Chip | str = "310P3") -> Iterator[Tiling]:
     """The tilings that fit UB, the vendor's choice first."""
     chip = get_chip(chip)
+    fitting = [tiling for tiling in _by_width(problem, chip) if tiling.ub_bytes <= chip.ub_bytes]
+    if not fitting:
+        raise ValueError(_too_wide(problem, chip))
+    for tiling in fitting:
+        v_tiles = ceil_div(problem.value_dim, tiling.v_step)
+        items = len(problem.lengths) * problem.value_heads * v_tiles
+        yield dataclasses.replace(tiling, cores=max(1, min(chip.cube_cores, items)))
+
+
+def misfits(problem: Problem, chip: Chip) -> Iterator[Misfit]:
+    """The V tiles that UB cannot hold, up to all of V in one."""
+    whole = Tiling(padded_key_dim(problem.key_dim), round_up(problem.value_dim, 16), 1)
+    for tiling in sorted({*_by_width(problem, chip), whole}, key=lambda tiling: tiling.ub_bytes):
+        try:
+            check_tiling(problem, tiling, chip)
+        except ValueError as error:
+            yield Misfit({"align_k": tiling.align_k, "v_step": tiling.v_step}, str(error))
+
+
+def _by_width(problem: Problem, chip: Chip) -> list[Tiling]:
+    """The V tiles that the vendor tries, in its order, then those of wider kernels."""
     align_k = padded_key_dim(problem.key_dim)
     # No UB holds a tile wider than this, so a huge Dv costs no search.
     widest = min(round_up(problem.value_dim, 16), chip.ub_bytes // (8 * CHUNK * 16) * 16)
     widths = list(range(max(widest, 16), 0, -16))
     if align_k in BUCKETS:
         widths = [align_k, *(width for width in widths if width < align_k)]
-    fitting = [width for width in widths if Tiling(align_k, width).ub_bytes <= chip.ub_bytes]
-    if not fitting:
-        raise ValueError(_too_wide(problem, chip))
-    for width in fitting:
-        items = len(problem.lengths) * problem.value_heads * ceil_div(problem.value_dim, width)
-        yield Tiling(align_k, width, max(1, min(chip.cube_cores, items)))
+    # Only a square tile runs on the cube, so padding the keys further can save whole V tiles.
+    squares = [width for width in BUCKETS if align_k < width and align_k < problem.value_dim]
+    return [Tiling(align_k, width, 1) for width in widths] + [Tiling(w, w, 1) for w in squares]
 
 
 def _too_wide(problem: Problem, chip: Chip) -> str:

@@ -20,6 +20,29 @@ class Version(NamedTuple):
     reference: Mapping[str, Any] = {}
 
 
+class Misfit(NamedTuple):
+    """Values of a tiling's fields that do not fit the problem or the chip, and why."""
+
+    choice: Mapping[str, Any]
+    reason: str
+
+
+class Sample(NamedTuple):
+    """A small job on one core, of which a tiling's work is made.
+
+    The busiest core does at least `busiest` times its work, and all cores `total` times.
+    """
+
+    problem: Any
+    tiling: Any
+    busiest: float
+    total: float
+
+
+def _no_misfits(problem: Any, chip: Chip) -> Iterable[Misfit]:
+    return []
+
+
 def _no_tiling(problem: Any, chip: Chip) -> Iterable[None]:
     return [None]
 
@@ -51,6 +74,8 @@ class Kernel:
         variants: Other forms of the kernel by name, each a pair of keyword dicts: one for
             `build_program` and one for `reference`.
         complete_inputs: `(arrays)`: a file's arrays as inputs, and a note on each thing filled in.
+        misfits: `(problem, chip)`: choices that `tilings` leaves out, for `tune` to explain.
+        sample: `(problem, chip, tiling)`: a `Sample`, by which `tune` screens a large space.
         size_aliases: Short names for the problem's fields on the command line.
         chip: The chip that the commands use if they are given none.
         guide: A subclass of `Guide`, to tell `diagnose` the kernel's places and rivals.
@@ -72,6 +97,8 @@ class Kernel:
     run_stages: Callable[..., Mapping[str, Any]] | None = None
     variants: Mapping[str, tuple[Inputs, Inputs]] = dataclasses.field(default_factory=dict)
     complete_inputs: Callable[[Inputs], tuple[dict[str, Any], list[str]]] = _as_given
+    misfits: Callable[[Any, Chip], Iterable[Misfit]] = _no_misfits
+    sample: Callable[[Any, Chip, Any], Sample] | None = None
     size_aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     chip: str = "310P3"
     guide: type[Guide] = Guide

@@ -7,6 +7,7 @@ from softmax_jax.definition import float64_outputs
 from softmax_jax.faults import FAULTS
 from softmax_jax.guide import SoftmaxGuide
 from softmax_jax.inputs import complete_inputs, problem_of
+from softmax_jax.misfits import misfits
 from softmax_jax.program import build_program
 from softmax_jax.reference import run_stages, softmax
 from softmax_jax.stages import STAGES
@@ -19,6 +20,7 @@ KERNEL = Kernel(
     stages=STAGES,
     build_program=build_program,
     tilings=tilings,
+    misfits=misfits,
     cases=CASES,
     faults=FAULTS,
     outputs=("y",),

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from npu_model.arguments import ceil_div, round_up
 from npu_model.chips import Chip, get_chip
@@ -13,6 +13,11 @@ from streamk_jax.schedulers import Scheduler
 from streamk_jax.tiling import FRACTAL, SCHEDULERS, Tiling, overflow
 
 SIDES = (256, 128, 64, 32, 16)
+# A search tries these too: they can fill a last round of tiles that the others leave half empty.
+MORE_SIDES = (320, 224, 192, 160, 96)
+# Under this many multiply-adds the launch takes much of the time, and a coarse search will do.
+# A thin product waits for its loads, so it counts as if m and n were at least 128.
+LARGE_PRODUCT = 2**30
 MAX_BASE_K = 256
 MAX_STEPS_IN_PANEL = 4
 # A tile is offered while it makes at most this many times the largest tile's number of tiles.
@@ -80,17 +85,36 @@ def _own_tiling(problem: Problem, chip: Chip, scheduler: str) -> Tiling:
 
 def _other_tilings(problem: Problem, chip: Chip) -> Iterator[Tiling]:
     """Each tile that is not far too small, under each scheduler that then splits something."""
-    fitting = list(_unsplit_tilings(problem, chip))
+    large = problem.batches * max(problem.m, 128) * max(problem.n, 128) * problem.k >= LARGE_PRODUCT
+    sides = (*SIDES, *MORE_SIDES) if large else SIDES
+    fitting = list(dict.fromkeys(_unsplit_tilings(problem, chip, sides)))
     fewest = min(_tiles(problem, tiling) for tiling in fitting)
+    if large:
+        fitting += [other for tiling in fitting for other in _with_other_depths(tiling)]
     for unsplit in fitting:
         if _tiles(problem, unsplit) > max(MAX_TILE_RATIO * fewest, 2 * chip.cube_cores):
             continue
-        yield _under("data_parallel", problem, unsplit)
+        yield (whole := _under("data_parallel", problem, unsplit))
+        if large:
+            # These change which loads meet in L2, even where nothing is split.
+            yield dataclasses.replace(whole, shuffle_k=True)
+            yield _under("catlass", problem, unsplit)
         splits = (_under(name, problem, unsplit) for name in SCHEDULERS if name != "data_parallel")
         for tiling in itertools.chain(*map(functools.partial(_with_fewer_slices, problem), splits)):
             plan = Scheduler(problem.m, problem.n, problem.k, problem.batches, tiling)
             if plan.item_count > plan.tiles:
                 yield tiling
+
+
+def _with_other_depths(tiling: Tiling) -> Iterator[Tiling]:
+    """Half the panel, which starts sooner and deals out more evenly, and then a shorter step."""
+    step, steps = tiling.base_k, tiling.k_l1 // tiling.base_k
+    if steps > 1:
+        yield dataclasses.replace(tiling, k_l1=steps // 2 * step)
+    if step > FRACTAL:
+        shorter = 1 << (step - 1).bit_length() - 1
+        panel = 1 << tiling.k_l1.bit_length() - 1
+        yield dataclasses.replace(tiling, base_k=shorter, k_l1=panel)
 
 
 def _under(scheduler: str, problem: Problem, unsplit: Tiling) -> Tiling:
@@ -120,18 +144,20 @@ def _in_slices(tiling: Tiling, k: int, slices: int) -> Tiling:
     return dataclasses.replace(tiling, single_core_k=length)
 
 
-def _unsplit_tilings(problem: Problem, chip: Chip) -> Iterator[Tiling]:
+def _unsplit_tilings(problem: Problem, chip: Chip, most: Sequence[int] = SIDES) -> Iterator[Tiling]:
     """Data-parallel tilings that leave room for double buffering, larger and wider ones first."""
     size, k = problem.element_bytes, max(problem.k, 1)
     # A unified core's results leave through UB, in fp32 and once more after the cast.
     room = min(chip.capacity("L0C"), chip.ub_bytes // 2) if chip.unified else chip.capacity("L0C")
     l1_room = chip.capacity("L1") - (8 * SIDES[0] if problem.bias else 0)
-    for sides in sorted(itertools.product(SIDES, SIDES), key=lambda s: (-s[0] * s[1], s[0])):
+    # The bias table of any chip holds the widest of the usual tiles' bias.
+    most_cols = SIDES[0] if problem.bias else max(most)
+    for sides in sorted(itertools.product(most, most), key=lambda s: (-s[0] * s[1], s[0])):
         rows, cols = _even_side(problem.m, sides[0]), _even_side(problem.n, sides[1])
         panel = l1_room // (2 * size * (rows + cols))
         step = min(chip.capacity("L0A") // rows, chip.capacity("L0B") // cols) // (2 * size)
         base_k = min(step, panel, MAX_BASE_K, round_up(k, FRACTAL)) // FRACTAL * FRACTAL
-        if base_k > 0 and 4 * rows * cols <= room:
+        if base_k > 0 and 4 * rows * cols <= room and cols <= most_cols:
             k_l1 = base_k * min(panel // base_k, MAX_STEPS_IN_PANEL, ceil_div(k, base_k))
             yield Tiling(chip.cube_cores, rows, cols, base_k, k, k_l1, scheduler="data_parallel")
 

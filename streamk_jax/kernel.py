@@ -14,6 +14,7 @@ from streamk_jax.program import build_program
 from streamk_jax.program.variants import BUGS, HAND_OVERS
 from streamk_jax.reference import matmul, matmul_leaky_relu
 from streamk_jax.stages import FUSED_STAGES, STAGES, run_fused_stages, run_stages
+from streamk_jax.tuning import misfits, sample
 
 KERNEL = Kernel(
     name="matmul",
@@ -22,6 +23,8 @@ KERNEL = Kernel(
     stages=STAGES,
     build_program=build_program,
     tilings=tilings,
+    misfits=misfits,
+    sample=sample,
     cases=CASES,
     faults=FAULTS,
     outputs=("c",),

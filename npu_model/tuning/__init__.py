@@ -1,0 +1,6 @@
+"""Ranks a kernel's tilings by modelled time."""
+
+from npu_model.tuning.ranking import Candidate, Ranking
+from npu_model.tuning.search import tune
+
+__all__ = ["Candidate", "Ranking", "tune"]

@@ -1,0 +1,158 @@
+"""What `tune` returns."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from npu_model.chips import Chip
+from npu_model.kernel import Kernel, Misfit
+from npu_model.reports import Report, Section, as_plain, fields_text
+from npu_model.sim.estimate import Estimate
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """One tiling, and how it would run.
+
+    Attributes:
+        tiling: For `build_program` and the reference.
+        time_us: The modelled time.
+        limiting_pipe: The pipe with the most time on the critical path.
+        buffer_use: Bytes used and available in each on-chip memory.
+        estimate: The modelled run. None if the tiling was only screened: the three fields above
+            then come from a sample of its work.
+        nrmse: The main output's error against float64, if `tune` was given inputs.
+    """
+
+    tiling: Any
+    time_us: float
+    limiting_pipe: str
+    buffer_use: Mapping[str, tuple[int, int]]
+    estimate: Estimate | None = dataclasses.field(default=None, repr=False, compare=False)
+    nrmse: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "tiling": as_plain(self.tiling),
+            "time_us": self.time_us,
+            "range": self.estimate and self.estimate.range,
+            "simulated": self.estimate is not None,
+            "limiting_pipe": self.limiting_pipe,
+            "buffer_use": {
+                memory: {"used_bytes": used, "capacity_bytes": capacity}
+                for memory, (used, capacity) in self.buffer_use.items()
+            },
+            "nrmse": self.nrmse,
+        }
+
+
+@dataclasses.dataclass(repr=False, eq=False)
+class Ranking(Report, list[Candidate]):
+    """The best candidates, fastest first: a list that prints as a table.
+
+    Attributes:
+        default: The kernel's default tiling, wherever it ranks. None for a list of your own.
+        misfits: The choices that do not fit, each with the reason.
+        ranked: How many tilings were compared.
+        simulated: How many of them were simulated whole.
+        floor_us: A time that none of them can beat. It is the winner's unless time ran out.
+    """
+
+    candidates: dataclasses.InitVar[Iterable[Candidate]]
+    kernel: Kernel
+    problem: Any
+    chip: Chip
+    default: Candidate | None
+    misfits: Sequence[Misfit]
+    ranked: int
+    simulated: int
+    floor_us: float
+
+    def __post_init__(self, candidates: Iterable[Candidate]) -> None:
+        self.extend(candidates)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "kernel": self.kernel.name,
+            "chip": self.chip.name,
+            "problem": as_plain(self.problem),
+            "candidates": [candidate.to_dict() for candidate in self],
+            "default": self.default and self.default.to_dict(),
+            "misfits": [{"choice": dict(choice), "reason": why} for choice, why in self.misfits],
+            "ranked": self.ranked,
+            "simulated": self.simulated,
+            "floor_us": self.floor_us if self.ranked else None,
+        }
+
+    def sections(self) -> list[Section]:
+        head = [f"{self.kernel.name} on the {self.chip.name}: {fields_text(self.problem)}"]
+        if not self:
+            return [Section("\n".join([*head, "No tiling fits."])), self._misfits()]
+        return [Section("\n".join([*head, *self._summary()])), self._table(), self._misfits()]
+
+    def _summary(self) -> list[str]:
+        best, lines = self[0], [f"Tilings ranked: {self.ranked:,}."]
+        if self.simulated < self.ranked:
+            gain = 1 - self.floor_us / best.time_us
+            rest = (
+                f"are forecast to lose, and cannot win by over {gain:.1%}"
+                if gain > 0
+                else "are slower"
+            )
+            lines[0] += f" Simulated whole: {self.simulated:,}. The rest, marked ~, {rest}."
+        if best.estimate:
+            low, high = best.estimate.range
+            lines.append(
+                f"Best: {best.time_us:,.1f} us, likely {low:,.1f} to {high:,.1f} "
+                f"({best.estimate.caveat})."
+            )
+        if self.default:
+            lines[-1] += f" The default takes {self.default.time_us:,.1f} us."
+        return lines
+
+    def _table(self) -> Section:
+        choices = [fields_of(candidate.tiling) for candidate in self]
+        shared = {k: v for k, v in choices[0].items() if all(c.get(k) == v for c in choices)}
+        varying = list(dict.fromkeys(key for c in choices for key in c if key not in shared))
+        memories = dict.fromkeys(m for c in self for m, (used, _) in c.buffer_use.items() if used)
+        errors = ["nrmse"] * (self[0].nrmse is not None)
+        rows = []
+        for rank, (candidate, choice) in enumerate(zip(self, choices, strict=True), start=1):
+            uses = (candidate.buffer_use.get(memory, (0, 1)) for memory in memories)
+            is_default = self.default is not None and candidate.tiling == self.default.tiling
+            row = (
+                str(rank),
+                f"{candidate.time_us:,.1f}",
+                *(f"{candidate.nrmse:.2e}" for _ in errors),
+                candidate.limiting_pipe,
+                *(f"{used / capacity:.0%}" for used, capacity in uses),
+                *(str(choice.get(key, "-")) for key in varying),
+                "default" if is_default else "" if candidate.estimate else "~",
+            )
+            rows.append(row)
+        title = f"Fastest first. All have {_text(shared)}" if shared else "Fastest first"
+        return Section(title, ("rank", "us", *errors, "limit", *memories, *varying, ""), rows)
+
+    def _misfits(self) -> Section:
+        """Those whose reasons differ only in their figures share a row."""
+        kinds = collections.defaultdict(list)
+        for misfit in self.misfits:
+            kinds[re.sub(r"\b\d+\b", "", misfit.reason)].append(misfit)
+        rows = [
+            (_text(first.choice) + (f" and {len(more):,} more" if more else ""), first.reason)
+            for first, *more in kinds.values()
+        ]
+        return Section("What does not fit", ("choice", "why"), rows)
+
+
+def fields_of(tiling: Any) -> dict[str, Any]:
+    if tiling is None:
+        return {}
+    plain = as_plain(tiling)
+    return plain if isinstance(plain, dict) else {"tiling": tiling}
+
+
+def _text(choice: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in choice.items())

@@ -1,0 +1,213 @@
+import dataclasses
+import io
+import itertools
+import json
+import math
+import random
+
+import numpy as np
+import pytest
+
+import gdr_jax
+import softmax_jax
+import streamk_jax
+from examples import rmsnorm
+from npu_model import estimate, get_chip, progress, replay, tune
+from npu_model.tuning import search
+from npu_model.tuning.screening import Screen
+from streamk_jax import KERNEL, Problem, Tiling
+
+CHIP = get_chip("950PR", cube_cores=2)
+PROBLEM = Problem(256, 384, 1024, "float16")
+OWN = [
+    Tiling(2, rows, cols, 64, 1024, 128, scheduler=scheduler)
+    for (rows, cols), scheduler in itertools.product(
+        [(32, 64), (128, 64), (128, 128), (256, 128)], ["data_parallel", "catlass"]
+    )
+]
+TOO_DEEP = Tiling(2, 256, 256, 256, 1024, 256)
+
+
+def simulated_us(kernel, problem, chip, tiling):
+    return estimate(kernel.build_program(problem, chip=chip, tiling=tiling)).time_us
+
+
+@pytest.fixture(scope="module")
+def truth():
+    return {tiling: simulated_us(KERNEL, PROBLEM, CHIP, tiling) for tiling in OWN}
+
+
+@pytest.fixture
+def screening(monkeypatch):
+    monkeypatch.setattr(search, "SMALL_SPACE", 0)
+
+
+def test_a_small_space_is_ranked_as_by_exhaustive_simulation(truth):
+    found = tune(KERNEL, PROBLEM, chip=CHIP, top=3, tilings=[TOO_DEEP, *OWN, OWN[0]])
+    assert isinstance(found, list)
+    assert [(c.tiling, c.time_us) for c in found] == sorted(truth.items(), key=lambda x: x[1])[:3]
+    assert (found.ranked, found.simulated, found.floor_us) == (8, 8, found[0].time_us)
+    assert found[0].buffer_use == found[0].estimate.buffer_use
+    ((choice, reason),) = found.misfits
+    assert choice == vars(TOO_DEEP)
+    assert "131072 bytes of L0A" in reason
+    text = str(found)
+    assert f"{found[0].time_us:,.1f}" in text
+    assert reason in text
+    assert json.loads(json.dumps(found.to_dict()))["candidates"][0]["simulated"]
+
+
+@pytest.mark.usefixtures("screening")
+def test_screening_skips_tilings_and_keeps_the_winner(truth):
+    found = tune(KERNEL, PROBLEM, chip=CHIP, top=1, tilings=[*OWN, TOO_DEEP], seconds=math.inf)
+    assert found[0].time_us == found.floor_us == min(truth.values())
+    assert found.simulated < found.ranked == 8
+    assert [choice for choice, _ in found.misfits] == [vars(TOO_DEEP)]
+    assert "are slower" in str(found)
+
+
+@pytest.mark.usefixtures("screening")
+def test_with_no_time_the_leaders_are_simulated_and_the_rest_forecast(truth, monkeypatch):
+    monkeypatch.setattr(search, "_LEADERS", 2)
+    found = tune(KERNEL, PROBLEM, chip=CHIP, top=100, tilings=OWN, seconds=0)
+    assert [c.time_us for c in found] == sorted(c.time_us for c in found)
+    assert [c.time_us for c in found[:2]] == [truth[c.tiling] for c in found[:2]]
+    assert found.floor_us <= min(truth.values())
+    assert (len(found), found[-1].estimate) == (8, None)
+    assert found[-1].time_us == pytest.approx(truth[found[-1].tiling], rel=0.5)
+    assert any(line.endswith("  ~") for line in str(found).splitlines())
+
+
+@pytest.mark.usefixtures("screening")
+def test_no_time_limit_simulates_everything():
+    assert tune(KERNEL, PROBLEM, chip=CHIP, top=1, tilings=OWN[:3], seconds=None).simulated == 3
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 24))]
+)
+def test_no_tiling_beats_its_floor(seed):
+    rng = random.Random(seed)
+    chip = get_chip(["950PR", "910B3", "310P3"][seed % 3], cube_cores=rng.choice([2, 3, 5]))
+    sizes = [rng.choice([8, 200, 512, 1000]) for _ in "mn"] + [rng.choice([64, 1000, 8192])]
+    kind = rng.choice([Problem, streamk_jax.FusedProblem])
+    problem = kind(*sizes, "float16", *(rng.random() < 0.5 for _ in range(4)))
+    screen = Screen(lambda p, c, t: KERNEL.build_program(p, chip=c, tiling=t), chip)
+    for tiling in rng.sample(list(KERNEL.tilings(problem, chip)), 4):
+        floor_us = screen(KERNEL.sample(problem, chip, tiling)).floor_us
+        assert 0.1 < floor_us / simulated_us(KERNEL, problem, chip, tiling) <= 1, (problem, tiling)
+
+
+@pytest.mark.parametrize("chip", ["950PR", "910B1", "310P3"])
+@pytest.mark.parametrize("size", [4096, 8192])
+def test_a_large_matmul_has_500_legal_tilings_over_all_schedulers(size, chip):
+    problem, chip = Problem(size, size, size, "float16"), get_chip(chip)
+    listed = list(KERNEL.tilings(problem, chip))
+    assert len(set(listed)) == len(listed) >= 500
+    assert {tiling.scheduler for tiling in listed[5:]} == set(streamk_jax.SCHEDULERS)
+    for tiling in listed:
+        streamk_jax.tiling.check_tiling(problem, tiling, chip)
+
+
+def test_softmax_says_why_other_templates_do_not_fit():
+    problem, chip = softmax_jax.Problem((1, 4096, 16), 1, "float32"), get_chip("950PR")
+    found = tune(softmax_jax.KERNEL, problem, chip=chip, top=100)
+    reasons = {choice["template"]: reason for choice, reason in found.misfits}
+    assert {c.tiling.template for c in found} == {"ara_recompute", "ara_online"}
+    assert "bytes of UB" in reasons["ara_full_load"]
+    assert "needs the last axis" in reasons["ar_full_load"]
+    assert found.default.tiling == softmax_jax.default_tiling(problem, chip)
+    assert found.default in found
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem", "chip"),
+    [
+        (KERNEL, Problem(4096, 4096, 4096, "float16"), "910B3"),
+        (gdr_jax.KERNEL, gdr_jax.Problem((64,), 1, 1, 64, 128), "910B3"),
+        (gdr_jax.KERNEL, gdr_jax.Problem((64,), 1, 1, 256, 256), "310P3"),
+        (softmax_jax.KERNEL, softmax_jax.Problem((64, 512, 4096), 1, "float16"), "950PR"),
+    ],
+)
+def test_what_is_said_not_to_fit_cannot_be_built(kernel, problem, chip):
+    chip = get_chip(chip)
+    default, misfits = next(kernel.tilings(problem, chip)), list(kernel.misfits(problem, chip))
+    assert misfits
+    for choice, _ in misfits:
+        with pytest.raises(ValueError, match="needs"):
+            kernel.build_program(problem, chip=chip, tiling=dataclasses.replace(default, **choice))
+
+
+def test_gdr_offers_wider_kernels_where_they_save_v_tiles():
+    def squares(value_dim):
+        listed = gdr_jax.KERNEL.tilings(gdr_jax.Problem((64,), 1, 1, 64, value_dim), "310P3")
+        return [tiling.v_step for tiling in listed if tiling.v_step == tiling.align_k]
+
+    assert (squares(64), squares(128)) == ([64], [64, 80, 96, 128])
+
+
+def test_errors_are_those_of_replay():
+    inputs = {"x": np.random.default_rng(0).standard_normal((1, 150, 8), np.float32), "axis": 1}
+    kernel = dataclasses.replace(softmax_jax.KERNEL, run_stages=None)
+    problem = kernel.problem_of(inputs)
+    own = list(kernel.tilings(problem, CHIP))[:2]
+    found = tune(kernel, problem, chip=CHIP, tilings=own, inputs=inputs)
+    errors = [replay(kernel, inputs, chip=CHIP, tiling=c.tiling).nrmse for c in found]
+    assert [c.nrmse for c in found] == errors
+    assert errors[0] != errors[1]
+    assert f"{errors[0]:.2e}" in str(found)
+
+
+def test_a_variant_is_what_is_timed():
+    kernel, problem = streamk_jax.FUSED_KERNEL, streamk_jax.FusedProblem(64, 64, 64, "float16")
+    (found,) = tune(kernel, problem, chip=CHIP, tilings=OWN[:1], variant="unfused")
+    assert found.estimate.program.launches == 2
+
+
+def test_a_kernel_with_no_tilings_has_one_candidate():
+    found = tune(rmsnorm.KERNEL, rmsnorm.Problem(4, 128), chip="310P3")
+    assert [c.tiling for c in found] == [None]
+    assert "default" in str(found)
+
+
+def test_a_list_of_which_nothing_fits_gives_the_reasons():
+    found = tune(KERNEL, PROBLEM, chip=CHIP, tilings=[TOO_DEEP])
+    assert not found
+    assert "No tiling fits" in str(found)
+    assert found.to_dict()["floor_us"] is None
+
+
+@pytest.mark.parametrize("small_space", [0, 128])
+def test_progress_shows_on_a_terminal(monkeypatch, small_space):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(search, "SMALL_SPACE", small_space)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    monkeypatch.setenv("TERM", "xterm")
+    tune(KERNEL, PROBLEM, chip=CHIP, tilings=OWN[:2])
+    assert "Simulating" in terminal.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"kernel": "matmul"}, TypeError, "kernel must be a Kernel"),
+        ({"problem": (1, 2, 3)}, TypeError, "problem must be a streamk_jax.Problem"),
+        ({"top": 0}, ValueError, "top must be at least 1"),
+        ({"seconds": math.nan}, ValueError, "seconds must be 0 or more"),
+        ({"seconds": "1"}, TypeError, "seconds must be a number"),
+        ({"tilings": []}, ValueError, "tilings must list from 1 to 20,000 tilings; got none"),
+        ({"tilings": itertools.repeat(OWN[0])}, ValueError, "got more"),
+        ({"tilings": OWN[0]}, TypeError, "tilings must be a list"),
+        ({"tilings": [{}]}, TypeError, "must be a frozen dataclass"),
+        ({"tilings": [5]}, TypeError, "must be a streamk_jax.Tiling"),
+        ({"variant": "fused"}, ValueError, "has no variants"),
+        ({"inputs": next(iter(KERNEL.cases.values()))()}, ValueError, "those of the problem"),
+    ],
+)
+def test_bad_arguments_are_named(changes, error, message):
+    with pytest.raises(error, match=message):
+        tune(**{"kernel": KERNEL, "problem": PROBLEM, "chip": CHIP} | changes)
