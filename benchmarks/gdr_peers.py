@@ -7,6 +7,7 @@ import ast
 import functools
 import importlib.util
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,43 +17,41 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 
-def _functions_in(path: Path, containing: str, **scope: Any) -> SimpleNamespace:
-    """Defines the functions of a source file whose names hold `containing`, and nothing else."""
+def _functions_in(path: Path, pattern: str, **scope: Any) -> SimpleNamespace:
+    """Defines the functions of a source file whose names match `pattern`, and nothing else."""
     module = ast.parse("from __future__ import annotations\n" + path.read_text())
     module.body[1:] = [
         node
         for node in module.body[1:]
-        if (isinstance(node, ast.FunctionDef) and containing in node.name)
+        if (isinstance(node, ast.FunctionDef) and re.search(pattern, node.name))
         # Calls such as `f.defvjp(...)` belong to the functions.
-        or (isinstance(node, ast.Expr) and containing in ast.unparse(node).partition("(")[0])
+        or (isinstance(node, ast.Expr) and re.search(pattern, ast.unparse(node).partition("(")[0]))
     ]
     scope |= {"functools": functools, "jax": jax, "jnp": jax.numpy, "lax": jax.lax}
     exec(compile(module, path, "exec"), scope)
     return SimpleNamespace(**scope)
 
 
-def load_maxtext() -> Callable[..., Any]:
-    """MaxText's `jax_chunk_gated_delta_rule`, without importing MaxText's many dependencies."""
+def load_maxtext(name: str = "jax_chunk_gated_delta_rule") -> Callable[..., Any]:
+    """A function of MaxText's Qwen3 model, without importing MaxText's many dependencies."""
     spec = importlib.util.find_spec("maxtext")
     if spec is None or not spec.submodule_search_locations:
         raise ImportError("No module named 'maxtext'")
     root = Path(spec.submodule_search_locations[0])
     try:
-        packing = _functions_in(root / "kernels/attention/gdn_packing.py", "block_doubling")
-        return _functions_in(
-            root / "models/qwen3.py",
-            "jax_chunk_gated_delta_rule",
-            gdn_packing=packing,
-            checkpoint_name=checkpoint_name,
-        ).jax_chunk_gated_delta_rule
+        packing = _functions_in(
+            root / "kernels/attention/gdn_packing.py", "doubling|segment_(ids|m)"
+        )
+        model = _functions_in(
+            root / "models/qwen3.py", name, gdn_packing=packing, checkpoint_name=checkpoint_name
+        )
+        return getattr(model, name)
     except (OSError, AttributeError) as error:
         raise ImportError(f"{root} is not laid out like MaxText 0.2.7: {error}") from None
 
 
 def load_transformers() -> Callable[..., Any]:
     """transformers' torch version, unwrapped so that it cannot hand over to another kernel."""
-    import torch
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-    torch.set_num_threads(1)
     return inspect.unwrap(torch_chunk_gated_delta_rule)

@@ -1,167 +1,121 @@
-"""Times the gated delta rule against MaxText and transformers on one core. See README.md."""
+"""Times the gated delta rule against MaxText and transformers. See README.md."""
 
 import argparse
-import functools
-import itertools
+import os
+import sys
+import timeit
 
 from timing import minimum_cpu_ms, pin_to_one_core, print_table, processor_name
 
-CORE = pin_to_one_core()
+ALL_CORES = "--all-cores" in sys.argv
+CORE = None if ALL_CORES else pin_to_one_core()
 
+import gdr_rivals as rivals  # noqa: E402
 import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
 import numpy as np  # noqa: E402
-from gdr_peers import load_maxtext, load_transformers  # noqa: E402
+from gdr_rivals import PASSES, Case, JaxRival, make_inputs, our_rule  # noqa: E402
 
-from gdr_jax import chunk_gated_delta_rule, reference  # noqa: E402
-
-PASSES = ("forward", "forward + backward")
-OURS = "chunk_gated_delta_rule"
-MAXTEXT_SETTINGS = list(itertools.product((8, 16, 32, 64), ("solve", "block_doubling")))
-AGREEMENT = 1e-4  # far above any rival's rounding, far below a wrong call
-
-
-def make_inputs(length, heads, dim):
-    """`(q, k, v, g, beta)` with decays from weak to strong over the heads, and a gradient of o."""
-    random = np.random.default_rng(0)
-    q, k, v, d_out = random.normal(size=(4, 1, length, heads, dim))
-    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
-    a, b = random.normal(size=(2, 1, length, heads))
-    g = -np.exp(np.linspace(-5, 1, heads)) * np.logaddexp(0, a)
-    *inputs, d_out = (
-        jnp.asarray(x, jnp.float32) for x in (q, k, v, g, 1 / (1 + np.exp(-b)), d_out)
-    )
-    return inputs, d_out
+OURS = "gdr_jax"
+CASES = {
+    "main": Case(),
+    "batch": Case(rows=8, length=512),
+    "grouped": Case(length=1024, value_heads=32),
+    "bf16": Case(dtype="bfloat16"),
+    "packed": Case(packed=True),
+    "decode": Case(length=1),
+    "decode-batch": Case(rows=8, length=1, value_heads=32),
+}
+# Far above any rival's rounding, far below a wrong call.
+AGREEMENT = {"float32": 1e-4, "bfloat16": 3e-2}
 
 
-class JaxRival:
-    """One pass of `rule(q, k, v, g, beta) -> o`, compiled. It returns o, then any gradients."""
-
-    def __init__(self, rule, which, inputs, d_out):
-        def run(inputs, d_out):
-            if which == "forward":
-                return [rule(*inputs)]
-            out, pull_back = jax.vjp(rule, *inputs)
-            return [out, *pull_back(d_out)]
-
-        self.arguments = (inputs, d_out)
-        self.compiled = jax.jit(run).lower(*self.arguments).compile()
-        self.temporary_mib = self.compiled.memory_analysis().temp_size_in_bytes / 2**20
-
-    def __call__(self):
-        return jax.block_until_ready(self.compiled(*self.arguments))
+def minimum_ms(runs, rounds):
+    """CPU time on one core, or wall time on all. Either way the rivals take turns."""
+    if not ALL_CORES:
+        return minimum_cpu_ms(runs, rounds=rounds)
+    turns = [[timeit.timeit(run, number=1) for run in runs.values()] for _ in range(rounds + 1)]
+    return dict(zip(runs, 1e3 * np.min(turns, axis=0), strict=True))
 
 
-def our_rule(q, k, v, g, beta, **options):
-    return chunk_gated_delta_rule(q, k, v, g=g, beta=beta, **options)[0]
+def fastest(runs, count):
+    """The best few, so that one unlucky turn cannot cost a peer its best setting."""
+    times = minimum_ms(runs, rounds=2)
+    return {name: runs[name] for name in sorted(times, key=times.get)[:count]}
 
 
-def packed_rival(which, inputs, d_out):
-    """The same tokens as documents of 1 to 100 tokens, with traced boundaries."""
-    length = d_out.shape[1]
-    lengths = np.random.default_rng(1).integers(1, 101, length)
-    ids = jnp.asarray(np.repeat(np.arange(1, length + 1), lengths)[None, :length])
-
-    def rule(*inputs):
-        return our_rule(*inputs, segment_ids=jax.lax.optimization_barrier(ids))
-
-    return JaxRival(rule, which, inputs, d_out)
-
-
-def tuned_maxtext(which, inputs, d_out):
-    """The name and rival of MaxText's fastest setting for this pass."""
-    chunked = functools.partial(load_maxtext(), compute_dtype=jnp.float32)
-
-    def rule(size, inverse, *inputs):
-        return chunked(*inputs, chunk_size=size, chunk_inverse=inverse)[0]
-
-    rivals = {
-        f"MaxText, tuned: chunk {size}, {inverse}": JaxRival(
-            functools.partial(rule, size, inverse), which, inputs, d_out
-        )
-        for size, inverse in MAXTEXT_SETTINGS
-    }
-    times = minimum_cpu_ms(rivals, rounds=3)
-    best = min(times, key=times.get)
-    return best, rivals[best]
-
-
-def transformers_rival(which, inputs, d_out):
-    rule = load_transformers()
-    import torch
-
-    tensors = [torch.tensor(np.asarray(x), requires_grad=which != "forward") for x in inputs]
-    weights = torch.tensor(np.asarray(d_out))
-
-    def run():
-        out = rule(*tensors)[0]
-        gradients = torch.autograd.grad(out, tensors, weights) if out.requires_grad else ()
-        return [out.detach(), *gradients]
-
-    return "transformers", run
-
-
-def reference_rival(inputs):
-    """The bit-exact kernel reference, on fp16 inputs in the kernel's layout."""
-    length, heads, dim = inputs[0].shape[1:]
-
-    def rule(q, k, v, g, beta, state):
-        return reference(
-            q, k, v, beta=beta, initial_state=state, actual_seq_lengths=(length,), g=g,
-            scale=dim**-0.5,
-        )[0]  # fmt: skip
-
-    q, k, v, _, beta = (x[0].astype(jnp.float16) for x in inputs)
-    state = jnp.zeros((1, heads, dim, dim), jnp.float16)
-    return JaxRival(rule, "forward", [q, k, v, inputs[3][0], beta, state], None)
-
-
-def require_agreement(name, results, expected):
-    for actual, wanted in zip(results, expected, strict=True):
-        error = np.linalg.norm(np.asarray(actual) - np.asarray(wanted)) / np.linalg.norm(wanted)
-        if not error < AGREEMENT:
-            raise SystemExit(f"{name} and {OURS} differ by {error:.1e}: no fair comparison")
-
-
-def time_pass(which, inputs, d_out, rounds):
-    rivals = {OURS: JaxRival(our_rule, which, inputs, d_out)}
-    rivals["the same, packed documents"] = packed_rival(which, inputs, d_out)
-    for peer, build in (("MaxText", tuned_maxtext), ("transformers", transformers_rival)):
+def add_peers(runs, case, builders):
+    for peer, build in builders.items():
         try:
-            name, rival = build(which, inputs, d_out)
+            found = build()
         except ImportError as error:
             print(f"{peer} is left out ({error}); benchmarks/README.md says how to install it")
             continue
-        require_agreement(name, rival(), rivals[OURS]())
-        rivals[name] = rival
-    if which == "forward":
-        rivals["reference, bit-exact in fp16"] = reference_rival(inputs)
+        for name, run in found.items():
+            for pair in zip(run(), runs[OURS](), strict=True):
+                actual, wanted = (np.asarray(x).astype(np.float32) for x in pair)
+                error = np.linalg.norm(actual - wanted) / np.linalg.norm(wanted)
+                if not error < AGREEMENT[case.dtype]:
+                    raise SystemExit(f"{name} and {OURS} differ by {error:.1e}: no fair comparison")
+        runs |= found
 
-    times = minimum_cpu_ms(rivals, rounds=rounds)
-    rows = []
-    for name, rival in rivals.items():
-        memory = f"{rival.temporary_mib:.1f}" if isinstance(rival, JaxRival) else "-"
+
+def training_runs(case, which, is_main):
+    inputs = make_inputs(case)
+    runs = {OURS: JaxRival(our_rule, which, inputs)}
+    if case.packed:
+        runs[f"{OURS}, unpacked"] = JaxRival(our_rule, which, inputs._replace(segment_ids=None))
+    peers = {"MaxText": lambda: fastest(rivals.maxtext_rivals(which, inputs), 2)}
+    if is_main:
+        peers["transformers"] = lambda: {"transformers": rivals.transformers_rival(which, inputs)}
+    add_peers(runs, case, peers)
+    if is_main and which == "forward":
+        runs["reference, bit-exact in fp16"] = rivals.reference_rival(inputs)
+    return runs
+
+
+def decoding_runs(case):
+    inputs = make_inputs(case)
+    runs = {OURS: rivals.decoder(rivals.our_step, inputs)}
+    peers = {"MaxText": lambda: {"MaxText": rivals.decoder(rivals.maxtext_step, inputs)}}
+    add_peers(runs, case, peers)
+    return runs
+
+
+def report(title, runs, rounds):
+    times, rows = minimum_ms(runs, rounds), []
+    for name, run in runs.items():
+        memory = f"{run.temporary_mib:.1f}" if isinstance(run, JaxRival) else "-"
         rows.append([name, f"{times[name]:.1f}", f"{times[name] / times[OURS]:.2f}", memory])
-    print_table([which, "CPU ms", "time ratio", "XLA temporaries, MiB"], rows)
+    clock = "wall ms" if ALL_CORES else "CPU ms"
+    print_table([title, clock, "time ratio", "XLA temporaries, MiB"], rows)
+    print(
+        f"load average {os.getloadavg()[0]:.1f}\n" if hasattr(os, "getloadavg") else "", flush=True
+    )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--length", type=int, default=2048, help="tokens (default 2048)")
-    parser.add_argument("--heads", type=int, default=16, help="heads (default 16)")
-    parser.add_argument("--dim", type=int, default=128, help="Dk and Dv (default 128)")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--case", action="append", choices=[*CASES, "all"], help="default: main")
+    parser.add_argument("--all-cores", action="store_true", help="wall time, on an idle machine")
+    parser.add_argument("--length", type=int, help="tokens in a row, in place of the case's")
     parser.add_argument("--rounds", type=int, default=7, help="timed turns (default 7)")
     parser.add_argument("--forward-only", action="store_true", help="skip forward + backward")
     options = parser.parse_args()
 
     jax.config.update("jax_platforms", "cpu")
-    where = "not pinned" if CORE is None else f"core {CORE}"
-    print(f"{processor_name()}, {where}, jax {jax.__version__}")
-    print(f"T = {options.length}, {options.heads} heads of {options.dim}, fp32")
-    inputs, d_out = make_inputs(options.length, options.heads, options.dim)
-    for which in PASSES[:1] if options.forward_only else PASSES:
-        print()
-        time_pass(which, inputs, d_out, options.rounds)
+    where = f"{os.cpu_count()} cores" if CORE is None else f"core {CORE}"
+    print(f"{processor_name()}, {where}, jax {jax.__version__}\n")
+    names = options.case or ["main"]
+    for name in CASES if "all" in names else names:
+        case = CASES[name]
+        if case.length == 1:
+            print(case)
+            report(f"{rivals.DECODED_TOKENS} tokens", decoding_runs(case), options.rounds)
+            continue
+        case = case._replace(length=options.length or case.length)
+        print(case)
+        for which in PASSES[:1] if options.forward_only else PASSES:
+            report(which, training_runs(case, which, name == "main"), options.rounds)
 
 
 if __name__ == "__main__":

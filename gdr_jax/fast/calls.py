@@ -1,6 +1,6 @@
 """The two public calls. They check their arguments alike and differ in the loop they run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from gdr_jax.fast import checks
 from gdr_jax.fast.chunked import Options, run_chunked
+from gdr_jax.fast.operands import Method, Operands
 from gdr_jax.fast.packing import ids_from_offsets, orderly_offsets
-from gdr_jax.fast.passes import Method, Operands
 from gdr_jax.fast.recurrent import run_recurrent
+from gdr_jax.fast.sharding import Run, run_on_devices
 from gdr_jax.fast.tokens import Tokens
 from npu_model.arguments import whole_number
 
@@ -35,6 +36,7 @@ def chunk_gated_delta_rule(
     chunk_size: int | None = None,
     precision: jax.lax.Precision | str | None = None,
     custom_vjp: bool = True,
+    sequence_axis: str | None = None,
 ) -> tuple[Float[Array, "B T Hv Dv"], Float[Array, "N Hv Dk Dv"] | None]:
     """The gated delta rule, a chunk of tokens at a time: the call for training and prefill.
 
@@ -65,8 +67,10 @@ def chunk_gated_delta_rule(
             document and the final state leaves its last. May be traced.
         chunk_size: Tokens in a chunk. It changes only speed and rounding. None suits the backend.
         precision: Of the matrix products on a GPU or TPU. None is the highest.
-        custom_vjp: Use the hand-written gradient, which stores only the inputs. JAX allows no
+        custom_vjp: Use the hand-written gradient, which stores little. JAX allows no
             `jax.jvp` through such a rule, so pass False for that.
+        sequence_axis: Inside `jax.shard_map`, the mesh axis over which each row's tokens are
+            split. The states are then the whole row's, the same on each of those devices.
 
     Returns:
         `(o, final_state)`: o in v's type, and the states in the working type or None.
@@ -96,6 +100,7 @@ def chunk_gated_delta_rule(
         state_v_first=state_v_first,
         cu_seqlens=cu_seqlens,
         segment_ids=segment_ids,
+        sequence_axis=sequence_axis,
     )
 
 
@@ -125,8 +130,8 @@ def recurrent_gated_delta_rule(
     Args:
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
             state_v_first, cu_seqlens, segment_ids: As in `chunk_gated_delta_rule`.
-        precision: Accepted so that the two calls can be swapped. This one has no matrix
-            products and always works at full precision.
+        precision: Accepted so that the two calls can be swapped. This one is bound by memory,
+            and always works at full precision.
 
     Returns:
         `(o, final_state)`: o in v's type, and the states in the working type or None.
@@ -157,7 +162,7 @@ def recurrent_gated_delta_rule(
 
 
 def _check_and_run(
-    run: Callable[[Operands, Array | None], tuple[Array, Array]],
+    run: Run,
     tokens: Tokens,
     *,
     scale: Any,
@@ -166,6 +171,7 @@ def _check_and_run(
     state_v_first: Any,
     cu_seqlens: Any,
     segment_ids: Any,
+    sequence_axis: Any = None,
 ) -> tuple[Array, Array | None]:
     output_final_state = checks.check_flag("output_final_state", output_final_state)
     state_v_first = checks.check_flag("state_v_first", state_v_first)
@@ -178,7 +184,10 @@ def _check_and_run(
     if cu_seqlens is not None and segment_ids is not None:
         raise ValueError("expected at most one of cu_seqlens and segment_ids; got both")
     if segment_ids is not None:
-        segment_ids = checks.check_segment_ids(segment_ids, tokens)
+        segment_ids = jnp.asarray(checks.check_segment_ids(segment_ids, tokens.v))
+    sequence_axis = checks.check_sequence_axis(sequence_axis)
+    if cu_seqlens is not None and sequence_axis is not None:
+        raise ValueError("cu_seqlens cannot be used with sequence_axis; pass segment_ids instead")
     if cu_seqlens is not None:
         bounds = orderly_offsets(checks.check_offsets(cu_seqlens, tokens), length)
         if initial_state is None and not output_final_state:
@@ -188,12 +197,13 @@ def _check_and_run(
             offsets, count = bounds, {"N": len(bounds) - 1}
 
     if initial_state is None:
-        states = jnp.zeros_like(tokens.v, dtype, (*count.values(), heads, key_dim, value_dim))
+        states = jnp.zeros((*count.values(), heads, key_dim, value_dim), dtype)
     else:
         states = checks.check_state(initial_state, tokens, count, state_v_first).astype(dtype)
 
     if rows and length:
-        out, states = run(Operands(tokens, scale, states, offsets=offsets), segment_ids)
+        operands = Operands(tokens, scale, states, offsets=offsets)
+        out, states = run_on_devices(run, operands, segment_ids, sequence_axis)
     else:
         out = tokens.v
     if not output_final_state:

@@ -18,14 +18,15 @@ def _require_array(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a JAX or NumPy array; got {type(value).__name__}")
 
 
-def _float_array(name: str, value: Any) -> Array:
+def float_array(name: str, value: Any) -> Array:
+    """`value` as a JAX array, if it is an array of a float type."""
     _require_array(name, value)
     if value.dtype.name not in FLOAT_TYPES:
         raise TypeError(f"{name} must have type {', '.join(FLOAT_TYPES)}; got {value.dtype.name}")
     return jnp.asarray(value)
 
 
-def _require_shape(name: str, value: Any, **sizes: int | None) -> None:
+def require_shape(name: str, value: Any, **sizes: int | None) -> None:
     """Axes are given by letter, in order. None allows any size."""
     if value.ndim != len(sizes) or any(
         size not in (None, actual) for size, actual in zip(sizes.values(), value.shape, strict=True)
@@ -36,22 +37,22 @@ def _require_shape(name: str, value: Any, **sizes: int | None) -> None:
 
 def check_tokens(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Tokens:
     """The five inputs as JAX arrays, with zeros for an absent g."""
-    q, k, v = _float_array("q", q), _float_array("k", k), _float_array("v", v)
+    q, k, v = float_array("q", q), float_array("k", k), float_array("v", v)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one type; got {q.dtype}, {k.dtype} and {v.dtype}")
-    _require_shape("q", q, B=None, T=None, H=None, Dk=None)
+    require_shape("q", q, B=None, T=None, H=None, Dk=None)
     rows, length, heads, key_dim = q.shape
-    _require_shape("k", k, B=rows, T=length, H=heads, Dk=key_dim)
-    _require_shape("v", v, B=rows, T=length, Hv=None, Dv=None)
+    require_shape("k", k, B=rows, T=length, H=heads, Dk=key_dim)
+    require_shape("v", v, B=rows, T=length, Hv=None, Dv=None)
     for name, x in (("q", q), ("v", v)):
         if 0 in x.shape[2:]:
             raise ValueError(f"{name} must have at least one head and channel; got {list(x.shape)}")
     if v.shape[2] % heads:
         raise ValueError(f"v must have a multiple of q's and k's {heads} heads; got {v.shape[2]}")
-    beta = _float_array("beta", beta)
-    g = jnp.zeros_like(beta) if g is None else _float_array("g", g)
+    beta = float_array("beta", beta)
+    g = jnp.zeros_like(beta) if g is None else float_array("g", g)
     for name, x in (("beta", beta), ("g", g)):
-        _require_shape(name, x, B=rows, T=length, Hv=v.shape[2])
+        require_shape(name, x, B=rows, T=length, Hv=v.shape[2])
     return Tokens(q, k, v, g, beta)
 
 
@@ -71,11 +72,11 @@ def check_scale(scale: Any, dtype: Any) -> Array:
 
 def check_state(state: Any, tokens: Tokens, count: dict[str, int], v_first: bool) -> Array:
     """`initial_state` as `[N, Hv, Dk, Dv]`. `count` names and sizes its first axis."""
-    array = _float_array("initial_state", state)
+    array = float_array("initial_state", state)
     key, value = {"Dk": tokens.k.shape[3]}, {"Dv": tokens.v.shape[3]}
     name = f"initial_state (with state_v_first={v_first})"
     matrix = value | key if v_first else key | value
-    _require_shape(name, array, **count, Hv=tokens.v.shape[2], **matrix)
+    require_shape(name, array, **count, Hv=tokens.v.shape[2], **matrix)
     return array.mT if v_first else array
 
 
@@ -91,13 +92,12 @@ def _index_array(name: str, value: Any, kinds: str) -> Any:
     return array
 
 
-def check_segment_ids(segment_ids: Any, tokens: Tokens) -> Array:
-    """`segment_ids` as a JAX array. Booleans count as one document and its padding."""
-    ids = segment_ids
+def check_segment_ids(ids: Any, like: Array, name: str = "segment_ids") -> Any:
+    """The ids as a JAX or NumPy array. Booleans count as one document and its padding."""
     if not (isinstance(ids, jax.Array) and ids.dtype.kind in "iub"):
-        ids = _index_array("segment_ids", ids, "iub")
-    _require_shape("segment_ids", ids, B=tokens.v.shape[0], T=tokens.v.shape[1])
-    return jnp.asarray(ids)
+        ids = _index_array(name, ids, "iub")
+    require_shape(name, ids, B=like.shape[0], T=like.shape[1])
+    return ids
 
 
 def check_offsets(cu_seqlens: Any, tokens: Tokens) -> Array:
@@ -131,6 +131,17 @@ def check_flag(name: str, value: Any) -> bool:
             f"{name} must be True or False, static under jit; got {type(value).__name__}"
         )
     return bool(value)
+
+
+def check_sequence_axis(name: Any) -> str | None:
+    """None, or an axis of the `jax.shard_map` that the call stands in."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if name is not None and not (isinstance(name, str) and name in axes):
+        raise ValueError(
+            f"sequence_axis must name an axis of an enclosing jax.shard_map "
+            f"({', '.join(map(str, axes)) or 'there is none'}); got {name!r}"
+        )
+    return name
 
 
 def check_precision(precision: Any) -> jax.lax.Precision:

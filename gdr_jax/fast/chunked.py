@@ -1,27 +1,26 @@
 """The chunked rule on checked arrays: packing, the choice of schedule, and the derivative rule."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from gdr_jax.fast import parallel, serial
+from gdr_jax.fast.operands import Method, Operands, Results, Saved
 from gdr_jax.fast.packing import documents_from_ids, find_spoiled
-from gdr_jax.fast.passes import Method, Operands, Results, backward_pass, forward_pass
-from gdr_jax.fast.schedule import Schedule
+from gdr_jax.fast.schedule import Schedule, choose_span_length
 from gdr_jax.fast.slicing import with_bfloat16_as_bits
 from gdr_jax.fast.tokens import keep
 
-Result = TypeVar("Result")
-
-# On a CPU, short chunks waste the least arithmetic and a tile's states should stay in cache.
-# The backward pass stores a state for each chunk of a tile: longer chunks and smaller tiles.
-CPU_FORWARD = Schedule(chunk_size=8, tile_state_bytes=2**20)
-CPU_BACKWARD = Schedule(chunk_size=32, tile_state_bytes=2**17)
-ACCELERATOR = Schedule(chunk_size=64, tile_state_bytes=None)
+# For the forward and the backward pass. Short chunks waste the least arithmetic, but the backward
+# pass goes over each chunk's state several times. A tile should stay in cache, yet be large
+# enough for XLA to share each step among threads.
+CPU_CHUNKS = (8, 16)
+CPU_TILE_STATE_BYTES = (2**20, 2**19)
+ACCELERATOR_CHUNK = 64
 
 
 class Options(NamedTuple):
@@ -32,38 +31,75 @@ class Options(NamedTuple):
     custom_vjp: bool
 
 
-def _run_on_this_platform(
-    run: Callable[..., Result], on_cpu: Schedule, options: Options, operands: Operands, *rest: Array
-) -> Result:
+def _may_be_partitioned() -> bool:
+    """Whether XLA may yet divide the arrays among devices. A loop over tiles would gather them."""
+    return jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().are_all_axes_manual
+
+
+def _cpu_schedules(operands: Operands, options: Options) -> tuple[Schedule, Schedule]:
+    """For the forward and the backward pass. Their spans start at the same tokens."""
     length = operands.tokens.v.shape[1]
-
-    def following(schedule: Schedule) -> Callable[..., Result]:
-        size = min(options.chunk_size or schedule.chunk_size, length)
-        return partial(run, method=options.method, schedule=schedule._replace(chunk_size=size))
-
-    result: Result = jax.lax.platform_dependent(
-        operands,
-        *rest,
-        cpu=partial(with_bfloat16_as_bits, following(on_cpu)),
-        default=following(ACCELERATOR),
+    sizes = CPU_CHUNKS
+    if options.chunk_size or operands.offsets is not None:
+        # Each sequence starts a new window, so windows of two sizes would drift apart.
+        sizes = (options.chunk_size or CPU_CHUNKS[1],) * 2
+    span_length = choose_span_length(length, sizes[1])
+    forward, backward = (
+        Schedule(min(size, length), span_length, None if _may_be_partitioned() else tile_bytes)
+        for size, tile_bytes in zip(sizes, CPU_TILE_STATE_BYTES, strict=True)
     )
-    return result
+    return forward, backward
+
+
+def _accelerator_chunk(operands: Operands, options: Options) -> int:
+    return min(options.chunk_size or ACCELERATOR_CHUNK, operands.tokens.v.shape[1])
+
+
+def _forward_and_saved(operands: Operands, options: Options) -> tuple[Results, Saved]:
+    schedule, _ = _cpu_schedules(operands, options)
+    on_cpu = partial(serial.forward_pass, method=options.method, schedule=schedule)
+
+    def elsewhere(operands: Operands) -> tuple[Results, Saved]:
+        size = _accelerator_chunk(operands, options)
+        results, errors = parallel.forward_pass(operands, options.method, size)
+        # Nothing reads these checkpoints, but every platform must return the same shapes.
+        return results, Saved(errors, serial.empty_checkpoints(operands, schedule))
+
+    found: tuple[Results, Saved] = jax.lax.platform_dependent(
+        operands, cpu=partial(with_bfloat16_as_bits, on_cpu), default=elsewhere
+    )
+    return found
 
 
 def _forward(operands: Operands, options: Options) -> Results:
-    return _run_on_this_platform(forward_pass, CPU_FORWARD, options, operands)
+    return _forward_and_saved(operands, options)[0]
 
 
-def _forward_keeping_inputs(operands: Operands, options: Options) -> tuple[Results, Operands]:
-    return _forward(operands, options), operands
+def _forward_for_rule(
+    operands: Operands, options: Options
+) -> tuple[Results, tuple[Operands, Saved]]:
+    results, saved = _forward_and_saved(operands, options)
+    return results, (operands, saved)
 
 
-def _backward(options: Options, operands: Operands, d_results: Results) -> tuple[Operands]:
-    return (_run_on_this_platform(backward_pass, CPU_BACKWARD, options, operands, *d_results),)
+def _backward(
+    options: Options, kept: tuple[Operands, Saved], d_results: Results
+) -> tuple[Operands]:
+    _, schedule = _cpu_schedules(kept[0], options)
+    on_cpu = partial(serial.backward_pass, method=options.method, schedule=schedule)
+
+    def elsewhere(operands: Operands, saved: Saved, d_results: Results) -> Operands:
+        size = _accelerator_chunk(operands, options)
+        return parallel.backward_pass(operands, saved.errors, d_results, options.method, size)
+
+    gradients: Operands = jax.lax.platform_dependent(
+        *kept, d_results, cpu=partial(with_bfloat16_as_bits, on_cpu), default=elsewhere
+    )
+    return (gradients,)
 
 
 _forward_with_rule = jax.custom_vjp(_forward, nondiff_argnums=(1,))
-_forward_with_rule.defvjp(_forward_keeping_inputs, _backward)
+_forward_with_rule.defvjp(_forward_for_rule, _backward)
 
 
 @partial(jax.jit, static_argnames="options")
@@ -72,9 +108,6 @@ def run_chunked(
 ) -> Results:
     """The outputs and final states of a call with at least one token."""
     run = _forward_with_rule if options.custom_vjp else _forward
-    # Under `shard_map`, each device's share of scale's gradient differs as the tokens do.
-    zero = jnp.zeros_like(operands.tokens.v, operands.scale.dtype, ())
-    operands = operands._replace(scale=operands.scale + zero)
     if segment_ids is None:
         return run(operands, options)
 

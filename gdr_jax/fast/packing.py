@@ -17,7 +17,7 @@ class Documents(NamedTuple):
     restarts: Bool[Array, "B T"]  # the first token of any document but the row's first
 
 
-def _latest(marks: Bool[Array, "B T ..."]) -> Int[Array, "B T ..."]:
+def latest(marks: Bool[Array, "B T ..."]) -> Int[Array, "B T ..."]:
     """The position of the last mark up to each token, or -1."""
     position = jax.lax.broadcasted_iota(np.int32, marks.shape, 1)
     return jax.lax.cummax(jnp.where(marks, position, -1), axis=1)
@@ -26,7 +26,7 @@ def _latest(marks: Bool[Array, "B T ..."]) -> Int[Array, "B T ..."]:
 def documents_from_ids(segment_ids: Int[Array, "B T"]) -> Documents:
     """A document starts wherever the id differs from the last one that was not padding."""
     live = segment_ids.astype(bool)
-    previous = jnp.pad(_latest(live)[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+    previous = jnp.pad(latest(live)[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
     previous_id = jnp.take_along_axis(segment_ids, jnp.maximum(previous, 0), axis=1)
     return Documents(live, live & (previous >= 0) & (segment_ids != previous_id))
 
@@ -43,6 +43,14 @@ def ids_from_offsets(offsets: Int[Array, " N+1"], length: int) -> Int[Array, "1 
     return jnp.where(position < offsets[-1], ids, 0)[None]
 
 
+def _finite_rows(x: Float[Array, "... D"]) -> Bool[Array, "..."]:
+    if x.dtype.itemsize == 2:  # a product would first widen the whole array
+        return jnp.isfinite(x).all(-1)
+    # The same without a temporary. Half the mean cannot overflow.
+    weights = np.full(x.shape[-1], 0.5 / x.shape[-1]).astype(x.dtype)
+    return jnp.isfinite(jnp.matmul(x, weights, precision=jax.lax.Precision.HIGHEST))
+
+
 def find_spoiled(
     tokens: Tokens, states: Float[Array, "B Hv Dk Dv"], documents: Documents
 ) -> tuple[Bool[Array, "B T Hv"], Bool[Array, "B Hv"]]:
@@ -54,12 +62,12 @@ def find_spoiled(
     # XLA would take seconds to fold these reductions over a constant, such as a zero state.
     values = jax.lax.stop_gradient((tokens, states))
     tokens, states = jax.lax.optimization_barrier(values)  # type: ignore[no-untyped-call]
-    q, k, v = (jnp.isfinite(x).all(-1) for x in tokens[:3])
+    q, k, v = map(_finite_rows, tokens[:3])
     group = v.shape[2] // k.shape[2]
     sound = (q & k).repeat(group, 2) & v & jnp.isfinite(tokens.beta) & (tokens.g < np.inf)
     live = documents.live[..., None]
-    document_start = _latest(documents.restarts)[..., None]
-    in_spoiled_document = _latest(live & ~sound) >= jnp.maximum(document_start, 0)
+    document_start = latest(documents.restarts)[..., None]
+    in_spoiled_document = latest(live & ~sound) >= jnp.maximum(document_start, 0)
     bad_start = ~jnp.isfinite(states).all((-2, -1))[:, None]
     in_spoiled_document |= bad_start & (document_start < 0)
     return in_spoiled_document & live, in_spoiled_document[:, -1]

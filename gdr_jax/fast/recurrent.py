@@ -4,11 +4,12 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.lax import Precision
 from jaxtyping import Array, Int
 
-from gdr_jax.definition import delta_step
+from gdr_jax.fast.operands import Operands
 from gdr_jax.fast.packing import documents_from_ids, ids_from_offsets
-from gdr_jax.fast.passes import Operands
+from gdr_jax.fast.products import dot, halves, stack
 from gdr_jax.fast.schedule import current_state, replace_state
 from gdr_jax.fast.tokens import Tokens, keep, normalize_and_scale, repeat_key_heads
 
@@ -16,12 +17,22 @@ from gdr_jax.fast.tokens import Tokens, keep, normalize_and_scale, repeat_key_he
 Step = tuple[Tokens, Array | None, Array | None]
 
 
+def _advance(state: Array, token: Tokens) -> tuple[Array, Array]:
+    """One token, with k and q read from the old state together: two passes over it, not four."""
+    q, k, v = (x[..., None, :] for x in token[:3])
+    decay, beta = jnp.exp(token.g)[..., None, None], token.beta[..., None, None]
+    recalled, read = halves(decay * dot(stack(k, q), state, Precision.HIGHEST))
+    update = beta * (v - recalled)
+    out = read + (q * k).sum(-1, keepdims=True) * update
+    return decay * state + k.mT * update, out[..., 0, :]
+
+
 def _token_step(states: Array, step: Step) -> tuple[Array, Array]:
     token, restarts, sequence = step
     state = current_state(states, sequence)
     if restarts is not None:
         state = keep(~restarts, state)
-    state, out = delta_step(state, *token)
+    state, out = _advance(state, token)
     return replace_state(states, sequence, state), out
 
 
@@ -42,7 +53,8 @@ def run_recurrent(
     if live is not None:
         # With all its inputs 0, a token changes nothing.
         tokens = Tokens(*(keep(live, x) for x in tokens))
-    tokens = repeat_key_heads(normalize_and_scale(tokens, operands.scale, l2_norm=l2_norm), axis=2)
+    tokens = repeat_key_heads(tokens, axis=2)
+    tokens = normalize_and_scale(tokens, operands.scale[:, None], l2_norm=l2_norm)
 
     steps = (Tokens(*(x.swapaxes(0, 1) for x in tokens)), restarts, sequence)
     # Without the checkpoint, a gradient would store several states for each token, not one.

@@ -1,4 +1,4 @@
-"""Cuts a call into tiles (rows and heads) and windows (tokens), and moves them in and out.
+"""Cuts a call into tiles (rows and heads), windows (tokens) and spans (windows).
 
 Nothing is padded or transposed as a whole: each step slices its chunk from the caller's arrays
 and updates the results in place.
@@ -14,43 +14,74 @@ from jaxtyping import Array, Bool, Int
 
 from gdr_jax.fast.slicing import read_part, write_part
 from gdr_jax.fast.tokens import Tokens
+from npu_model.arguments import round_up
+
+# A span's states, one for each chunk, should stay in cache. But each span stores a state.
+SPAN_LENGTHS = range(128, 321)
+BEST_SPAN_LENGTH = 256
 
 
 class Schedule(NamedTuple):
     """How one pass walks over a call."""
 
     chunk_size: int
+    span_length: int  # tokens between the states that the forward pass stores
     tile_state_bytes: int | None  # None takes every row and head at once
 
 
 class Window(NamedTuple):
-    """The tokens of one step. Stacked, those of all steps."""
+    """The tokens of one step. Stacked, those of several steps."""
 
     start: Int[Array, ""]
     # A short chunk still reads C tokens. These are its own; None where all are.
     owned: Bool[Array, " C"] | None
-    # Whose state it advances; None where each row has one.
-    sequence: Int[Array, ""] | None
+    # Whose state it advances, and whether it is the first to; None where each row has one state.
+    sequence: Int[Array, ""] | None = None
+    opens: Bool[Array, ""] | None = None
 
 
-def plan_windows(length: int, size: int, offsets: Int[Array, " N+1"] | None) -> Window:
-    """Windows that own each token once, in order, and never span two sequences."""
+def choose_span_length(length: int, chunk_size: int) -> int:
+    """Whole chunks, in a number that leaves the last span few steps with nothing to do."""
+    spans = [span for span in SPAN_LENGTHS if span % chunk_size == 0] or [chunk_size]
+    return min(spans, key=lambda span: (round_up(length, span), abs(span - BEST_SPAN_LENGTH)))
+
+
+def _window_count(length: int, size: int, offsets: Array | None) -> int:
+    """Enough for any offsets."""
+    sequences = 1 if offsets is None else len(offsets) - 1
+    return (length + sequences * (size - 1)) // size
+
+
+def plan_windows(
+    length: int, size: int, offsets: Int[Array, " N+1"] | None, multiple: int = 1
+) -> Window:
+    """Windows that own each token once, in order, and never span two sequences.
+
+    Their number is a multiple of `multiple`. The spare ones come last and own nothing.
+    """
+    step = jnp.arange(round_up(_window_count(length, size, offsets), multiple), dtype=np.int32)
     if offsets is None:
-        first, sequence = jnp.arange(0, length, size, dtype=np.int32), None
-        stop = jnp.int32(length)
-        if length % size == 0:
-            return Window(first, None, None)
+        first, stop, sequence, opens = step * size, jnp.int32(length), None, None
+        if len(step) * size == length:
+            return Window(first, None)
     else:
         counts = (jnp.diff(offsets) + (size - 1)) // size
         ends = jnp.cumsum(counts, dtype=np.int32)
-        # Enough for any offsets. The spare steps fall past the last sequence and own nothing.
-        step = jnp.arange((length + len(counts) * (size - 1)) // size, dtype=np.int32)
         sequence = jnp.searchsorted(ends[:-1], step, side="right").astype(np.int32)
         first = offsets[sequence] + (step - (ends - counts)[sequence]) * size
-        stop = offsets[sequence + 1, None]
+        stop, opens = offsets[sequence + 1, None], first == offsets[sequence]
     start = jnp.minimum(first, length - size)
     position = start[:, None] + jnp.arange(size, dtype=np.int32)[None]
-    return Window(start, (position >= first[:, None]) & (position < stop), sequence)
+    return Window(start, (position >= first[:, None]) & (position < stop), sequence, opens)
+
+
+def plan_spans(length: int, offsets: Int[Array, " N+1"] | None, schedule: Schedule) -> Window:
+    """The windows, stacked as [spans, steps]."""
+    size = schedule.chunk_size
+    steps = min(schedule.span_length // size, _window_count(length, size, offsets))
+    windows = plan_windows(length, size, offsets, steps)
+    spans: Window = jax.tree.map(lambda x: x.reshape(-1, steps, *x.shape[1:]), windows)
+    return spans
 
 
 def current_state(states: Array, sequence: Array | None) -> Array:
@@ -61,6 +92,13 @@ def current_state(states: Array, sequence: Array | None) -> Array:
 def replace_state(states: Array, sequence: Array | None, state: Array) -> Array:
     """Puts back what `current_state` took."""
     return state if sequence is None else write_part(states, (sequence,), state)
+
+
+def entering_state(carried: Array, initial_states: Array, window: Window) -> Array:
+    """The state that the window before left, unless this one opens a sequence."""
+    if window.opens is None:
+        return carried
+    return jnp.where(window.opens, current_state(initial_states, window.sequence), carried)
 
 
 @jax.tree_util.register_dataclass
@@ -74,13 +112,18 @@ class Tile:
     head_parts: int = field(metadata={"static": True})
     chunk_size: int = field(metadata={"static": True})
 
-    def read_states(self, states: Array) -> Array:
-        rows, heads = states.shape[0] // self.row_parts, states.shape[1] // self.head_parts
-        return read_part(states, (self.row_part * rows, self.head_part * heads), (rows, heads))
+    def read_states(self, states: Array, *leading: Array) -> Array:
+        """The tile's part of `states[*leading]`, whose first axes are rows and heads."""
+        rows, heads = states.shape[len(leading) :][:2]
+        rows, heads = rows // self.row_parts, heads // self.head_parts
+        corner = (*leading, self.row_part * rows, self.head_part * heads)
+        return read_part(states, corner, (*(1 for _ in leading), rows, heads))[(0,) * len(leading)]
 
-    def write_states(self, states: Array, part: Array) -> Array:
+    def write_states(self, states: Array, part: Array, *leading: Array) -> Array:
+        """The reverse of `read_states`."""
         rows, heads = part.shape[:2]
-        return write_part(states, (self.row_part * rows, self.head_part * heads), part)
+        corner = (*leading, self.row_part * rows, self.head_part * heads)
+        return write_part(states, corner, part[(None,) * len(leading)])
 
     def read(self, x: Array, window: Window) -> Array:
         """`[rows, heads, C, ...]` out of `[B, T, H, ...]`."""

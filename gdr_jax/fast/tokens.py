@@ -53,20 +53,20 @@ def _l2_norm_gradient(x: Array, d_unit: Array) -> Array:
     return factor * (d_unit - x * (factor * factor * row_sums(x * d_unit)[..., None]))
 
 
-def normalize_and_scale(tokens: Tokens, scale: Float[Array, ""], *, l2_norm: bool) -> Tokens:
-    """Brings q and k to unit length if asked, then scales q."""
-    q, k = tokens.q, tokens.k
+def normalize_and_scale(tokens: Tokens, scale: Float[Array, "..."], *, l2_norm: bool) -> Tokens:
+    """Brings q and k to unit length if asked, then scales q. `scale` broadcasts against g."""
+    q, k, scale = tokens.q, tokens.k, scale[..., None]
     if l2_norm:
         return tokens._replace(q=q * (_inverse_length(q) * scale), k=k * _inverse_length(k))
     return tokens._replace(q=q * scale)
 
 
 def normalize_and_scale_gradient(
-    tokens: Tokens, scale: Float[Array, ""], d_result: Tokens, *, l2_norm: bool
-) -> tuple[Tokens, Float[Array, ""]]:
-    """The gradients of `normalize_and_scale`'s tokens and scale, from those of its result."""
-    q, d_q, d_k = tokens.q, d_result.q * scale, d_result.k
+    tokens: Tokens, scale: Float[Array, "..."], d_result: Tokens, *, l2_norm: bool
+) -> tuple[Tokens, Float[Array, "..."]]:
+    """The gradients of `normalize_and_scale`'s tokens, and each token's share of scale's."""
+    q, d_q, d_k = tokens.q, d_result.q * scale[..., None], d_result.k
     if l2_norm:
         d_q, d_k = _l2_norm_gradient(q, d_q), _l2_norm_gradient(tokens.k, d_k)
         q = q * _inverse_length(q)
-    return d_result._replace(q=d_q, k=d_k), row_sums(q * d_result.q).sum()
+    return d_result._replace(q=d_q, k=d_k), row_sums(q * d_result.q)

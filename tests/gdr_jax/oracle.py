@@ -82,6 +82,8 @@ def gated_delta_rule(
     g = np.zeros(beta.shape) if g is None else g
     q, k, v, g, beta = (np.asarray(x).astype(np.float64) for x in (q, k, v, g, beta))
     rows, length, heads, key_dim = q.shape
+    if segment_ids is not None:  # padding may hold anything
+        q, k = (np.where(np.asarray(segment_ids)[..., None, None], x, 0) for x in (q, k))
     scale = key_dim**-0.5 if scale is None else float(scale)
     count = rows if cu_seqlens is None else len(cu_seqlens) - 1
     zero = np.zeros((count, v.shape[2], key_dim, v.shape[3]))

@@ -1,12 +1,14 @@
 """Random inputs, and one way to get a call's outputs and gradients beside the oracle's."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from gdr_jax.fast import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from gdr_jax.fast import calls, chunk_gated_delta_rule, chunked, recurrent_gated_delta_rule
 from tests.gdr_jax import oracle
 
 # About 30 float32 roundings. A wrong formula or mask is off by far more.
@@ -20,6 +22,20 @@ DECAYS = {"none": (0, 0), "weak": (0, 0.1), "strong": (0, 5), "wiping": (10, 30)
 both_calls = pytest.mark.parametrize(
     "rule", [chunk_gated_delta_rule, recurrent_gated_delta_rule], ids=["chunk", "recurrent"]
 )
+
+
+def accelerator_rule(*arrays, **options):
+    """The chunked call as a GPU or TPU runs it. Use it through `outputs_and_gradients`."""
+    # Without its jit, whose cache holds the CPU's programs.
+    with mock.patch.object(calls, "run_chunked", chunked.run_chunked.__wrapped__):
+        return chunk_gated_delta_rule(*arrays, **options)
+
+
+def _as_on_an_accelerator():
+    def default_branch(*arguments, cpu, default):
+        return default(*arguments)
+
+    return mock.patch.object(jax.lax, "platform_dependent", default_branch)
 
 
 def unit(x):
@@ -59,11 +75,12 @@ def outputs_and_gradients(rule, case, **options):
     """The same dict as the oracle's. Everything in `case` may be traced."""
     variables = {name: case[name] for name in DIFFERENTIABLE}
     packing = {name: x for name, x in arguments(case).items() if name not in variables}
-    (out, state), pull_back = jax.vjp(
-        lambda variables: rule(**variables, **packing, **options, output_final_state=True),
-        variables,
-    )
-    (gradients,) = pull_back((case["d_out"].astype(out.dtype), case["d_state"]))
+    with _as_on_an_accelerator() if rule is accelerator_rule else contextlib.nullcontext():
+        (out, state), pull_back = jax.vjp(
+            lambda variables: rule(**variables, **packing, **options, output_final_state=True),
+            variables,
+        )
+        (gradients,) = pull_back((case["d_out"].astype(out.dtype), case["d_state"]))
     return {"o": out, "final_state": state, **gradients}
 
 
@@ -85,7 +102,7 @@ def errors(actual, expected):
 
 def assert_close(actual, expected, tolerance=TOLERANCE):
     too_large = {name: e for name, e in errors(actual, expected).items() if not e <= tolerance}
-    assert not too_large
+    assert not too_large, too_large
 
 
 def assert_matches_oracle(rule, case, tolerance=TOLERANCE, **options):

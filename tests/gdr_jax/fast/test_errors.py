@@ -74,6 +74,11 @@ def test_bad_chunk_sizes_are_refused(size, error):
         chunk_gated_delta_rule(**inputs(), chunk_size=size)
 
 
+def test_a_sequence_axis_needs_a_shard_map():
+    with pytest.raises(ValueError, match=r"enclosing jax.shard_map \(there is none\); got 't'"):
+        chunk_gated_delta_rule(**inputs(), sequence_axis="t")
+
+
 @both_calls
 def test_g_and_beta_cannot_be_swapped_by_position(rule):
     with pytest.raises(TypeError, match="positional"):

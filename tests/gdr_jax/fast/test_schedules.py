@@ -9,49 +9,84 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gdr_jax.fast import chunk_gated_delta_rule
-from gdr_jax.fast.chunked import ACCELERATOR
-from gdr_jax.fast.passes import Method, Operands, backward_pass, forward_pass
-from gdr_jax.fast.schedule import Schedule, plan_windows
-from gdr_jax.fast.tokens import Tokens
+from gdr_jax.fast import chunk_gated_delta_rule, chunked
+from gdr_jax.fast.schedule import choose_span_length, plan_windows
 from tests.gdr_jax import oracle
-from tests.gdr_jax.fast.cases import assert_close, compiled, random_case
+from tests.gdr_jax.fast.cases import (
+    accelerator_rule,
+    assert_close,
+    assert_matches_oracle,
+    compiled,
+    outputs_and_gradients,
+    random_case,
+)
 
-ONE_KEY_HEAD = Schedule(chunk_size=16, tile_state_bytes=1)
-
-
-@functools.partial(jax.jit, static_argnames="schedule")
-def run_passes(case, schedule):
-    tokens = Tokens(*(case[name] for name in Tokens._fields))
-    operands = Operands(tokens, case["scale"], case["initial_state"], None, case.get("cu_seqlens"))
-    method = Method(l2_norm=False, precision=jax.lax.Precision.HIGHEST)
-    out, state = forward_pass(operands, method, schedule)
-    d = backward_pass(operands, case["d_out"], case["d_state"], method, schedule)
-    return {"o": out, "final_state": state, "initial_state": d.states, **d.tokens._asdict()}
+slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("schedule", [ACCELERATOR, ONE_KEY_HEAD], ids=["accelerator", "tiles"])
-@pytest.mark.parametrize("offsets", [None, pytest.param([0, 70, 70, 75], marks=pytest.mark.slow)])
-def test_schedules_match_the_recurrence(schedule, offsets):
-    case = random_case(correlation=0.9, decay="none")
-    if offsets:
-        case = random_case(rows=1, states=3) | {"cu_seqlens": np.int32(offsets)}
-    assert_close(run_passes(case, schedule), oracle.gated_delta_rule(**case))
+def long_case(packing):
+    """Several spans and a short last chunk. Boundaries fall inside spans and on their edges."""
+    if packing == "cu_seqlens":
+        offsets = np.int32([0, 70, 70, 304, 305, 590])
+        return random_case(rows=1, length=601, states=5) | {packing: offsets}
+    case = random_case(length=601, correlation=0.9, decay="none")
+    if packing == "segment_ids":
+        ids = np.repeat([0, 1, 2, 0, 2, 3], [9, 295, 1, 70, 26, 200])
+        case[packing] = np.int32([ids, ids[::-1]])
+        for name in ("q", "k", "v", "g", "beta", "d_out"):
+            case[name][case[packing] == 0] = np.nan
+    return case
+
+
+@pytest.mark.parametrize(
+    "packing", ["cu_seqlens", *(pytest.param(p, marks=slow) for p in (None, "segment_ids"))]
+)
+def test_many_tiles_and_spans_match_the_recurrence(packing, monkeypatch):
+    monkeypatch.setattr(chunked, "CPU_TILE_STATE_BYTES", (2**13, 1))
+    case = long_case(packing)
+    # Not `compiled`, and at a size of its own: nothing else may see this program.
+    results = jax.jit(functools.partial(outputs_and_gradients, chunk_gated_delta_rule))(case)
+    assert_close(results, oracle.gated_delta_rule(**case))
+
+
+@pytest.mark.parametrize(
+    "packing", ["segment_ids", *(pytest.param(p, marks=slow) for p in (None, "cu_seqlens"))]
+)
+def test_the_accelerators_schedule_matches_the_recurrence(packing):
+    assert_matches_oracle(accelerator_rule, long_case(packing), use_qk_l2norm_in_kernel=True)
+
+
+@slow
+def test_the_accelerators_schedule_takes_whole_chunks_in_bfloat16():
+    case = random_case(length=128)
+    case |= {name: case[name].astype(jnp.bfloat16) for name in ("q", "k", "v", "d_out")}
+    results = compiled(accelerator_rule)(case)
+    assert {results[name].dtype for name in "oqkv"} == {np.dtype(jnp.bfloat16)}
+    assert_close(results, oracle.gated_delta_rule(**case), 2**-9)  # one bfloat16 rounding
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_other_platforms_get_their_own_schedule(platform):
+def test_both_passes_lower_for_accelerators_with_all_chunks_at_once(platform):
     exported = jax.export.export(compiled(chunk_gated_delta_rule), platforms=[platform])
-    program = exported(random_case()).mlir_module()
-    assert "2x4x64x64xf32" in program  # all rows and heads of a 64-token chunk at once
+    program = exported(random_case(length=320)).mlir_module()
+    assert "5x2x4x64x64xf32" in program  # chunks, rows, heads and a chunk's square
     assert "x8x8xf32" not in program
+    assert program.count("stablehlo.while") == 3  # the state, its replay and its gradient
+
+
+@pytest.mark.parametrize("chunk_size", [1, 7, 16, 64, 500])
+def test_spans_are_whole_chunks_and_waste_few(chunk_size):
+    for length in range(321, 5000, 37):
+        span = choose_span_length(length, chunk_size)
+        assert span % chunk_size == 0
+        assert -length % span < max(0.1 * length, 2 * chunk_size)
 
 
 @settings(deadline=None, max_examples=100)
 @given(st.lists(st.integers(0, 30), min_size=4, max_size=4).map(sorted))
 def test_windows_own_each_token_once_and_in_order(ends):
     offsets = np.int32([0, *ends])
-    start, owned, sequence = map(
+    start, owned, sequence, opens = map(
         np.asarray, jax.jit(plan_windows, static_argnums=(0, 1))(30, 4, offsets)
     )
     assert ((start >= 0) & (start + 4 <= 30)).all()
@@ -59,6 +94,8 @@ def test_windows_own_each_token_once_and_in_order(ends):
     np.testing.assert_array_equal(
         sequence.repeat(owned.sum(1)), np.arange(4).repeat(np.diff(offsets))
     )
+    used = owned.any(1)
+    assert opens[used].tolist() == (np.diff(sequence[used], prepend=-1) > 0).tolist()
 
 
 @pytest.mark.parametrize(
