@@ -1,5 +1,8 @@
 """The gated delta rule: fast for training, and exact as the Ascend 310P kernel computes it."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from gdr_jax import stages
 from gdr_jax.exact import reference
 from gdr_jax.fast import chunk_gated_delta_rule, recurrent_gated_delta_rule
@@ -7,6 +10,9 @@ from gdr_jax.kernel import KERNEL
 from gdr_jax.program import build_program
 from gdr_jax.tiling import Problem, Tiling, default_tiling
 from gdr_jax.variant import Variant
+
+if TYPE_CHECKING:
+    from gdr_jax import nnx as nnx
 
 __all__ = [
     "KERNEL",
@@ -20,3 +26,10 @@ __all__ = [
     "reference",
     "stages",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that only the layer's users wait for flax.
+    if name == "nnx":
+        return importlib.import_module("gdr_jax.nnx")
+    raise AttributeError(f"module 'gdr_jax' has no attribute {name!r}")
