@@ -8,10 +8,16 @@ import numpy as np
 
 from gdr_jax.cases import random_inputs
 from gdr_jax.tiling import CHUNK, Problem, Tiling, chunk_paths, default_tiling
+from npu_model.guide import check_size
 
 
 def cases_for(problem: Problem, tiling: Tiling | None) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each case's name, what it covers, and its inputs. Heads and widths are always `problem`'s."""
+    by_token = 2 * problem.key_heads * problem.key_dim + problem.value_heads * (
+        problem.value_dim + 2
+    )
+    state = problem.value_heads * problem.value_dim * problem.key_dim
+    check_size("a case", sum(problem.lengths) * by_token + len(problem.lengths) * state)
     yield "typical", "keys with a mean cosine of 0.5; weak to strong decay", random_inputs(problem)
     yield (
         "correlated_keys",

@@ -17,7 +17,17 @@ Implementation = Callable[[Arrays], Arrays]
 """From a kernel's inputs to some of its outputs and intermediates."""
 
 
+# Of a call's inputs, and of a dump. A dumped value takes about 200 bytes while it is judged.
+MAX_VALUES = 2**27
+
 finfo: Callable[[Any], Any] = ml_dtypes.finfo
+
+
+def check_size(what: str, values: int) -> None:
+    if values > MAX_VALUES:
+        raise ValueError(
+            f"{what} may hold at most {MAX_VALUES:,} values; got {values:,}: use a part"
+        )
 
 
 def native(arithmetic: Arithmetic) -> Arithmetic:
@@ -36,12 +46,14 @@ class Guide:
         tiling: As the reference takes it; None is its default.
         arithmetic: The reference's.
         hopeless: A score of an output that no stand-in or rival could excuse, so none is run.
+        unit_ulps: The fp32 ulps by which any value may be off, for the errors of Exp and Div.
     """
 
     inputs: Arrays
     tiling: Any
     arithmetic: Arithmetic
     hopeless: ClassVar[float] = math.inf
+    unit_ulps: ClassVar[float] = 2.0
 
     @staticmethod
     def stage_of(key: str) -> str:
@@ -66,7 +78,7 @@ class Guide:
         return None
 
     def order_allowance(self, name: str, truth: Values) -> Values | None:
-        """A bound on the error of any order of sums, where a whole row shares one such error."""
+        """An error that is forgiven each value of a dump that sums in an order of its own."""
         return None
 
     def feeds(self, source: str, name: str, stages: Iterable[str]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_model.guide import finfo
+from npu_model.guide import check_size, finfo
 from softmax_jax.cases import random_inputs
 from softmax_jax.problem import Problem
 from softmax_jax.tiling import Tiling, default_tiling
@@ -19,6 +19,7 @@ _MOST_VALUES = 2**22
 
 def cases_for(problem: Problem, tiling: Tiling | None) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each case's name, what it covers, and its inputs. The types are always `problem`'s."""
+    check_size("a case", math.prod(problem.shape))
     tiling, r = tiling or default_tiling(problem), problem.sizes[1]
     yield "typical", "normal logits", random_inputs(problem)
     yield "flat", "nearly equal logits, so any lost term shows", random_inputs(problem, spread=0.1)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_model.guide import finfo
+from npu_model.guide import check_size, finfo
 from streamk_jax.cases import random_inputs
 from streamk_jax.defaults import default_tiling
 from streamk_jax.problem import Problem
@@ -15,6 +15,8 @@ from streamk_jax.tiling import Tiling
 
 def cases_for(problem: Problem, tiling: Tiling | None) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each case's name, what it covers, and its inputs. Types and options stay `problem`'s."""
+    operands, result = (problem.m + problem.n) * problem.k, problem.m * problem.n
+    check_size("a case", problem.batches * max(operands, result))
     tiling = tiling or default_tiling(problem)
     yield "typical", "normal operands, with sums of about 1", random_inputs(problem)
     yield "integers", "-1, 0 and 1, so that every order of sums has the same bits", _signs(problem)

@@ -24,6 +24,8 @@ _LARGE = 2**30
 class MatmulGuide(Guide):
     """Tiles are numbered row by row. A split tile's core is the one with its first partial."""
 
+    unit_ulps = 0.0
+
     @functools.cached_property
     def problem(self) -> Problem:
         return problem_of(self.inputs)
@@ -35,6 +37,15 @@ class MatmulGuide(Guide):
     @property
     def is_large(self) -> bool:
         return self.problem.batches * self.problem.m * self.problem.n * self.problem.k > _LARGE
+
+    def order_allowance(self, name: str, truth: Values) -> Values | None:
+        """The rms error of a serial sum of random terms."""
+        a, b = (np.asarray(self.inputs[operand], np.float64) for operand in "ab")
+        rows = np.linalg.norm(a.mT if self.problem.trans_a else a, axis=-1, keepdims=True)
+        columns = np.linalg.norm(b.mT if self.problem.trans_b else b, axis=-2, keepdims=True)
+        allowance = np.nan_to_num(0.3 * 2.0**-24 * rows * columns, posinf=0)
+        weights = self.weights(name, truth, truth.dtype)
+        return np.broadcast_to(allowance if weights is None else allowance * weights, truth.shape)
 
     def rivals(self, run: Callable[..., Arrays]) -> dict[str, Implementation]:
         """The other schedulers. Without a split, a serial Mmad is the least accurate order."""

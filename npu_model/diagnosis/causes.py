@@ -8,7 +8,7 @@ import numpy as np
 
 from npu_model.compare.arrays import same_value, widen
 from npu_model.diagnosis.exhibit import Exhibit
-from npu_model.diagnosis.runs import Results, Runs, on_host
+from npu_model.diagnosis.runs import Results, Runs
 from npu_model.diagnosis.yardstick import run_maxima, spread
 from npu_model.guide import Values
 
@@ -79,19 +79,14 @@ def matching_faults(
 ) -> list[Match]:
     """The known faults that reproduce these outputs, the closest first."""
     guide, faults = runs.guide, runs.kernel.faults
-    # Any overflow ends in NaN everywhere, so a dump of nothing else points to no fault.
-    if not any((np.isfinite(e.values) & e.fair.judged).any() for e in outputs):
-        return []
     rights = [runs.reference]
     if faults and guide.trial_arithmetic() != guide.arithmetic:
         rights.append(runs.of("trial"))
     before = min(sum(_distance(e, e.wide_rows(right[e.name])) for e in outputs) for right in rights)
     matches = []
-    for name, fault in faults.items():
+    for name in faults:
         if before:
-            options = {"tiling": guide.tiling, "arithmetic": guide.trial_arithmetic()}
-            predicted = on_host(fault.outputs(guide.inputs, **options))
-            matches.append(Match(_left_over(outputs, predicted, before), name))
+            matches.append(Match(_left_over(outputs, runs.of_fault(name), before), name))
         advance(1)
     return sorted((m for m in matches if m.left_over < math.inf), key=lambda m: m.left_over)
 

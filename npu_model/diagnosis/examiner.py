@@ -14,12 +14,11 @@ from npu_model.diagnosis.misreadings import MISREADINGS, misreading_of
 from npu_model.diagnosis.observed import by_name, exhibit_of, known_names
 from npu_model.diagnosis.report import BIT_EQUAL, BUG, ROUNDING, Diagnosis, Finding
 from npu_model.diagnosis.runs import Runs
+from npu_model.guide import check_size
 from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.progress import progress_bar
 
-# Of the inputs, and of the dump. A dumped value takes about 200 bytes while it is judged.
-MAX_VALUES = 2**27
 # The bar's units: a fault takes one, and so this is about what the rest takes, in three steps.
 _STEP = 8
 
@@ -72,7 +71,7 @@ class Examiner:
             raise TypeError(f"arithmetic must be a chip's, such as EXACT; got {arithmetic!r}")
         inputs = dict(as_inputs(inputs))
         as_kernel(kernel).problem_of(inputs)
-        _check_size("inputs", inputs)
+        check_size("inputs", sum(getattr(x, "size", 1) for x in inputs.values()))
         self.kernel, self.guide = kernel, kernel.guide(inputs, tiling, arithmetic)
         self._runs: dict[tuple[str, ...], Runs] = {}
 
@@ -89,7 +88,7 @@ class Examiner:
         if not (names := [name for name in known if name in arrays]):
             held = ", ".join(map(str, arrays)) or "nothing"
             raise ValueError(f"observed must hold some of {', '.join(known)}; got {held}")
-        _check_size("observed", {name: arrays[name] for name in names})
+        check_size("observed", sum(getattr(arrays[name], "size", 1) for name in names))
         steps = _checked_resolution(resolution, names)
         others = ", ".join(str(name) for name in arrays if name not in known)
         notes = [f"Neither outputs nor stages, so ignored: {others}."] * bool(others)
@@ -99,13 +98,6 @@ class Examiner:
             exhibits = [exhibit_of(name, arrays[name], steps[name], runs) for name in names]
             advance(_STEP)
             return _diagnosis(runs, exhibits, notes, advance)
-
-
-def _check_size(argument: str, arrays: Inputs) -> None:
-    if (values := sum(getattr(x, "size", 1) for x in arrays.values())) > MAX_VALUES:
-        raise ValueError(
-            f"{argument} may hold at most {MAX_VALUES:,} values; got {values:,}: diagnose a part"
-        )
 
 
 def _checked_resolution(
@@ -143,6 +135,10 @@ def _diagnosis(
             # Other orders may err this much, but they do not hit a known fault's bits.
             wrong = [e for e in outputs if e.is_wrong_without_rivals()]
         fields |= _of_bug(runs, wrong, matches) if wrong else _of_rounding(runs, outputs, matches)
+    if fields.get("fault") and all(map(_is_blank, outputs)):
+        notes.append(
+            "The outputs hold only NaN or 0, as if never written: the fault may be another."
+        )
     for e in judged:
         if lost := int((e.judged & ~np.isfinite(e.reference) & np.isfinite(truth[e.name])).sum()):
             notes.append(f"The reference itself overflows in {lost:,} values of {e.name}.")
@@ -150,6 +146,11 @@ def _diagnosis(
     return Diagnosis(
         kernel=kernel.name, findings=findings, standards=standards, notes=tuple(notes), **fields
     )
+
+
+def _is_blank(exhibit: Exhibit) -> bool:
+    values = exhibit.values[exhibit.strict.judged]
+    return not values[np.isfinite(values)].any()
 
 
 def _standards(exhibit: Exhibit, truth: Any) -> Any:

@@ -74,7 +74,8 @@ class Exhibit:
         own = self._samples("reference")
         lenience = 1.0 if self.name in self.runs.kernel.outputs else STAGE_LENIENCE
         bare = Yardstick(own[0], self.dtype, self.rows(self.judged), lenience)
-        return bare.widened(own, self.resolution)
+        units = self.runs.guide.unit_ulps * 2.0**-23 * np.nan_to_num(abs(bare.truth))
+        return bare.widened(own, self.resolution + units)
 
     @functools.cached_property
     def strict_marks(self) -> Marks:
@@ -89,7 +90,7 @@ class Exhibit:
             return yardstick
         for who in filter(self._could_be_like, [*runs.rivals, *runs.stand_ins]):
             any_order = runs.guide.order_allowance(self.name, runs.of("truth")[self.name])
-            allowance = 0.0 if any_order is None else self.rows(any_order)
+            allowance = 0.0 if any_order is None else self.rows(any_order) + self.strict.allowance
             yardstick = yardstick.widened(self._samples(who), allowance)
         return yardstick
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from npu_model.diagnosis.exhibit import Exhibit
-from npu_model.diagnosis.yardstick import BIAS_LIMIT, RUN_LIMIT, VALUE_LIMIT, run_maxima, spread
+from npu_model.diagnosis.yardstick import GAIN_LIMIT, RUN_LIMIT, VALUE_LIMIT, run_maxima, spread
 from npu_model.guide import Values
 
 _RANGES_SHOWN = 6
@@ -26,7 +26,7 @@ def wrong_indices(exhibit: Exhibit, runs: Values) -> Values:
     errors = abs(exhibit.marks.errors)
     worst = run_maxima(errors)
     least = np.where(
-        worst > VALUE_LIMIT, VALUE_LIMIT, np.where(worst > RUN_LIMIT, RUN_LIMIT, BIAS_LIMIT)
+        worst > VALUE_LIMIT, VALUE_LIMIT, np.where(worst > RUN_LIMIT, RUN_LIMIT, GAIN_LIMIT)
     )
     least = np.where(runs, np.minimum(least, worst), np.inf)
     return np.sort(flat_indices(exhibit)[errors >= spread(least, errors.shape[2])])

@@ -49,6 +49,7 @@ class Runs:
     guide: Guide
     stages: tuple[str, ...]
     _done: dict[tuple[str, int], Results] = dataclasses.field(default_factory=dict)
+    _faults: dict[str, Results] = dataclasses.field(default_factory=dict)
 
     def run(self, inputs: Arrays, **options: Any) -> Results:
         """The reference, with `options` in place of the guide's tiling and arithmetic."""
@@ -103,6 +104,15 @@ class Runs:
             inputs = self.inputs[sample] if sample else self.guide.inputs
             self._done[who, sample] = on_host(self._implementation(who)(inputs))
         return self._done[who, sample]
+
+    def of_fault(self, name: str) -> Results:
+        """A known fault's outputs. Small ones are kept for the next dump."""
+        if (results := self._faults.get(name)) is None:
+            options = {"tiling": self.guide.tiling, "arithmetic": self.guide.trial_arithmetic()}
+            results = on_host(self.kernel.faults[name].outputs(self.guide.inputs, **options))
+            if sum(x.size for x in results.values()) <= _LARGE:
+                self._faults[name] = results
+        return results
 
     def _implementation(self, who: str) -> Implementation:
         saturating = dataclasses.replace(self.guide.arithmetic, narrowing="saturate")

@@ -16,9 +16,9 @@ from npu_model.guide import Values, finfo
 
 RUN = 64
 # In units of the expected error: the limits on a run's rms, on one value, and on a row's mean.
-RUN_LIMIT, VALUE_LIMIT, BIAS_LIMIT = 3.0, 10.0, 1.25
-# Exp and Div may each be an ulp of fp32 off, in any implementation.
-UNIT_ERRORS = 2 * 2.0**-23
+RUN_LIMIT, VALUE_LIMIT, GAIN_LIMIT = 3.0, 10.0, 1.25
+# The rms and the mean of n values may exceed their limits by this over sqrt(n).
+SCATTER = 7.0
 # Intermediates differ more between correct implementations than results do.
 STAGE_LENIENCE = 4.0
 _HUGE = 1e12
@@ -171,21 +171,34 @@ class Yardstick:
     def errors(self, observed: Values, centre: Values, sigma: Values) -> Values:
         """Positive where `observed` is too large in magnitude. A stray NaN is a huge error."""
         difference = self.in_range(observed) - centre
-        excess = np.maximum(abs(difference) - UNIT_ERRORS * abs(centre) - self.allowance, 0)
+        excess = np.maximum(abs(difference) - self.allowance, 0)
         errors = np.copysign(np.fmin(excess / sigma, _HUGE), difference * centre)
         return np.where(self.numbers, errors, 0)
 
     def scores(self, errors: Values) -> Values:
         counts = np.maximum(run_sums(self.live | (errors != 0)), 1)
-        # The rms and the mean of a few values scatter more than those of many.
-        limits = np.maximum(RUN_LIMIT, 1.3 + 7 / np.sqrt(counts))
+        limits = np.maximum(RUN_LIMIT, GAIN_LIMIT + SCATTER / np.sqrt(counts))
         by_run = np.sqrt(run_sums(errors**2) / counts) / limits
-        in_row = counts.sum(axis=2, keepdims=True)
-        # Clipped, so that one wild run does not condemn the rest of its row.
-        bias = np.clip(errors, -VALUE_LIMIT, VALUE_LIMIT).sum(axis=2, keepdims=True) / in_row
-        by_row = abs(bias) / (BIAS_LIMIT + 7 / np.sqrt(in_row))
-        by_row = np.where(by_run * limits >= BIAS_LIMIT, by_row, 0)
-        scores: Values = np.maximum(
-            np.maximum(by_run, by_row), run_maxima(abs(errors)) / VALUE_LIMIT
+        by_value = run_maxima(abs(errors)) / VALUE_LIMIT
+        # A gain shows only in sums over many values. It is laid to the runs that share in it.
+        pulls, strengths = (
+            run_sums(x * self.strength) for x in (errors.clip(-VALUE_LIMIT, VALUE_LIMIT), 1)
         )
+        by_gain = np.maximum(*(self._gain(pulls, strengths, axes) for axes in (2, (0, 1, 2))))
+        by_gain = np.where(abs(pulls) >= GAIN_LIMIT * strengths, by_gain * (pulls != 0), 0)
+        scores: Values = np.maximum(np.maximum(by_run, by_value), by_gain)
         return scores
+
+    @functools.cached_property
+    def strength(self) -> Values:
+        """How clearly each value would show a wrong factor."""
+        return np.where(self.live, abs(self.truth) / self.sigma, 0)
+
+    def _gain(self, pulls: Values, strengths: Values, axes: int | tuple[int, ...]) -> Values:
+        """The mean error along `axes`, weighted by `strength`, as a multiple of its limit."""
+        pull, total, squares = (
+            x.sum(axes, keepdims=True) for x in (pulls, strengths, run_sums(self.strength**2))
+        )
+        limit = GAIN_LIMIT * total + SCATTER * np.sqrt(squares)
+        gain: Values = abs(pull) / np.where(limit > 0, limit, 1)
+        return gain

@@ -48,9 +48,7 @@ def experiments() -> dict[str, Experiment]:
     # Each value has one bit set below its kept ones, or two: ties and near-ties at every width.
     fractions = [(1 << bit) * odd & 0x7FFFFF for bit in range(23) for odd in (1, 3, 5, 7)]
     fractions += rng.integers(0, 2**23, SIZE - len(fractions)).tolist()
-    ties = (
-        (np.array(fractions, np.uint32) | np.uint32(0x3F80_0000)).view(np.float32).reshape(16, 16)
-    )
+    ties = (1 + np.reshape(fractions, (16, 16)) * 2.0**-23).astype(np.float32)
     return {
         "mmad": Experiment(
             "Mmad into a fresh fp32 accumulator: y = a @ b, with M = N = 16 and K = 32",

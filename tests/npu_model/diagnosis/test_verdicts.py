@@ -1,0 +1,242 @@
+"""Verdicts, places and causes, on the two kernels that compile quickly and on a user's own."""
+
+import dataclasses
+import functools
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import softmax_jax
+import streamk_jax
+from examples import rmsnorm
+from npu_model import FLOAT32, Arithmetic, diagnose, intermediates
+from npu_model.diagnosis.error_map import draw
+from npu_model.diagnosis.examiner import Examiner
+from softmax_jax.cases import random_inputs as logits
+from streamk_jax.cases import random_inputs as operands
+
+SOFTMAX, MATMUL = softmax_jax.KERNEL, streamk_jax.KERNEL
+COLUMNS = softmax_jax.Problem((2, 700, 40), 1, "float16")
+PRODUCT = streamk_jax.Problem(48, 32, 96, "float16", bias=True)
+# Six tiles on four cores: the last two are split in two.
+TILING = streamk_jax.Tiling(4, 16, 16, 16, 48, 16)
+# Each known fault would cost a compile.
+BARE_MATMUL = dataclasses.replace(MATMUL, faults={"bias_left_out": MATMUL.faults["bias_left_out"]})
+
+
+@functools.cache
+def softmax_call(**options):
+    inputs = logits(COLUMNS, **options)
+    return Examiner(SOFTMAX, inputs), inputs
+
+
+def matmul_call(inputs=None):
+    inputs = inputs or operands(PRODUCT)
+    return Examiner(BARE_MATMUL, inputs, tiling=TILING), inputs
+
+
+def right(examiner):
+    return examiner.runs_for(()).reference[examiner.kernel.outputs[0]].copy()
+
+
+def test_the_reference_is_bit_equal_however_it_is_passed():
+    examiner, _ = softmax_call()
+    y = right(examiner)
+    for observed in (y, (y,), {"y": y}, {"y": y.ravel()}, {"y": y[None]}, np.float32(y)):
+        found = examiner.diagnose(observed)
+        assert (found.verdict, found.stage, found.place, found.fault) == ("bit-equal", *[None] * 3)
+
+
+def test_other_correct_implementations_are_rounding():
+    examiner, inputs = softmax_call()
+    e = np.exp(np.float32(inputs["x"]))
+    assert examiner.diagnose(np.float16(e / e.sum(1, keepdims=True))).verdict == "rounding"
+    flipped = right(examiner)
+    flipped.view(np.uint16)[np.random.default_rng(0).random(flipped.shape) < 0.05] ^= 1
+    assert examiner.diagnose(flipped).verdict == "rounding"
+
+
+def test_another_template_is_named():
+    examiner, inputs = softmax_call()
+    found = examiner.diagnose(SOFTMAX.reference(**inputs, template="ara_online"))
+    assert (found.verdict, found.resembles) == ("rounding", "template ara_online")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("last_bin_dropped", {}),
+        ("fold_bins_dropped", {}),
+        ("wrong_cache_slot", {}),
+        ("sum_in_16_bits", {}),
+        ("truncating_cast", {}),
+        ("last_axis", {}),
+        ("max_not_subtracted", {"mean": 200}),
+    ],
+)
+def test_a_known_fault_is_named(name, options):
+    examiner, inputs = softmax_call(**options)
+    found = examiner.diagnose(SOFTMAX.faults[name].outputs(inputs))
+    assert (found.verdict, found.fault, found.stage) == ("bug", name, SOFTMAX.faults[name].stage)
+    assert bool(found.notes) == (name == "max_not_subtracted")
+
+
+def test_a_fault_that_is_only_similar_is_not_named():
+    examiner, inputs = softmax_call()
+    and_a_stale_row = np.array(SOFTMAX.faults["last_bin_dropped"].outputs(inputs)["y"])
+    and_a_stale_row[0, 5] = and_a_stale_row[0, 4]
+    for y in (2 * right(examiner), np.zeros(COLUMNS.shape, np.float16), and_a_stale_row):
+        found = examiner.diagnose(y)
+        assert (found.verdict, found.fault, found.stage) == ("bug", None, None)
+        assert "No known fault" in str(found)
+
+
+def test_one_wrong_softmax_is_placed():
+    examiner, _ = softmax_call()
+    y = right(examiner)
+    y[1, :, 33] *= np.float16(1.003)
+    found = examiner.diagnose(y)
+    tile = 40 // examiner.guide.tiles.tile_len + 1 + 33 // examiner.guide.tiles.tile_len
+    assert [found.extent[word] for word in ("a1", "a0", "tile")] == ["1", "33", str(tile)]
+    assert json.loads(json.dumps(found.to_dict()))["place"]["a0"] == 33
+
+
+def test_nan_must_be_where_it_is_due_and_nowhere_else():
+    inputs = logits(COLUMNS)
+    inputs["x"][0, 3, 2] = np.nan
+    examiner = Examiner(dataclasses.replace(SOFTMAX, faults={}), inputs)
+    y = right(examiner)
+    assert examiner.diagnose(np.nan_to_num(y)).verdict == "rounding"  # as a saturating cast gives
+    assert examiner.diagnose(np.nan_to_num(y, nan=0.001)).extent["a0"] == "2"
+    y[1, 9, 7] = np.nan
+    assert examiner.diagnose(y).place["index"] == (1, 9, 7)
+
+
+def test_the_first_wrong_stage_is_found_in_a_partial_dump():
+    examiner, inputs = softmax_call()
+    sums = np.array(intermediates(SOFTMAX, inputs)["bin_sums"])
+    sums[1, 2, 5] = 0
+    dump = intermediates(SOFTMAX, inputs, given={"bin_sums": sums})
+    dump["bin_sums"] = np.ma.array(sums, mask=np.indices(sums.shape)[0] == 0)
+    dump["bin_sums"].data[0] = np.nan
+    found = examiner.diagnose(dump)
+    assert (found.stage, found.place["index"], found.fault) == ("bin_sums", (1, 2, 5), None)
+    assert [name for name, f in found.findings.items() if f.wrong] == ["bin_sums", "sum", "y"]
+
+
+def test_printed_intermediates_need_their_resolution():
+    examiner, inputs = softmax_call()
+    dump = {
+        name: np.round(x, 6) for name, x in intermediates(SOFTMAX, inputs).items() if name != "y"
+    }
+    assert examiner.diagnose(dump).stage == "exponentials"
+    assert examiner.diagnose(dump, resolution=dict.fromkeys(dump, 5e-7)).verdict == "rounding"
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_quiet_row_or_column_is_judged_by_its_own_error(axis):
+    inputs = operands(PRODUCT)
+    inputs["a"][37] /= 256
+    inputs["b"][:, 21] /= 256
+    inputs["bias"][:] = 0
+    examiner, _ = matmul_call(inputs)
+    c = right(examiner)
+    np.moveaxis(c, axis, 0)[(37, 21)[axis]] *= np.float16(1.01)
+    found = examiner.diagnose(c)
+    assert found.findings["c"].nrmse < 1.01 * found.findings["c"].own_nrmse
+    assert found.extent[("row", "column")[axis]] == ("37", "21")[axis]
+
+
+def test_a_lost_partial_is_laid_to_its_core():
+    examiner, inputs = matmul_call()
+    partials = np.array(intermediates(MATMUL, inputs, tiling=TILING)["partials"])
+    partials[1, 32:, 16:] = 0
+    dump = intermediates(MATMUL, inputs, given={"partials": partials}, tiling=TILING)
+    found = examiner.diagnose(dump)
+    (item,) = (i for i in examiner.guide.plan.items if (i.mi, i.ni, i.k_index) == (2, 1, 1))
+    assert (found.stage, found.extent["tile"], found.extent["core"]) == (
+        "partials",
+        "5",
+        str(item.core),
+    )
+    assert examiner.diagnose(dump["c"]).extent["row"] == "32-47"
+
+
+def test_overflow_and_saturation_are_both_right():
+    inputs = operands(PRODUCT)
+    inputs["a"][3] = 60000
+    examiner, _ = matmul_call(inputs)
+    c = right(examiner)
+    assert np.isinf(c).any()
+    assert examiner.diagnose(np.nan_to_num(c)).verdict == "rounding"
+    assert examiner.diagnose(np.where(np.isinf(c), -c, c)).extent["row"] == "3"
+
+
+@pytest.mark.parametrize(
+    ("slip", "misread"),
+    [
+        ("dump_type_misread", lambda c: c.view(ml_dtypes.bfloat16)),
+        ("dump_in_nz", lambda c: c.reshape(48, 2, 16).swapaxes(0, 1).reshape(48, 32)),
+        ("dump_transposed", lambda c: c.T.reshape(48, 32)),
+    ],
+)
+def test_a_misread_dump_is_named(slip, misread):
+    examiner, _ = matmul_call()
+    found = examiner.diagnose(misread(right(examiner)))
+    assert (found.verdict, found.fault) == ("bug", slip)
+
+
+def test_the_error_map_has_the_tiles_borders(tmp_path):
+    examiner, _ = matmul_call()
+    c = right(examiner)
+    c[16:32, :16] = 0
+    found = examiner.diagnose(c)
+    axes = draw(found._shown, "").axes[0]
+    assert sorted(max(*line.get_xdata(), *line.get_ydata()) for line in axes.lines) == [16, 16, 32]
+    assert np.array_equal(axes.images[0].get_array() > 10, c == 0)
+    found.save_plot(tmp_path / "map.png")
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_kernel_without_a_guide_or_faults():
+    kernel, inputs = rmsnorm.KERNEL, rmsnorm.normal_rows()
+    y = np.float16(kernel.definition(**inputs))
+    assert diagnose(kernel, inputs, y).verdict == "rounding"
+    y[41, 640:704] *= np.float16(1.002)
+    found = diagnose(kernel, inputs, y)
+    assert (found.verdict, found.extent["row"], found.fault) == ("bug", "41", None)
+
+
+def test_bit_equal_is_meant_under_the_given_arithmetic():
+    inputs, coarse = logits(COLUMNS), Arithmetic(exp="ulp_up", div="reciprocal", mmad="serial")
+    y = SOFTMAX.reference(**inputs, arithmetic=coarse)
+    assert diagnose(SOFTMAX, inputs, y, arithmetic=coarse).verdict == "bit-equal"
+    assert softmax_call()[0].diagnose(y).verdict == "rounding"
+
+
+def test_empty_results_are_bit_equal():
+    x = np.zeros((0, 5), np.float32)
+    assert diagnose(SOFTMAX, {"x": x}, x).verdict == "bit-equal"
+
+
+Y = np.zeros(COLUMNS.shape, np.float16)
+
+
+@pytest.mark.parametrize(
+    ("observed", "options", "error", "message"),
+    [
+        ({"out": Y}, {}, ValueError, "must hold some of max, .*y; got out"),
+        (Y.swapaxes(1, 2), {}, ValueError, r"must have shape \(2, 700, 40\).*transposed"),
+        (Y.view(np.uint16), {}, TypeError, r"must hold floats.*\.view\('float16'\)"),
+        ((Y, Y), {}, ValueError, "got 2 results"),
+        (np.ma.array(Y, mask=True), {}, ValueError, "nothing to judge"),
+        (Y, {"resolution": {"sum": 1e-6}}, ValueError, "resolution must give"),
+        (Y, {"arithmetic": FLOAT32}, TypeError, "arithmetic must be a chip's"),
+        (np.broadcast_to(Y[0, 0, 0], 2**28), {}, ValueError, "at most 134,217,728 values"),
+    ],
+)
+def test_bad_input(observed, options, error, message):
+    with pytest.raises(error, match=message):
+        diagnose(SOFTMAX, softmax_call()[1], observed, **options)
