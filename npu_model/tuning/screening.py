@@ -20,6 +20,8 @@ _NO_MISSES = {
     "memory_latency_cycles": 0,
 }
 _RIDGE = 0.05
+# How much a field's value that has not been tried is hoped to change the time.
+_SPREAD = 0.08
 
 
 class Screened(NamedTuple):
@@ -68,11 +70,13 @@ class Forecast:
             self._traits[index, own[index]] = 1
             self.floors_us[index], self._serial_us[index] = each.floor_us, each.serial_us
 
-    def times_us(self, simulated_us: Mapping[int, float]) -> Floats:
+    def times_us(self, simulated_us: Mapping[int, float]) -> tuple[Floats, Floats]:
+        """Each tiling's forecast, and a hopeful one: the less like those simulated, the lower."""
         seen = list(simulated_us)
-        traits = self._traits[seen]
         excess = np.log(np.array(list(simulated_us.values())) / self._serial_us[seen])
-        gram = traits @ traits.T + _RIDGE * np.eye(len(seen))
-        weights = traits.T @ np.linalg.solve(gram, excess)
-        times_us: Floats = self._serial_us * np.exp(self._traits @ weights)
-        return np.maximum(times_us, self.floors_us)
+        alike = self._traits @ self._traits[seen].T
+        weights = alike @ np.linalg.inv(alike[seen] + _RIDGE * np.eye(len(seen)))
+        doubt = np.sqrt(np.maximum(self._traits.sum(axis=1) - (weights * alike).sum(axis=1), 0))
+        likely_us = self._serial_us * np.exp(weights @ excess)
+        hopeful_us = likely_us * np.exp(-_SPREAD * doubt)
+        return np.maximum(likely_us, self.floors_us), np.maximum(hopeful_us, self.floors_us)

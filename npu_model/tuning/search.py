@@ -136,17 +136,19 @@ class _Search:
         with progress_bar("Simulating the best", 1) as advance:
             while True:
                 simulated_us = {index: found.time_us for index, found in self.found.items()}
-                times_us, best_us = forecast.times_us(simulated_us), sorted(simulated_us.values())
+                times_us, order = forecast.times_us(simulated_us)
+                best_us = sorted(simulated_us.values())
                 if (now := time.process_time()) < deadline:
                     hopeful = waiting & (floors_us < _nth(best_us, top))
                 else:
+                    order = times_us
                     hopeful = waiting & (times_us < (1 - _CLEAR_GAIN) * _nth(best_us, leaders))
                 if not hopeful.any():
                     break
                 done = len(best_us) / (len(best_us) + hopeful.sum())
                 done = max(done, (now - start) / (deadline - start) if now < deadline else shown)
                 advance(done - shown)
-                index, shown = int(np.where(hopeful, times_us, np.inf).argmin()), done
+                index, shown = int(np.where(hopeful, order, np.inf).argmin()), done
                 waiting[index] = False
                 self.simulate(index)
         behind_us = math.nextafter(max(best_us[:leaders], default=0), math.inf)

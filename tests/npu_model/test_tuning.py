@@ -95,7 +95,9 @@ def test_no_tiling_beats_its_floor(seed):
     screen = Screen(lambda p, c, t: KERNEL.build_program(p, chip=c, tiling=t), chip)
     for tiling in rng.sample(list(KERNEL.tilings(problem, chip)), 4):
         floor_us = screen(KERNEL.sample(problem, chip, tiling)).floor_us
-        assert 0.1 < floor_us / simulated_us(KERNEL, problem, chip, tiling) <= 1, (problem, tiling)
+        share = floor_us / simulated_us(KERNEL, problem, chip, tiling)
+        # The sample has no sum over slices of K, so only an unsplit tiling's floor is near.
+        assert 0.1 * (tiling.scheduler == "data_parallel") < share <= 1, (problem, tiling)
 
 
 @pytest.mark.parametrize("chip", ["950PR", "910B1", "310P3"])
