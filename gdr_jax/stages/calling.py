@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from npu_model.numerics import Arithmetic
+from npu_model.numerics.arithmetic import as_arithmetic
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,9 +19,8 @@ R = TypeVar("R")
 
 def working_types(arithmetic: Arithmetic) -> AbstractContextManager[Any]:
     """A context in which JAX's types follow `arithmetic` and not the global x64 flag."""
-    if not isinstance(arithmetic, Arithmetic):
-        raise TypeError(f"arithmetic must be an Arithmetic, such as EXACT; got {arithmetic!r}")
-    context: AbstractContextManager[Any] = jax.enable_x64(arithmetic.working_type == "float64")
+    wide = as_arithmetic(arithmetic).working_type == "float64"
+    context: AbstractContextManager[Any] = jax.enable_x64(wide)
     return context
 
 

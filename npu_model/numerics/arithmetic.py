@@ -118,7 +118,8 @@ class Arithmetic:
 
         Args:
             kind: The site's name within the scope, such as "sum".
-            rounded: The operations, such as a loop of additions. It need not be differentiable.
+            rounded: The operations, such as a loop of additions. It need not be differentiable,
+                and holds no cast.
             unrounded: `(*operands)`: the same mathematics in plain `jnp`. An error budget takes
                 the site's error and its derivative from this.
             operands: Floats of the working type, and masks.

@@ -1,5 +1,6 @@
 """An `Arithmetic` that knows the name of each rounding, and sends them all through one method."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -63,7 +64,7 @@ def matmul_add(c: Array, a: Array, b: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sited(Arithmetic):
+class Sited(Arithmetic, abc.ABC):
     """A cast is named by its `site`, and an operation by the scope and its kind: "Vn.mmad"."""
 
     scope: str = ""
@@ -72,11 +73,9 @@ class Sited(Arithmetic):
     def names_sites(self) -> bool:
         return True
 
+    @abc.abstractmethod
     def step(self, site: str, step: Step, *operands: Any) -> Array:
-        raise NotImplementedError
-
-    def format_at(self, site: str, step: Step) -> str:
-        return step.format or self.working_type
+        """The result of the rounding called `site`."""
 
     def site(self, kind: str) -> str:
         return f"{self.scope}.{kind}" if self.scope else kind

@@ -27,7 +27,7 @@ def plot_budget(budget: ErrorBudget, *, top: int = 8, ax: Axes | None = None) ->
     ax.bar_label(bars, [f"{row['share']:.1%}" for row in rows], padding=3)
     ax.set_yticks(range(len(rows)), [_text(f"{row['site']} ({row['format']})") for row in rows])
     ax.yaxis.set_inverted(True)
-    ax.margins(x=0.18)
+    ax.margins(x=0.25)
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.set_xlabel("share of the squared error")
     ax.set_title(_text(f"Predicted nrmse of {budget.output}: {budget.nrmse:.2e}"))

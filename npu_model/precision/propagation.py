@@ -177,6 +177,7 @@ def propagation(
     for name, value in sorted(arguments.items()):
         if isinstance(value, jax.core.Tracer):
             raise TypeError(f"inputs[{name!r}] is traced; a budget is made outside jit and grad")
+        value = np.asarray(value) if isinstance(value, list) and value else value
         if not _is_data(value):
             statics.append((name, _Static(_contents(value), value)))
         elif value.dtype == np.float64 and arithmetic.dtype != np.float64:

@@ -23,6 +23,7 @@ from npu_model.sim.estimate import estimate
 
 MAX_POINTS = 100_000
 _RECORDS = ("arithmetic", "tiling", "variant")
+_PREFIXES = ("site", "reference", *_RECORDS)
 _MEASURED = ("stage", "nrmse", "time_us")
 _ROWS_SHOWN = 60
 
@@ -66,6 +67,7 @@ class _Point(NamedTuple):
     tiling: Any
     variant: Any
     arithmetic: Arithmetic
+    options: Inputs  # for the reference alone
 
 
 def sweep(
@@ -87,10 +89,12 @@ def sweep(
             - "sites": whole dicts for `change_sites`;
             - "variant", "tiling", "arithmetic": such records, or keys of `kernel.variants`;
             - "variant.FIELD", "tiling.FIELD", "arithmetic.FIELD": one field of that record;
+            - "reference.NAME": a keyword of the reference alone, such as softmax's `template`;
             - any other name: a keyword of the `inputs` function, or an entry of the dict.
         stages: A row for each intermediate and output, not for the main output alone.
         chip: Adds `time_us`, and gives the default tiling. It does not set `arithmetic`. The time
-            is None where a site or a variant record is changed, since no program does that.
+            is None where a site, a variant record or a reference's keyword is changed, since
+            no program follows those.
         arithmetic: How to round, before the axes change it.
 
     Returns:
@@ -164,11 +168,11 @@ def _label(value: Any) -> Any:
 def _point(
     kernel: Kernel, inputs: Any, values: Row, chip: Chip | None, arithmetic: Arithmetic
 ) -> _Point:
-    groups: dict[str, Row] = {group: {} for group in ("", "site", *_RECORDS)}
+    groups: dict[str, Row] = {group: {} for group in ("", *_PREFIXES)}
     for name, value in values.items():
         group, dot, field = name.partition(".")
         if dot:
-            groups[one_of("an axis's prefix", group, ("site", *_RECORDS))][field] = value
+            groups[one_of("an axis's prefix", group, _PREFIXES)][field] = value
         elif name not in ("sites", *_RECORDS):
             groups[""][name] = value
     made = (
@@ -176,7 +180,7 @@ def _point(
     )
 
     tiling, variant = values.get("tiling"), values.get("variant")
-    if tiling is None and (chip or groups["tiling"]):
+    if tiling is None and (groups["tiling"] or (chip and not groups["reference"])):
         tiling = next(iter(kernel.tilings(kernel.problem_of(made), chip or get_chip(kernel.chip))))
     if groups["variant"]:
         declared = inspect.signature(kernel.reference).parameters.get("variant")
@@ -188,10 +192,11 @@ def _point(
     changes = {**(values.get("sites") or {}), **groups["site"]}
     if changes := {site: change for site, change in changes.items() if change is not None}:
         arithmetic = change_sites(changes, arithmetic=arithmetic)
-    point = _Point(made, _replaced("tiling", tiling, groups["tiling"]), variant, arithmetic)
+    tiling, options = _replaced("tiling", tiling, groups["tiling"]), groups["reference"]
     if isinstance(arithmetic, Changed):
-        rounding_sites(kernel, **point._asdict())
-    return point
+        call = {**made, **options}
+        rounding_sites(kernel, call, tiling=tiling, variant=variant, arithmetic=arithmetic)
+    return _Point(made, tiling, variant, arithmetic, options)
 
 
 def _replaced(name: str, record: Any, fields: Row) -> Any:
@@ -205,8 +210,8 @@ def _replaced(name: str, record: Any, fields: Row) -> Any:
 
 
 def _errors(kernel: Kernel, point: _Point, stages: bool) -> dict[str, float]:
-    inputs, tiling, variant, arithmetic = point
-    arguments, errors = {**inputs, **variant_arguments(kernel, variant)}, {}
+    inputs, tiling, variant, arithmetic, options = point
+    arguments, errors = {**inputs, **options, **variant_arguments(kernel, variant)}, {}
     if stages:
         results: Any = intermediates(kernel, arguments, tiling=tiling, arithmetic=arithmetic)
         errors = stage_errors(kernel, arguments, results, tiling)
@@ -218,7 +223,8 @@ def _errors(kernel: Kernel, point: _Point, stages: bool) -> dict[str, float]:
 
 
 def _time_us(kernel: Kernel, point: _Point, chip: Chip) -> float | None:
-    if isinstance(point.arithmetic, Changed) or not isinstance(point.variant, str | None):
+    named = isinstance(point.variant, str | None)
+    if isinstance(point.arithmetic, Changed) or point.options or not named:
         return None
     problem, options = kernel.problem_of(point.inputs), version_of(kernel, point.variant).program
     return estimate(

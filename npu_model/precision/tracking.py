@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from npu_model.numerics import Arithmetic
+from npu_model.numerics.changes import Changed
 from npu_model.numerics.guards import with_tangent_of
 from npu_model.numerics.sites import Sited, Step, hardware_fields, is_mask, unrounded
 
@@ -57,7 +58,7 @@ class Tracked(Sited):
             if self.casts_only and not step.format:
                 return unrounded(step, *arrays)
             fixed = [lax.stop_gradient(x) if isinstance(x, Array) else x for x in operands]
-            if isinstance(inner, Sited):
+            if isinstance(inner, Changed):
                 result, format = inner.step(site, step, *fixed), inner.format_at(site, step)
             else:
                 result, format = step.rounded(inner, *fixed), step.format or inner.working_type

@@ -8,6 +8,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import gdr_jax
+import softmax_jax
 import streamk_jax
 from npu_model import ErrorBudget, Rounding, change_sites, estimate, get_chip, sweep
 from npu_model.compare.metrics import nrmse
@@ -51,6 +52,16 @@ def test_stages_and_the_fields_of_the_arithmetic():
     )
     assert set(errors.index) == set(KERNEL.stages)
     assert errors["ieee"]["sum"] == errors["none"]["c"] < 1e-6 < 1e-4 < errors["ieee"]["c"]
+
+
+def test_a_keyword_of_the_reference_alone():
+    logits = {"x": np.random.default_rng(0).standard_normal((64, 8), np.float32)}
+    templates = ["ar_small_r", "ar_full_load"]
+    table = sweep(softmax_jax.KERNEL, logits, {"reference.template": templates}, chip="950PR")
+    truth = softmax_jax.KERNEL.definition(**logits)
+    errors = [nrmse(softmax_jax.softmax(**logits, template=name), truth) for name in templates]
+    assert [(row["nrmse"], row["time_us"]) for row in table] == [(x, None) for x in errors]
+    assert errors[0] != errors[1]
 
 
 @pytest.mark.slow
