@@ -16,10 +16,11 @@ from npu_model import estimate, predict
 from npu_model.chips.catalog import documented
 from npu_model.files import atomic_writer
 from npu_model.reports import Section, render
+from npu_model.sim.ranges import likely_range, range_factors
 from npu_model.timings.calibration import calibration_of
 from npu_model.timings.fitting import SCORED_PIPES
 from npu_model.timings.reading import chip_named
-from npu_model.timings.scores import errors_of, range_of
+from npu_model.timings.scores import errors_of
 from npu_model.timings.table import read_table
 
 ROOT = Path(__file__).parent.parent
@@ -104,23 +105,25 @@ def error_table(rows, methods):
     return Section("Error: median / 90th percentile / worst", header, lines)
 
 
-def coverage(rows, left_out):
-    """The share of rows within a range that comes from the other sources' left-out errors."""
-    inside = 0
-    for row in rows:
-        family = chip_named(row.chip).family
-        others = [r for r in rows if r.source != row.source]
-        alike = [r for r in others if chip_named(r.chip).family == family] or others
-        low, high = range_of([left_out[r.id] for r in alike])
-        inside += low <= 1 / left_out[row.id] <= high
-    return inside / len(rows)
+def coverage(fits, *, nested):
+    """The share of left-out rows in their range. Nested, a row's source has no say in that."""
+    inside = []
+    for fit in fits:
+        scored = list(zip(fit.rows, fit.left_out, fit.launch_shares, strict=True))
+        for row, ratio, share in scored:
+            others = [x[1:] for x in scored if not nested or x[0].source != row.source]
+            chip = fit.chip.with_fitted(range_factors(*zip(*others, strict=True)), "this run")
+            low, high = likely_range(chip, 1, share)
+            inside.append(low <= 1 / ratio <= high)
+    return np.mean(inside)
 
 
 def misranked(rows, ratios):
     """Pairs of tilings of one problem that differ by 10% or more, and those in the wrong order."""
 
     def problem(row):
-        return row.source, row.chip, row.op, row.dtype, row.shape, row.params.get("b_layout")
+        work = row.shape, row.params.get("b_layout"), row.params.get("passes")
+        return row.source, row.chip, row.op, row.dtype, work, row.op == "load" and row.kernel
 
     pairs = [
         (a, b)
@@ -128,7 +131,7 @@ def misranked(rows, ratios):
         if problem(a) == problem(b) and b.time_us >= 1.1 * a.time_us and (a.params or b.params)
     ]
     wrong = [(a.id, b.id) for a, b in pairs if ratios[a.id] * a.time_us >= ratios[b.id] * b.time_us]
-    return f"{len(pairs) - len(wrong)} of {len(pairs)} pairs are ranked rightly. Quicker and slower where not: {wrong}"
+    return f"{len(pairs) - len(wrong)} of {len(pairs)} pairs are ranked rightly. Wrong: {wrong}"
 
 
 def pipe_errors(rows, chips):
@@ -143,7 +146,9 @@ def pipe_errors(rows, chips):
                 errors[f"{row.id} {pipe}"] = found.pipes_us[pipe] / row.pipes_us[pipe]
     beyond = {name: f"{ratio - 1:+.0%}" for name, ratio in errors.items() if abs(ratio - 1) > 0.15}
     median, _, worst = errors_of(list(errors.values()))
-    return f"Cube and vector pipes of {len(errors)} asc-* rows: median {median:.1%}, worst {worst:.0%}. Over 15%: {beyond}"
+    return (
+        f"{len(errors)} M and V pipes: median {median:.1%}, worst {worst:.0%}; over 15%: {beyond}"
+    )
 
 
 def delta_rule_table():
@@ -162,19 +167,18 @@ def delta_rule_table():
     return Section("The 310P's delta rule in ms, unfitted", header, lines)
 
 
-def shipped_text(chips, everywhere):
+def shipped_text(fits):
     lines = [
         "# Written by `python benchmarks/calibration.py --write`.",
         'source = "calibrate, on published timings"',
     ]
-    for family, chip in chips.items():
-        lines += [
-            f"\n[{family}]",
-            *(f"{c.name} = {c.value}" for c in chip.constants if c.basis == "fitted"),
-        ]
-    low, high = everywhere
+    for family, fit in fits.items():
+        fitted = (f"{c.name} = {c.value}" for c in fit.chip.constants if c.basis == "fitted")
+        lines += [f"\n[{family}]", *fitted]
+    pooled = [x for fit in fits.values() for x in zip(fit.left_out, fit.launch_shares, strict=True)]
     lines += ["\n# Not calibrated: it takes the range of all the others.", "[310P]"]
-    return "\n".join([*lines, f"range_low = {low:.4g}", f"range_high = {high:.4g}", ""])
+    ranges = range_factors(*zip(*pooled, strict=True))
+    return "\n".join([*lines, *(f"{name} = {value:.4g}" for name, value in ranges.items()), ""])
 
 
 def main():
@@ -220,7 +224,8 @@ def main():
         *(fit.sections()[0] for fit in fits.values()),
         error_table(rows, methods),
         Section(
-            f"Ranges from the other sources hold {coverage(rows, left_out):.0%} of left-out rows."
+            f"The ranges hold {coverage(fits.values(), nested=False):.0%} of left-out rows; ranges "
+            f"made without a row's source hold {coverage(fits.values(), nested=True):.0%}."
         ),
         Section(f"Fitted to all, asc-* rows over 25%: {far}"),
         Section(pipe_errors(rows, chips)),
@@ -229,11 +234,8 @@ def main():
     ]
     print(render(sections))
     if write:
-        text = shipped_text(
-            {family: chips[family] for family in fits}, range_of(list(left_out.values()))
-        )
         with atomic_writer(SHIPPED) as file:
-            file.write(text.encode())
+            file.write(shipped_text(fits).encode())
 
 
 if __name__ == "__main__":

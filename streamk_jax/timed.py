@@ -26,6 +26,7 @@ from streamk_jax.tiling import FRACTAL, Tiling, check_tiling
 
 _LONGEST_SIDE, _DEEPEST_STEP, _STEPS_IN_PANEL = 256, 256, 4
 _MOST_TILES = 2**18
+_TILES = {"base_mnk": 3, "l1_mnk": 3, "base_mn": 2}
 
 
 def program_for(row: Measurement, chip: Chip) -> Program:
@@ -62,9 +63,8 @@ def program_for(row: Measurement, chip: Chip) -> Program:
 
 def _tiling(row: Measurement, problem: Problem, chip: Chip) -> Tiling:
     params, name, cores = row.params, row.kernel.lower(), chip.cube_cores
-    given = next((params[key] for key in ("base_mnk", "l1_mnk", "base_mn") if key in params), None)
-    if given is not None:
-        rows, cols = (round_up(side, FRACTAL) for side in sizes("the tile", given)[:2])
+    if given := [sizes(key, params[key], count=n) for key, n in _TILES.items() if key in params]:
+        rows, cols = (round_up(side, FRACTAL) for side in given[0][:2])
     elif "core_mn" in params or "data parallel" in name or "stream-k" in name:
         rows, cols = chip.capacity("L0C") // (4 * _LONGEST_SIDE), _LONGEST_SIDE
     elif vendors := host_tiling(problem, chip):
@@ -135,11 +135,16 @@ def _plan(row: Measurement, problem: Problem, tiling: Tiling) -> Schedule:
     if plan.split_tiles:
         return plan
     if "core_mn" in row.params:
-        return orders.in_blocks(plan, *sizes("core_mn", row.params["core_mn"], count=2))
+        rows, cols = sizes("core_mn", row.params["core_mn"], count=2)
+        if rows < min(tiling.base_m, problem.m) or cols < min(tiling.base_n, problem.n):
+            raise ValueError(f"core_mn must hold a tile; got {rows} x {cols}")
+        return orders.in_blocks(plan, rows, cols)
     if "aswt" in row.kernel.lower():
         return orders.sliding_window(plan)
     if "l1_mnk" in row.params:
         # CATLASS's examples band the longer side.
-        band, direction = row.params.get("swizzle", (3, int(problem.m <= problem.n)))
-        return orders.swizzled(plan, *sizes("swizzle", [band]), direction)
+        swizzle = row.params.get("swizzle", [3, int(problem.m <= problem.n)])
+        if not isinstance(swizzle, list) or len(swizzle) != 2:
+            raise ValueError(f"swizzle must list a band and a direction; got {swizzle!r}")
+        return orders.swizzled(plan, sizes("swizzle", swizzle[:1])[0], swizzle[1])
     return plan

@@ -87,10 +87,6 @@ class Chip:
         )
         return dataclasses.replace(self, constants=tuple(constants))
 
-    def likely_range(self, time_us: float) -> tuple[float, float]:
-        """Where the real time of a modelled one is likely to lie, going by validation."""
-        return time_us * self["range_low"], time_us * self["range_high"]
-
     def capacity(self, memory: str) -> int:
         """Bytes in "UB", "L1", "L0A", "L0B" or "L0C" of one core, or in the shared "L2"."""
         return int(self[f"{memory.lower()}_bytes"])

@@ -26,4 +26,5 @@ def timing_names(chip: Chip) -> list[str]:
 
 def vector_of(chip: Chip) -> Floats:
     """A constant that the chip lacks is 1. Nothing that the chip can run depends on it."""
-    return np.array([0, 1, *(chip[name] if name in chip else 1 for name in places())], np.float64)
+    values = dict.fromkeys(places(), 1.0) | {name: chip[name] for name in timing_names(chip)}
+    return np.array([0, 1, *values.values()], np.float64)

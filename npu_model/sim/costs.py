@@ -9,6 +9,7 @@ import numpy as np
 
 from npu_model.sim.constants import places
 from npu_model.sim.features import Features, Launch, Profile
+from npu_model.sim.usage import LINE_BYTES
 from npu_model.tile.expansion import Floats
 from npu_model.tile.table import Table
 
@@ -82,7 +83,7 @@ def _memory_traffic(f: Features, c: Constants) -> tuple[Any, Any]:
     the memory, so whichever of the two is larger carries the other's time as well.
     """
     xp = c.xp
-    kept = c.named("l2_dirty_share") / xp.maximum(f.allocated, _TINY)
+    kept = (c.named("l2_dirty_share") + _TINY) / xp.maximum(f.allocated, _TINY)
     spilled = 1 - xp.minimum(1, xp.minimum(kept, 1 / xp.maximum(f.dirty, _TINY)))
     written_back = spilled * f.dirty
     reads_carry = f.missed >= written_back
@@ -95,7 +96,8 @@ def _gm_byte(f: Features, c: Constants, past_l2: Any, memory_load: Any) -> Any:
     """Cycles for a byte: the slowest of the core's port, its requests and its share of the chip."""
     xp, named = c.xp, c.named
     to_cycles = named("clock_mhz") / 1e3
-    fetched = 1 + f.waste * named("misaligned_share")
+    short = xp.maximum(f.requests * LINE_BYTES - 1 - f.waste, 0)
+    fetched = 1 + f.waste * named("misaligned_share") + short * named("short_request_share")
     own_hit = xp.maximum(1 / c.at(f.rate_at), f.requests * c.at(f.request_at))
     # What a core can have in flight to memory goes with the width of its port.
     width = c.at(f.rate_at) / named("gm_to_ub_bytes_per_cycle")

@@ -11,6 +11,7 @@ import numpy as np
 
 from npu_model.chips import Chip
 from npu_model.reports import Report, Section, size_text
+from npu_model.sim.ranges import likely_range
 from npu_model.sim.run import Run
 from npu_model.sim.sensitivity import Sensitivity, sensitivities
 from npu_model.sim.support import as_program, suitable_chip
@@ -70,7 +71,7 @@ class Estimate(Report):
     @property
     def range(self) -> tuple[float, float]:
         """Microseconds between which about 80% of timings fell that a calibration had not seen."""
-        return self.chip.likely_range(self.time_us)
+        return likely_range(self.chip, self.time_us, self.launch_us)
 
     @property
     def caveat(self) -> str:
@@ -78,7 +79,7 @@ class Estimate(Report):
 
     @functools.cached_property
     def sensitivities(self) -> tuple[Sensitivity, ...]:
-        """The rates and delays that matter most, the first foremost. They are timed on first use."""
+        """The rates and delays that matter most, in order. They are timed on first use."""
         return sensitivities(self.program, self.chip, self._path)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:

@@ -67,7 +67,7 @@ class Run:
         return tally_of(self.profile, table, self.path_counts, self.profile.launch)
 
     def at_work(self, pipe: str) -> Tally:
-        """As a profiler gives it: from a call's start until its results are there, for a mean core."""
+        """A profiler's figure: from each call's start to its results, on a mean core."""
         total = summed(self._at_work[pipe])
         return total._replace(counts=total.counts / max(self._cores[pipe], 1))
 

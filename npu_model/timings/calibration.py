@@ -1,5 +1,6 @@
 """`calibrate`: a chip whose constants are fitted to timings, and how well they carry over."""
 
+import collections
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,11 +11,12 @@ import numpy as np
 from npu_model.chips import Chip, get_chip
 from npu_model.progress import track
 from npu_model.reports import Report, Section
+from npu_model.sim.ranges import range_factors
 from npu_model.timings.fitting import Case, Surrogate, fit, fitted_names
 from npu_model.timings.measurement import Measurement
-from npu_model.timings.programs import modelled, rows_of
+from npu_model.timings.programs import launch_key, modelled, rows_of
 from npu_model.timings.reading import chip_named
-from npu_model.timings.scores import error_text, range_of
+from npu_model.timings.scores import error_text
 
 MAX_ROWS = 2000
 _ROUNDS, _SETTLED = 5, 0.002
@@ -34,6 +36,7 @@ class Calibration(Report):
         after: Those with the fitted ones.
         left_out: Those with constants that were fitted without the row's source, or, if there is
             only one source, without a fifth of the rows.
+        launch_shares: The launch's share of each left-out prediction.
     """
 
     start: Chip
@@ -43,6 +46,7 @@ class Calibration(Report):
     before: tuple[float, ...]
     after: tuple[float, ...]
     left_out: tuple[float, ...]
+    launch_shares: tuple[float, ...]
 
     @property
     def _errors(self) -> dict[str, tuple[float, ...]]:
@@ -90,12 +94,13 @@ def calibrate(
         chip: Where to start. Rows that name no chip are taken to be from it. Rows from other
             chips of its family are used too, with those chips' clocks and sizes.
         measurements: The path of a table, such as an `op_summary.csv`, or rows read from one.
+            Rows of the same launch count as one, with their median time.
 
     Returns:
         The fitted chip. `npu_model.save_chip` keeps it.
 
     Raises:
-        ValueError: If no row can be used, or over 2,000 can.
+        ValueError: If no row can be used, or there are over 2,000 different launches.
     """
     return calibration_of(chip, measurements).chip
 
@@ -115,29 +120,42 @@ def calibration_of(
         if np.abs(np.array(ratios) / expected[: len(cases)] - 1).mean() < _SETTLED:
             break
     left_out = _left_out(cases, start)
+    shares = tuple(case.launch_share for case in cases)
     if len(cases) >= _LEAST_FOR_A_RANGE:
-        constants |= dict(zip(("range_low", "range_high"), range_of(left_out), strict=True))
+        constants |= range_factors(left_out, shares)
     fitted = start.with_fitted(constants, f"calibrate, on {len(cases)} timings")
     rows = tuple(case.row for case in cases)
-    return Calibration(start, fitted, rows, tuple(skipped), before, ratios, left_out)
+    return Calibration(start, fitted, rows, tuple(skipped), before, ratios, left_out, shares)
 
 
 def _cases(
     chip: Chip, rows: Sequence[Measurement]
 ) -> tuple[list[Case], list[tuple[Measurement, str]]]:
     cases: list[Case] = []
-    skipped = []
-    for row in track(rows, "Building"):
+    skipped: list[tuple[Measurement, str]] = []
+    launches = collections.defaultdict(list)
+    for row in rows:
+        launches[launch_key(row)].append(row)
+    for alike in track(launches.values(), "Building"):
         try:
-            cases.append(_case(chip, row))
+            cases.append(_case(chip, _median_of(alike)))
         except (ValueError, TypeError) as error:
-            skipped.append((row, str(error)))
+            skipped += [(row, str(error)) for row in alike]
         if len(cases) > MAX_ROWS:
-            raise ValueError(f"calibrate takes up to {MAX_ROWS:,} rows; keep one of each shape")
+            raise ValueError(f"calibrate takes up to {MAX_ROWS:,} different launches; use fewer")
     if not cases:
         why = f"; row {skipped[0][0].id}: {skipped[0][1]}" if skipped else ""
         raise ValueError(f"none of the {len(rows)} rows can calibrate the {chip.name}{why}")
     return cases, skipped
+
+
+def _median_of(rows: Sequence[Measurement]) -> Measurement:
+    first = rows[0]
+    pipes = {
+        pipe: float(np.median([row.pipes_us[pipe] for row in rows])) for pipe in first.pipes_us
+    }
+    time_us = first.time_us and float(np.median([row.time_us or 0 for row in rows]))
+    return dataclasses.replace(first, time_us=time_us, pipes_us=pipes)
 
 
 def _case(chip: Chip, row: Measurement) -> Case:

@@ -48,6 +48,7 @@ class Case:
     program: Program
     paths: list[Tally] = dataclasses.field(default_factory=list)
     pipes: dict[str, Tally] = dataclasses.field(default_factory=dict)
+    launch_share: float = 0
 
     @property
     def measured_us(self) -> float:
@@ -58,6 +59,7 @@ class Case:
         described = [pipe for pipe in SCORED_PIPES if self.row.params and pipe in self.row.pipes_us]
         run = Run(self.program, get_chip(self.chip, **constants), pipes=tuple(described))
         self.paths.append(run.path)
+        self.launch_share = run.launch_us / run.time_us
         self.pipes = {
             pipe: tally for pipe in described if (tally := run.at_work(pipe)).counts.any()
         }

@@ -13,10 +13,11 @@ from npu_model.reports import Report, Section
 from npu_model.sim.constants import vector_of
 from npu_model.sim.costs import Constants
 from npu_model.sim.estimate import caveat_of
+from npu_model.sim.ranges import likely_range
 from npu_model.sim.run import Run
 from npu_model.tile import isa
 from npu_model.timings.measurement import Measurement
-from npu_model.timings.programs import modelled, rows_of
+from npu_model.timings.programs import launch_key, modelled, rows_of
 from npu_model.timings.scores import error_text, errors_of
 
 
@@ -116,9 +117,7 @@ def predict(
     chip, known = None if chip is None else get_chip(chip), {}
     predictions = []
     for row in track(rows_of(measurements), "Predicting"):
-        # A profile holds the same few launches thousands of times.
-        pipes = dict.fromkeys(row.pipes_us, 0.0)
-        key = repr(dataclasses.replace(row, id="", time_us=None, pipes_us=pipes))
+        key = launch_key(row)
         if key not in known:
             try:
                 known[key] = _predicted(row, chip)
@@ -140,7 +139,11 @@ def _predicted(row: Measurement, chip: Chip | None) -> Prediction:
         p: sum(float(r.at_work(p).time_us(constants)) for r in runs) / len(runs) for p in pipes
     }
     return Prediction(
-        row, time_us, chip.likely_range(time_us), by_pipe, caveat_of(programs[0], chip)
+        row,
+        time_us,
+        likely_range(chip, time_us, runs[0].launch_us),
+        by_pipe,
+        caveat_of(programs[0], chip),
     )
 
 

@@ -55,3 +55,9 @@ def rows_of(measurements: Iterable[Measurement] | str | os.PathLike[str]) -> lis
                 f"measurements must be a table's path or Measurements; got a {type(row).__name__}"
             )
     return rows
+
+
+def launch_key(row: Measurement) -> str:
+    """Equal for rows of the same launch, which a profile holds thousands of times."""
+    pipes = dict.fromkeys(row.pipes_us, 0.0)
+    return repr(dataclasses.replace(row, id="", time_us=row.time_us and 1.0, pipes_us=pipes))

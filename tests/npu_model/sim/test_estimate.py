@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npu_model import estimate, get_chip
+from npu_model.chips.catalog import documented
 from npu_model.sim import clocks
 from npu_model.tile import Builder
 from tests.npu_model.sim.programs import all_cores_meet, double_buffered, hand_over
@@ -68,7 +69,7 @@ def test_double_buffering_leaves_only_the_slowest_pipe(work, pipe):
 
 def test_a_second_read_hits_l2_and_cores_share_the_memory():
     def reads(passes, cores):
-        b = Builder("910B1")
+        b = Builder(documented("910B1"))
         x, ub = b.input("x", (cores, 100, 8192), "float32"), b.buffer("ub", 8192, "float32")
         for core in range(cores):
             with b.vector_core(core):
@@ -80,7 +81,7 @@ def test_a_second_read_hits_l2_and_cores_share_the_memory():
     size = 100 * 8192 * 4
     assert estimate(reads(4, 1)).l2_hit_rate == pytest.approx(0.75)
     assert cycles(reads(2, 1)) == pytest.approx(size / 38 + size / 126, rel=0.01)
-    assert cycles(reads(1, 48)) / 1850 == pytest.approx(48 * size / 1.8e6, rel=0.01)
+    assert cycles(reads(1, 48)) / 1850 == pytest.approx(48 * size / (0.85 * 1.8e6), rel=0.01)
 
 
 def test_a_full_queue_stalls_the_scalar_unit():
@@ -93,7 +94,7 @@ def test_a_full_queue_stalls_the_scalar_unit():
         return cycles(b.finish())
 
     assert late_load(64) == pytest.approx(64 * 510, rel=0.01)
-    assert late_load(2) == pytest.approx(62 * 510 + 2**17 / 17, rel=0.01)
+    assert late_load(2) == pytest.approx(62 * 510 + 2**17 / 17 + 192 + 200, rel=0.01)
 
 
 def test_cross_core_flags_cost_their_latency_each_way():

@@ -23,7 +23,7 @@ def test_splitting_k_pays_when_there_are_few_tiles():
 
 
 def test_fusion_hides_the_activation():
-    sizes = (4096, 4096, 4096, "float16")
+    sizes = (8192, 8192, 8192, "float16")
     alone, fused, unfused = (
         estimate(build_program(problem(*sizes, out_dtype="float32"), chip="910B1", **form)).time_us
         for problem, form in (

@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gdr_jax
+import softmax_jax
+import streamk_jax
+from npu_model import estimate, get_chip, modelled_time
+from npu_model.sim.constants import timing_names
+from tests.npu_model.sim.programs import double_buffered
+
+PROGRAMS = {
+    "gdr": lambda: gdr_jax.build_program(gdr_jax.Problem((640,), 1, 1, 128, 128), chip="310P3"),
+    "softmax": lambda: softmax_jax.build_program(
+        softmax_jax.Problem((40, 3000, 200), 1, "float16"), chip=get_chip("950PR", cube_cores=4)
+    ),
+    "fused": lambda: streamk_jax.build_program(
+        streamk_jax.FusedProblem(1500, 2048, 4100, "float16"), chip=get_chip("910B3", cube_cores=5)
+    ),
+}
+
+
+def time_with(program, **constants):
+    return estimate(program, chip=get_chip(program.chip, **constants)).time_us
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    ["softmax", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gdr", "fused"))],
+)
+def test_gradients_match_finite_differences(kernel):
+    program = PROGRAMS[kernel]()
+    constants = {name: float(program.chip[name]) for name in timing_names(program.chip)}
+    time, slopes = jax.value_and_grad(modelled_time, 1)(program, constants)
+    assert time == pytest.approx(estimate(program).time_us, rel=1e-5)
+    # The relative change in time for a relative change in each constant.
+    elasticity = {name: float(slopes[name] * constants[name] / time) for name in constants}
+    ranked = sorted(elasticity, key=lambda name: -abs(elasticity[name]))
+    assert np.isfinite(list(elasticity.values())).all()
+    for name in (*ranked[:5], "mmad_start_cycles"):
+        lower = time_with(program, **{name: constants[name] * 0.999})
+        assert (1 - lower / time) / 0.001 == pytest.approx(elasticity[name], abs=0.01), name
+
+
+def test_vmap_and_jit_follow_the_path_as_it_changes():
+    program, rates = double_buffered(200, size=8192, work=8, recorded=True)[0], [2.0, 16.0, 99.0]
+    sweep = jax.value_and_grad(lambda r: modelled_time(program, {"core_memory_bytes_per_cycle": r}))
+    times, slopes = jax.jit(jax.vmap(sweep))(jnp.array(rates))
+    expected = [time_with(program, core_memory_bytes_per_cycle=rate) for rate in rates]
+    np.testing.assert_allclose(times, expected, rtol=1e-5)
+    assert slopes[0] * rates[0] / times[0] < -0.95 < -0.05 < slopes[2] * rates[2] / times[2]
+
+
+def test_the_estimate_names_the_constant_that_matters_most():
+    result = estimate(program := PROGRAMS["gdr"]())
+    name, factor, saving = result.sensitivities[0]
+    assert (name, factor) == ("count_form_issue_cycles", 0.5)
+    assert saving == pytest.approx(1 - time_with(program, **{name: 40}) / result.time_us)
+    assert f"half {name} saves {saving:.0%}" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("constants", "message"),
+    [
+        ({"ub_bytes": 1.0}, "change a size or a count with get_chip"),
+        ({"l2_gb_per_sec": 1.0}, "such as l2_gb_per_s"),
+        ({"l2_gb_per_s": [1.0, 2.0]}, "use vmap"),
+        ({"l2_gb_per_s": -1.0}, "above 0"),
+    ],
+)
+def test_bad_constants_are_refused(constants, message):
+    with pytest.raises(ValueError, match=message):
+        modelled_time(double_buffered(2)[0], constants)

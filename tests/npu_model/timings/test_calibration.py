@@ -1,0 +1,96 @@
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+
+from npu_model import Measurement, calibrate, get_chip, predict, read_table
+from npu_model.chips.catalog import documented
+from npu_model.timings.calibration import calibration_of
+from npu_model.timings.fitting import FARTHEST, fitted_names
+from npu_model.timings.scores import errors_of
+from tests.datasets import ROOT, data_path
+
+PUBLISHED = {row.id: row for row in read_table(data_path("timings/published.csv"))}
+
+
+def timed_on(chip, rows):
+    return [
+        dataclasses.replace(each.row, time_us=each.time_us, pipes_us=each.pipes_us)
+        for each in predict(rows, chip=chip).rows
+    ]
+
+
+def test_a_few_known_constants_are_recovered_from_a_few_rows():
+    known = {"launch_us": 2.5, "launch_per_core_us": 0.05, "memory_share": 0.55}
+    rows = [
+        Measurement(op="add", dtype="f16", cores=cores, shape={"inputs": [[size], [size]]})
+        for cores, size in ((1, 64), (2, 128), (16, 1024), (40, 2560), (40, 2**24), (40, 2**22))
+    ]
+    rows += [Measurement(op="load", dtype="f16", shape={"x": [n, 4096]}) for n in (4000, 20000)]
+    found = calibration_of("910B3", timed_on(get_chip("910B3", **known), rows))
+    assert errors_of(found.before)[0] > 0.2
+    assert {name: found.chip[name] for name in known} == pytest.approx(known, rel=0.05)
+    assert found.chip["nd2nz_request_cycles"] == get_chip("910B3")["nd2nz_request_cycles"]
+
+
+@pytest.mark.slow
+def test_every_fitted_constant_is_recovered_from_the_published_programs():
+    start = get_chip("910B1")
+    names = fitted_names(start)
+    known = {
+        name: start[name] * (0.8 if n % 2 or "share" in name else 1.2)
+        for n, name in enumerate(names)
+    }
+    rows = [
+        dataclasses.replace(row, chip="", source="")
+        for row in PUBLISHED.values()
+        if row.chip in ("910B1", "A2-24", "A2-20") or row.id in ("p001", "p004", "p011", "p048")
+    ]
+    rows.append(
+        Measurement(
+            op="load", dtype="f16", shape={"x": [999, 4096]}, params={"tile": [64, 16], "passes": 9}
+        )
+    )
+    found = calibrate(start, timed_on(get_chip(start, **known), rows))
+    assert {name: found[name] for name in names} == pytest.approx(known, rel=0.05)
+
+
+def test_rows_that_cannot_be_used_are_listed_with_their_reasons():
+    untimed = dataclasses.replace(PUBLISHED["p049"], time_us=None)
+    found = calibration_of(
+        "910B3", [PUBLISHED[name] for name in ("p048", "p107", "p225")] + [untimed]
+    )
+    assert [row.id for row in found.rows] == ["p048"]
+    reasons = " | ".join(reason for _, reason in found.skipped)
+    assert all(words in reasons for words in ("950 family", "no program for", "no measured time"))
+    with pytest.raises(ValueError, match=r"none of the 1 rows can calibrate.*950 family"):
+        calibrate("910B3", [PUBLISHED["p107"]])
+
+
+@pytest.mark.parametrize("name", ["910B3", "950PR"])
+def test_the_shipped_constants_are_fitted_and_near_the_documented_ones(name):
+    chip, start = get_chip(name), documented(name)
+    assert chip.calibrated
+    assert not start.calibrated
+    assert not get_chip("310P3").calibrated
+    for constant in fitted_names(start):
+        assert 1 / FARTHEST <= chip[constant] / start[constant] <= FARTHEST
+
+
+@pytest.mark.slow
+def test_the_shipped_constants_are_what_the_benchmark_fits():
+    script = ROOT / "benchmarks" / "calibration.py"
+    printed = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    for name in ("910B3", "950PR"):
+        table = printed.stdout.split(f"Constants of the {name}\n")[1].split("\n\n")[0]
+        fitted = {line.split()[0]: float(line.split()[2]) for line in table.splitlines()[1:]}
+        assert fitted == pytest.approx({key: get_chip(name)[key] for key in fitted}, rel=0.1)
+    left_out = next(
+        line for line in printed.stdout.splitlines() if "model, source left out" in line
+    )
+    overall, _, _, matmul = [float(word[:-1]) for word in left_out.split() if word.endswith("%")][
+        :4
+    ]
+    assert overall <= 15
+    assert matmul <= 12
