@@ -13,7 +13,10 @@ from npu_model.timings.measurement import Measurement
 from npu_model.timings.table import read_table
 from tests.datasets import read_text
 
-HEADER = [field.name for field in dataclasses.fields(Measurement) if field.name != "flaw"]
+HEADER = [
+    *("id", "source", "chip", "cores", "op", "kernel", "dtype", "out_dtype"),
+    *("shape", "params", "time_us", "pipes_us"),
+]
 PARAMS = '{"b_layout":"nk","handoff":"GM","l1":"L1 filled"}'
 CELLS = [
     HEADER,
@@ -106,6 +109,8 @@ def test_the_published_table_is_read_whole(read):
     text = read_text("timings/published.csv")
     for row, cells in zip(read(text), csv.DictReader(io.StringIO(text)), strict=True):
         assert (row.id, row.flaw, row.time_us) == (cells["id"], "", float(cells["time_us"]))
+        assert row.l2 in (cells["l2"], "")
+        assert (row.l2 == "in_model") == (cells["l2"] == "in_model")
         for name in ("shape", "params", "pipes_us"):
             assert getattr(row, name) == json.loads(cells[name] or "{}")
 

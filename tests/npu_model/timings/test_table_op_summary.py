@@ -59,6 +59,7 @@ def test_a_matmul(read):
         params={"b_layout": "kn"},
         time_us=12.5,
         pipes_us={"M": 4, "MTE2": 7},
+        l2="in_model",
     )
 
 
