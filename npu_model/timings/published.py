@@ -8,7 +8,7 @@ from npu_model.timings.cells import Row, is_absent
 from npu_model.timings.measurement import Measurement
 
 REQUIRED = ("op", "shape")
-LABELS = ("id", "source", "chip", "kernel", "dtype", "out_dtype", "params", "pipes_us")
+LABELS = ("id", "source", "chip", "kernel", "dtype", "out_dtype", "params", "pipes_us", "l2")
 NUMBERS = ("cores", "time_us", "min_us", "max_us")
 
 _MAX_SIZE = 2**63 - 1

@@ -109,8 +109,7 @@ def test_the_published_table_is_read_whole(read):
     text = read_text("timings/published.csv")
     for row, cells in zip(read(text), csv.DictReader(io.StringIO(text)), strict=True):
         assert (row.id, row.flaw, row.time_us) == (cells["id"], "", float(cells["time_us"]))
-        assert row.l2 in (cells["l2"], "")
-        assert (row.l2 == "in_model") == (cells["l2"] == "in_model")
+        assert row.l2 == cells["l2"]
         for name in ("shape", "params", "pipes_us"):
             assert getattr(row, name) == json.loads(cells[name] or "{}")
 
