@@ -12,7 +12,6 @@ from gdr_peers import load_maxtext, load_transformers
 from gdr_jax import chunk_gated_delta_rule, recurrent_gated_delta_rule, reference
 
 PASSES = ("forward", "forward + backward")
-MAXTEXT_SETTINGS = list(itertools.product((8, 16, 32, 64), ("solve", "block_doubling")))
 DECODED_TOKENS = 200
 
 
@@ -70,7 +69,7 @@ def our_rule(q, k, v, g, beta, segment_ids):
     return chunk_gated_delta_rule(q, k, v, g=g, beta=beta, segment_ids=segment_ids)[0]
 
 
-def maxtext_rivals(which, inputs):
+def maxtext_rivals(which, inputs, chunk_sizes):
     """MaxText at each setting. 16-bit inputs are also tried with its 16-bit arithmetic."""
     chunked = load_maxtext()
 
@@ -82,7 +81,7 @@ def maxtext_rivals(which, inputs):
         f"MaxText: chunk {size}, {inverse}, {dtype}": JaxRival(
             functools.partial(rule, size, inverse, dtype), which, inputs
         )
-        for size, inverse in MAXTEXT_SETTINGS
+        for size, inverse in itertools.product(chunk_sizes, ("solve", "block_doubling"))
         for dtype in {"float32", inputs.d_out.dtype.name}
     }
 

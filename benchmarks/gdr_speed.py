@@ -59,12 +59,12 @@ def add_peers(runs, case, builders):
         runs |= found
 
 
-def training_runs(case, which, is_main):
-    inputs = make_inputs(case)
+def training_runs(case, which, chunk_sizes):
+    inputs, is_main = make_inputs(case), case == Case(length=case.length)
     runs = {OURS: JaxRival(our_rule, which, inputs)}
     if case.packed:
         runs[f"{OURS}, unpacked"] = JaxRival(our_rule, which, inputs._replace(segment_ids=None))
-    peers = {"MaxText": lambda: fastest(rivals.maxtext_rivals(which, inputs), 2)}
+    peers = {"MaxText": lambda: fastest(rivals.maxtext_rivals(which, inputs, chunk_sizes), 2)}
     if is_main:
         peers["transformers"] = lambda: {"transformers": rivals.transformers_rival(which, inputs)}
     add_peers(runs, case, peers)
@@ -98,6 +98,7 @@ def main():
     parser.add_argument("--case", action="append", choices=[*CASES, "all"], help="default: main")
     parser.add_argument("--all-cores", action="store_true", help="wall time, on an idle machine")
     parser.add_argument("--length", type=int, help="tokens in a row, in place of the case's")
+    parser.add_argument("--chunks", type=int, nargs="+", default=[8, 16, 32, 64], help="MaxText's")
     parser.add_argument("--rounds", type=int, default=7, help="timed turns (default 7)")
     parser.add_argument("--forward-only", action="store_true", help="skip forward + backward")
     options = parser.parse_args()
@@ -115,7 +116,7 @@ def main():
         case = case._replace(length=options.length or case.length)
         print(case)
         for which in PASSES[:1] if options.forward_only else PASSES:
-            report(which, training_runs(case, which, name == "main"), options.rounds)
+            report(which, training_runs(case, which, options.chunks), options.rounds)
 
 
 if __name__ == "__main__":
