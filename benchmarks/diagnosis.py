@@ -49,7 +49,7 @@ SUBJECTS = [
 
 
 def effect(wrong, right, truth, along):
-    """The fault's rms over the reference's rms error: in all, or in its worst row if that is more."""
+    """The fault's rms over the reference's rms error: in all, or in the worst row if more."""
     with np.errstate(all="ignore"):
         wrong, right = np.float64(wrong), np.float64(right)
         change = np.where((wrong == right) | np.isnan(right), 0, wrong - right) ** 2

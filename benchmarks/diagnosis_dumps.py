@@ -54,7 +54,7 @@ def _correct_gdr(kernel, inputs, tiling, rng):
             v,
             g=inputs["g"][None] if "g" in inputs else None,
             beta=beta,
-            scale=float(inputs["scale"]),
+            scale=float(inputs.get("scale", 1)),
             initial_state=F32(inputs["initial_state"]),
             output_final_state=True,
             state_v_first=True,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gdr_jax.exact.chunk import TRIANGLES
 from gdr_jax.exact.layout import AXES, chunks, intermediate_shape
@@ -18,6 +19,7 @@ from npu_model.guide import Arrays, Guide, Values, native
 from npu_model.numerics import Arithmetic
 
 _PIECE = re.compile(r"chunk(\d{1,9})_(?:head(\d{1,9})_)?(\w+)")
+_NEIGHBOURS = 3
 _STATES = ("state_f32", "final_state")
 
 
@@ -97,6 +99,17 @@ class DeltaRuleGuide(Guide):
 
     def weights(self, name: str, truth: Values, dtype: np.dtype[Any]) -> Values | None:
         return ulp(truth, dtype) if name in ("E", "D") else None
+
+    def order_allowance(self, name: str, truth: Values) -> Values | None:
+        """A row that is small because q misses the last keys errs like its neighbours in a port
+        whose chunks begin elsewhere, since it then reads them from a state rounded to fp16.
+        """
+        if name != "out":
+            return None
+        sizes = np.sqrt(np.mean(np.nan_to_num(truth, posinf=0, neginf=0) ** 2, -1, keepdims=True))
+        padded = np.pad(sizes, [(_NEIGHBOURS, _NEIGHBOURS), (0, 0), (0, 0)])
+        near = sliding_window_view(padded, 2 * _NEIGHBOURS + 1, axis=0).max(axis=-1)
+        return np.broadcast_to(2.0**-11 * np.maximum(near - 2 * sizes, 0), truth.shape)
 
     def feeds(self, source: str, name: str, stages: Iterable[str]) -> bool:
         carried = source == "S" and name in ("Vn", "O")

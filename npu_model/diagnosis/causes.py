@@ -85,10 +85,14 @@ def matching_faults(
     before = min(sum(_distance(e, e.wide_rows(right[e.name])) for e in outputs) for right in rights)
     matches = []
     for name in faults:
-        if before:
-            matches.append(Match(_left_over(outputs, runs.of_fault(name), before), name))
+        if before and not _same_bytes(predicted := runs.of_fault(name), rights[-1]):
+            matches.append(Match(_left_over(outputs, predicted, before), name))
         advance(1)
     return sorted((m for m in matches if m.left_over < math.inf), key=lambda m: m.left_over)
+
+
+def _same_bytes(some: Results, others: Results) -> bool:
+    return all(x.tobytes() == others[name].tobytes() for name, x in some.items())
 
 
 def matching_rival(runs: Runs, outputs: Sequence[Exhibit]) -> str | None:

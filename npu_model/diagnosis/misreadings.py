@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npu_model.compare.metrics import nrmse
 from npu_model.diagnosis.exhibit import Exhibit
 from npu_model.dumps.forms import Form
 from npu_model.dumps.layouts import arrange, fits
@@ -47,7 +48,10 @@ def misreading_of(wrong: Sequence[Exhibit]) -> str | None:
 
     def is_cured(exhibit: Exhibit, slip: Misreading) -> bool:
         stored = slip.undo(exhibit.stored, exhibit.reference.dtype)
-        return stored is not None and not dataclasses.replace(exhibit, stored=stored).is_wrong
+        # Most readings are far off, which is quicker to see than that they are wrong.
+        if stored is None or nrmse(stored[exhibit.judged], exhibit.reference[exhibit.judged]) > 0.1:
+            return False
+        return not dataclasses.replace(exhibit, stored=stored).is_wrong
 
     cures = (n for n, slip in MISREADINGS.items() if all(is_cured(e, slip) for e in wrong))
     return next(cures, None)

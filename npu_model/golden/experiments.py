@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from npu_model.guide import Values
@@ -31,6 +32,12 @@ class Experiment(NamedTuple):
 def _each(field: str) -> list[dict[str, Any]]:
     """The modelled choices. "native" and "none" describe no chip."""
     return [{field: choice} for choice in CHOICES[field] if choice not in ("native", "none")]
+
+
+def _times_identity(arithmetic: Arithmetic, a: Values, b: Values) -> Any:
+    # Step by step, so that the candidates share what is compiled.
+    with jax.disable_jit():
+        return arithmetic.round_to_hf32(a)
 
 
 def experiments() -> dict[str, Experiment]:
@@ -91,7 +98,7 @@ def experiments() -> dict[str, Experiment]:
         "hf32": Experiment(
             "Mmad on fp32 operands with HF32 on: y = a @ b, where b is the 16 x 16 identity",
             {"a": ties, "b": np.eye(16, dtype=np.float32)},
-            lambda ar, a, b: ar.round_to_hf32(a),
+            _times_identity,
             [
                 {"hf32_bits": n, **way}
                 for n, way in itertools.product(_HF32_BITS, _each("hf32_rounding"))

@@ -19,7 +19,7 @@ from npu_model.golden import manifest
 from npu_model.golden.manifest import PathLike
 from npu_model.kernel import Kernel, as_kernel, named_outputs
 from npu_model.numerics import Arithmetic
-from npu_model.progress import progress_bar, track
+from npu_model.progress import progress_bar
 from npu_model.reports import Report, Section, as_plain
 
 KIND = "golden"
@@ -120,10 +120,7 @@ def diagnose_folder(
             f"{folder} has no outputs yet; put each in its case's output folder, such as "
             f"{Path(folder, *names[:1], 'output', kernel.outputs[0])}.bin"
         )
-    found = {
-        name: _diagnose_case(kernel, Path(folder), name, entries[name])
-        for name in track(ready, "Cases")
-    }
+    found = {name: _diagnose_case(kernel, Path(folder), name, entries[name]) for name in ready}
     return FolderDiagnosis(found, tuple(name for name in names if name not in ready))
 
 

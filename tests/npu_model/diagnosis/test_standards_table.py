@@ -28,9 +28,7 @@ def test_softmax(dtype, seed):
     outputs = e / e.sum(), 0 * e, 2 * e / e.sum(), e / e[:-128].sum()
     right, *wrong = (verdict(softmax_jax.KERNEL, {"x": x}, y, dtype) for y in outputs)
     assert right != "bug"
-    assert wrong[:2] == ["bug"] * 2
-    # In fp16 these outputs are subnormal, with steps as coarse as those of bf16.
-    assert wrong[2] == "bug"
+    assert wrong == ["bug"] * 3
 
 
 @NARROW
