@@ -86,7 +86,7 @@ def _checked(chip: Chip, name: str, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number; got {value!r}")
     may_be_zero = name.endswith(("_cycles", "_us", "_share")) and name != "memory_share"
-    if name.endswith("_share") and not 0 <= value <= 1:
+    if name.endswith("_share") and not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be from 0 to 1; got {value!r}")
     if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
         expected = "0 or more" if may_be_zero else "above 0"

@@ -14,7 +14,7 @@ from npu_model.chips import Chip, get_chip
 from npu_model.cli.compile_cache import use_compile_cache
 from npu_model.cli.overrides import parse_overrides
 from npu_model.cli.tilings import chosen_tilings, names_in
-from npu_model.dumps.npz import load_npz
+from npu_model.dumps import load_all
 from npu_model.kernel import Kernel, version_of
 from npu_model.reports import as_plain, fields_text
 from npu_model.tile import Program
@@ -123,7 +123,7 @@ def _inputs(
     if path is not None:
         if case is not None:
             raise ValueError("give --inputs or --case, not both")
-        return kernel.complete_inputs(load_npz(path))
+        return kernel.complete_inputs(load_all(path))
     if not kernel.cases:
         raise ValueError(f"{kernel.name} has no built-in case; give --inputs FILE")
     name = one_of("--case", case or next(iter(kernel.cases)), kernel.cases)

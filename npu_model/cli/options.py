@@ -22,7 +22,9 @@ ChipName = Annotated[
 ]
 InputsFile = Annotated[
     Path | None,
-    typer.Option("--inputs", metavar="FILE", help="An .npz of the inputs, by name."),
+    typer.Option(
+        "--inputs", metavar="FILE", help="The inputs by name: .npz, safetensors, .pt or a folder."
+    ),
 ]
 CaseName = Annotated[
     str | None,

@@ -55,14 +55,14 @@ def modelled_time(
 
     def counts_on_path(values: Any) -> Any:
         path = Run(program, get_chip(chip, **dict(zip(names, values.tolist(), strict=True)))).path
-        counts = np.zeros(shape.shape, np.float32)
+        counts = no_counts.copy()
         counts[[place[row.tobytes()] for row in path.classes]] = path.counts
         return counts
 
-    shape = jax.ShapeDtypeStruct((len(classes), len(Costs._fields)), jnp.float32)
+    no_counts = np.zeros((len(classes), len(Costs._fields)), np.float32)
     fixed = jax.lax.stop_gradient(given)
     if isinstance(fixed, jax.core.Tracer):
-        counts = jax.pure_callback(counts_on_path, shape, fixed, vmap_method="sequential")
+        counts = jax.pure_callback(counts_on_path, no_counts, fixed, vmap_method="sequential")
     else:
         counts = counts_on_path(fixed)
     at = np.array([places()[name] for name in names], np.int32)

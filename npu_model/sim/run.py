@@ -13,7 +13,7 @@ from npu_model.sim.tally import Tally, empty_tally, summed, tally_of
 from npu_model.sim.timing import Timeline, Timer
 from npu_model.sim.twins import twins
 from npu_model.tile import Program, isa
-from npu_model.tile.expansion import Floats
+from npu_model.tile.index import Ints
 
 
 class Slowest(NamedTuple):
@@ -71,7 +71,7 @@ class Run:
         total = summed(self._at_work[pipe])
         return total._replace(counts=total.counts / max(self._cores[pipe], 1))
 
-    def _add_pipe(self, timeline: Timeline, pipe: str, copies: Floats) -> None:
+    def _add_pipe(self, timeline: Timeline, pipe: str, copies: Ints) -> None:
         table, costs = timeline.table, timeline.costs
         own = (table.pipe == isa.PIPES.index(pipe)) & (costs.busy > 0)
         weight, nothing = table.weight * copies, np.zeros(len(table))

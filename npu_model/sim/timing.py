@@ -43,7 +43,8 @@ class Timeline:
 
     @property
     def start(self) -> Floats:
-        return self.time(LEFT) - self.costs.busy
+        start: Floats = self.time(LEFT) - self.costs.busy
+        return start
 
     def rows_of(self, group: int) -> slice:
         rows = np.flatnonzero(self.table.group == group)
@@ -169,4 +170,5 @@ def _scan_in_order(edges: npt.NDArray[np.int32], weights: Floats, order: Ints | 
     place = np.full(len(order) + 1, NONE)
     place[order + 1] = np.arange(len(order))
     moved = node(place[:, None], np.array(clocks.TIMES)).ravel()
-    return clocks.scan(moved[edges[order]].astype(np.int32), weights[order])[moved]
+    ordered = moved.astype(np.int32).take(edges.take(order, axis=0))
+    return clocks.scan(ordered, weights.take(order, axis=0)).take(moved)

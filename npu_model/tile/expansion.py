@@ -163,7 +163,8 @@ class Expansion:
         if not body.counting and instances:
             if body.serial not in self._fixed_sizes:
                 first = {variable: values[:1] for variable, values in bound.items()}
-                size = sum(int(self._node_sizes(node, first, 1)[0]) for node in body.nodes)
+                each = (self._node_sizes(node, first, 1) for node in body.nodes)
+                size = sum(n if isinstance(n, int) else int(n[0]) for n in each)
                 if size >= 2**62:
                     raise ValueError(f"a program may have at most 2**62 instructions; got {size}")
                 self._fixed_sizes[body.serial] = size
@@ -173,9 +174,12 @@ class Expansion:
             sizes += self._node_sizes(node, bound, instances)
         return sizes
 
-    def _node_sizes(self, node: Run | Loop | Call, bound: Bound, instances: int) -> Ints:
+    def _node_sizes(self, node: Run | Loop | Call, bound: Bound, instances: int) -> Ints | int:
+        """An int where that is at hand and holds for every instance."""
         if isinstance(node, Run):
-            return np.full(instances, node.stop - node.start)
+            return node.stop - node.start
+        if isinstance(node, Call) and node.body.serial in self._fixed_sizes:
+            return self._fixed_sizes[node.body.serial]
         if isinstance(node, Call):
             return self._sizes(node.body, _bind(node, bound, instances), instances)
         if node.body.counting.isdisjoint(node.bound):

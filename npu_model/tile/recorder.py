@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,8 +41,7 @@ _CUBE_MEMORIES = ("L1", "L0A", "L0B", "L0C", "BT")
 QueueStates = frozenset[tuple[Hashable, Hashable]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     """Where the next instruction goes, and how it is labelled."""
 
     group: int = 0
@@ -136,7 +135,7 @@ class Recorder:
         The offsets reach the block as indices, so calls that differ only in them share one
         recording. The block must get everything that varies through its arguments.
         """
-        context = dataclasses.replace(self._context, group=0)
+        context = self._context._replace(group=0)
         key = (block, static, tuple(offsets), context, self._queues)
         try:
             known = key in self._blocks
@@ -232,7 +231,7 @@ class Recorder:
     @contextlib.contextmanager
     def _within(self, **changes: Any) -> Iterator[None]:
         outer = self._context
-        self._context = dataclasses.replace(outer, **changes)
+        self._context = outer._replace(**changes)
         try:
             yield
         finally:

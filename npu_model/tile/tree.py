@@ -208,6 +208,8 @@ class Body:
             (self.sizing, inner.sizing),
             (self.local, inner.local),
         ):
+            if not theirs:
+                continue
             own |= theirs - node.bound.keys()
             if isinstance(node, Call):
                 own.update(*(variables(node.bound[v]) for v in theirs & node.bound.keys()))

@@ -27,6 +27,6 @@ def _drawn(predictions: Predictions) -> Figure:
     axes.fill_between(ends, ends / _BAND, ends * _BAND, color="0.9", label="within a quarter")
     axes.loglog(ends, ends, color="0.5", linewidth=0.8)
     for op in dict.fromkeys(ops.tolist()):
-        axes.scatter(*times[ops == op].T, s=14, label=op)
+        axes.scatter(times[ops == op, 0], times[ops == op, 1], s=14, label=op)
     axes.legend()
     return figure

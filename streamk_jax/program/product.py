@@ -231,8 +231,10 @@ class Product:
     ) -> Queue:
         size = count * (4 if dtype == "float32" else self.problem.element_bytes)
         depth = depth or 1 + (2 * size <= self.b.chip.capacity(memory))
-        ends = {"producer": pipes[0], "consumer": pipes[1], "memory": memory}
-        return self.b.queue(name, count, dtype or self.problem.dtype, depth=depth, **ends)
+        (source, target), dtype = pipes, dtype or self.problem.dtype
+        return self.b.queue(
+            name, count, dtype, producer=source, consumer=target, depth=depth, memory=memory
+        )
 
 
 def batch_axis(problem: Problem) -> tuple[int, ...]:

@@ -95,8 +95,8 @@ def test_wrong_arrays_get_one_line(refused, tmp_path, change, message):
 def test_wrong_files_get_one_line(refused, tmp_path, monkeypatch):
     path = tmp_path / "inputs.npz"
     assert "does not exist" in refused("replay gdr --inputs", path)
-    assert "not a regular file" in refused("replay gdr --inputs", tmp_path)
-    for data, message in ((b"", "is empty"), (b"q,k", "not an .npz"), (as_npy(1), "single .npy")):
+    assert "holds no .bin" in refused("replay gdr --inputs", tmp_path)
+    for data, message in ((b"", "is empty"), (b"q,k", "not an .npz"), (as_npy(1), "inputs lack")):
         path.write_bytes(data)
         assert message in refused("replay gdr --inputs", path)
     zipped(
