@@ -163,7 +163,7 @@ MISTAKES: Mapping[str, Mistake] = {
     ),
     "heads_tiled": _slip("Kb", "value head h reads key head h % H, not h // group", _heads_tiled),
     "offsets_for_lengths": Mistake(
-        "beta", "actual_seq_lengths holds offsets, as cu_seqlens does", OffsetsForLengths
+        "Vn", "actual_seq_lengths holds offsets, as cu_seqlens does", OffsetsForLengths
     ),
     "l2_norm_skipped": _slip(
         "Kb", "the dump is of L2-normalised q and k, and the inputs are not normalised", _normalised
