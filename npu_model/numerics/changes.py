@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npu_model.numerics import mmad, operations, rounding
+from npu_model.numerics import formats, mmad, operations, rounding
 from npu_model.numerics.arithmetic import EXACT, STEP_DEPTHS, Arithmetic, as_arithmetic
 from npu_model.numerics.float_formats import as_format
 from npu_model.numerics.guards import pin, with_tangent_of
@@ -102,6 +102,11 @@ class Changed(Sited):
             return method(within, *operands)
         if method.name == "tree_sum":
             return operations.sum_of_neighbours(within.add, operands[0], **dict(method.options))
+        if method.name == "leaky_relu":
+            # Only the product rounds; the rest is copied.
+            x, product = operands[0], within.mul(*operands)
+            x = jnp.broadcast_to(x, product.shape)
+            return lax.select(formats.is_negative(x), product, x)
         if method.name == "multiply_add" and not self.fused_multiply_add:
             return within.add(within.mul(*operands[:2]), operands[2])
         result: Array = _one_step(self.at(""), site, step, change, *operands)

@@ -14,12 +14,10 @@ from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, version_of
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic
 from npu_model.numerics.changes import Changed
-from npu_model.precision.propagation import Propagation, propagation
+from npu_model.precision.propagation import FEW_SITES, Propagation, propagation
 from npu_model.reports import Report, Section
 
 METHODS = ("auto", "forward", "reverse")
-# With more sites than this, a tangent for each costs more than the cotangents do.
-MOST_FORWARD_SITES = 12
 MAX_VALUES = 2**27
 _UNBIASED_MODES = (None, "ties_even", "ties_away", "to_odd", "stochastic")
 
@@ -136,7 +134,7 @@ def error_budget(
     call = {"tiling": tiling, **as_inputs(inputs), **variant_arguments(kernel, variant)}
     traced, operands = _traced(kernel, call, output, arithmetic, bool(casts_only))
     if method == "auto":
-        few = len(traced.formats) <= MOST_FORWARD_SITES
+        few = len(traced.formats) <= FEW_SITES
         method = "forward" if few or _is_biased(arithmetic) else "reverse"
     # JAX evaluates the float64 errors again as it differentiates.
     with jax.enable_x64(True):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,8 @@ from npu_model.numerics import Arithmetic
 from npu_model.precision.tracking import MAX_SITES, PROBE_SIZE, Ledger, tracked
 
 INPUTS_SITE = "inputs"
+# Up to this many, a tangent for each site costs no more than the cotangents do.
+FEW_SITES = 12
 
 Arrays = dict[str, Any]
 Probes = list[Array]
@@ -65,9 +67,13 @@ class Propagation:
             traced = jax.make_jaxpr(run)(probes, *jax.tree.unflatten(*shapes))
         finally:
             ledger.probes = ()
-        _refuse_hidden_sites(kernel, traced.jaxpr)
+        equations = list(_equations(traced.jaxpr))
+        _refuse_hidden_sites(kernel, equations)
         self._traced, self.formats = traced, ledger.formats
-        options = _compiler_options()
+        has_products = any(
+            x.primitive is jax.extend.core.primitives.dot_general_p for x in equations
+        )
+        options = None if has_products else _older_loops()
         self.forward = jax.jit(self._forward, compiler_options=options)
         self.reverse = jax.jit(self._reverse, static_argnums=2, compiler_options=options)
 
@@ -82,6 +88,15 @@ class Propagation:
         """One tangent for each site. It is exact to first order."""
         run, zeros = self._bound(operands)
         y, linear = jax.linearize(run, zeros)
+        unit = _unit(y)
+        if len(zeros) > FEW_SITES:
+            # In a loop, or the derivative would be compiled once for each site.
+            def weighted(weights: Array) -> Array:
+                return _squares(linear([jnp.full(PROBE_SIZE, w) for w in weights]), unit)
+
+            each_then_all = np.vstack([np.eye(len(zeros)), np.ones(len(zeros))])
+            sums = lax.map(weighted, jnp.asarray(each_then_all, self._dtype))
+            return _relative(sums[:-1], sums[-1], _squares(y, unit))
 
         def effect(site: int) -> Array:
             # Through `jvp`, the other sites' zeros stay symbolic and cost nothing.
@@ -92,7 +107,7 @@ class Propagation:
             change: Array = jax.jvp(alone, (zeros[site],), (zeros[site] + 1,))[1]
             return change
 
-        unit, effects = _unit(y), [effect(site) for site in range(len(zeros))]
+        effects = [effect(site) for site in range(len(zeros))]
         size, *squares, total = (
             _squares(x, unit) for x in (y, *effects, sum(effects, jnp.zeros_like(y)))
         )
@@ -112,8 +127,8 @@ class Propagation:
 
 
 @functools.cache
-def _compiler_options() -> dict[str, bool] | None:
-    """XLA's older CPU loops run a softmax's budget in half the time, where it still has them."""
+def _older_loops() -> dict[str, bool] | None:
+    """XLA's option for them, if it has one. They halve a softmax's time, and slow an Mmad."""
     options = {"xla_cpu_use_fusion_emitters": False}
     try:
         jax.jit(lambda x: x, compiler_options=options).lower(0).compile()
@@ -147,23 +162,26 @@ def _relative(squares: Array, total: Array, size: Array) -> Effects:
     return Effects(relative(squares), relative(total))
 
 
-def _refuse_hidden_sites(kernel: Kernel, jaxpr: Any) -> None:
-    """A custom derivative that closes over a probe would drop that site without a word."""
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    """Those of `jaxpr` and of all that it calls, each once."""
     pending, seen = [jaxpr], set()
     while pending:
-        if id(jaxpr := pending.pop()) in seen:
-            continue
-        seen.add(id(jaxpr))
-        for equation in jaxpr.eqns:
-            if equation.primitive.name.startswith("custom_") and equation.params.get("num_consts"):
-                consts = equation.invars[: equation.params["num_consts"]]
-                if any(const.aval.shape == (PROBE_SIZE,) for const in consts):
-                    raise ValueError(
-                        f"{kernel.name}'s reference rounds inside a custom derivative, which hides "
-                        "the error: skip that rule when arithmetic.names_sites is true, or run "
-                        "that part through arithmetic.chain"
-                    )
-        pending.extend(jax.extend.core.subjaxprs(jaxpr))
+        if id(jaxpr := pending.pop()) not in seen:
+            seen.add(id(jaxpr))
+            yield from jaxpr.eqns
+            pending.extend(jax.extend.core.subjaxprs(jaxpr))
+
+
+def _refuse_hidden_sites(kernel: Kernel, equations: list[Any]) -> None:
+    """A custom derivative that closes over a probe would drop that site without a word."""
+    for equation in (x for x in equations if x.primitive.name.startswith("custom_")):
+        closed_over = equation.invars[: equation.params.get("num_consts", 0)]
+        if any(x.aval.shape == (PROBE_SIZE,) for x in closed_over):
+            raise ValueError(
+                f"{kernel.name}'s reference rounds inside a custom derivative, which hides the "
+                "error: skip that rule when arithmetic.names_sites is true, or run that part "
+                "through arithmetic.chain"
+            )
 
 
 _cached = functools.lru_cache(maxsize=32)(Propagation)
