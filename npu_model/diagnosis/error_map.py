@@ -47,7 +47,9 @@ def draw(exhibit: Exhibit, title: str) -> Figure:
         interpolation="nearest",
         extent=(0, width, height, 0),
     )
-    figure.colorbar(image, label=f"error of {exhibit.name} / expected error", extend="both")
+    figure.colorbar(
+        image, label=f"error of {exhibit.name} / expected error", extend="both", format="%g"
+    )
     axes.set_ylabel(_borders(axes, labels_at(exhibit, flat[:, 0]), across=False))
     axes.set_xlabel(_borders(axes, labels_at(exhibit, flat[0]), across=True))
     return figure

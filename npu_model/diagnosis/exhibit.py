@@ -10,6 +10,7 @@ from npu_model.compare.arrays import is_float, other_bits, round_to, same_value,
 from npu_model.diagnosis.runs import Runs
 from npu_model.diagnosis.yardstick import STAGE_LENIENCE, Marks, Sample, Yardstick, run_sums
 from npu_model.guide import Values, finfo
+from npu_model.numerics.arithmetic import NARROW_TYPES
 
 # A dump is unlike a rival if, in the runs where the rival differs from the reference, it has the
 # reference's bits this often, and there are this many such runs.
@@ -62,7 +63,7 @@ class Exhibit:
         if self.name in self.runs.kernel.outputs and types[1] == np.float32:
             # A reference may hand back 16-bit values in fp32.
             values, truth = widen(self.reference), self.runs.of("truth")[self.name]
-            for narrow in map(np.dtype, (np.float16, "bfloat16")):
+            for narrow in NARROW_TYPES:
                 fits = same_value(round_to(values, narrow), values).all()
                 if fits and (abs(values - truth) > 2.0**-16 * abs(truth)).mean() > 0.25:
                     types.append(narrow)
