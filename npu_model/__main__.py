@@ -2,7 +2,7 @@
 
 import sys
 
-from npu_model.cli import main
+from npu_model.cli import run
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run())

@@ -14,10 +14,11 @@ from jax import Array
 
 from npu_model.faults import Fault
 from npu_model.numerics import EXACT, Arithmetic
+from npu_model.numerics.arithmetic import as_arithmetic
 from streamk_jax import mistakes
 from streamk_jax.accumulation import working_types
 from streamk_jax.inputs import fused_problem_of, problem_of
-from streamk_jax.stages import as_arithmetic, plan_for, run_fused_stages, run_stages
+from streamk_jax.stages import plan_for, run_fused_stages, run_stages
 from streamk_jax.tiling import Tiling
 
 

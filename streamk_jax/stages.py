@@ -11,8 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from npu_model.arguments import one_of
 from npu_model.numerics import EXACT, Arithmetic
-from npu_model.numerics.arithmetic import NARROW_TYPES
-from npu_model.numerics.arithmetic import as_arithmetic as as_arithmetic
+from npu_model.numerics.arithmetic import NARROW_TYPES, as_arithmetic
 from streamk_jax.accumulation import (
     Cube,
     accumulate,

@@ -1,5 +1,6 @@
 """The list of subcommands, and how errors and exit codes leave the program."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from npu_model.cli.self_check import self_check
 from npu_model.cli.tune import tune
 
 BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 app = typer.Typer(
     help="Replay, time and check Ascend NPU kernels, with no chip.\n\n"
@@ -56,6 +58,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         return _refuse(f"{error.format_message()} (see npu-model --help)")
     return code if isinstance(code, int) else 0
+
+
+def run() -> int:
+    """`main` as a whole process, which is too short for collecting garbage often to pay."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    code = main()
+    gc.freeze()  # spares the last collection, at exit
+    return code
 
 
 def _refuse(message: str) -> int:

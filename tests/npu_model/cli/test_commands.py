@@ -68,7 +68,7 @@ def test_revisions_side_by_side(run, run_json):
 
 
 def test_a_port_says_what_if(run):
-    assert "(what-if, uncalibrated)" in run("estimate gdr --size tokens=64 --chip 950PR")[1]
+    assert "(what-if, calibrated)" in run("estimate gdr --size tokens=64 --chip 950PR")[1]
 
 
 def test_check_exits_1_on_an_error(run, run_json):
