@@ -82,14 +82,18 @@ def packed():
 @pytest.mark.parametrize("name", list(KERNEL.faults)[4:])
 def test_each_slip_is_named(packed, name):
     examiner, inputs = packed
-    found = examiner.diagnose(KERNEL.faults[name].outputs(inputs, arithmetic=native(EXACT)))
-    assert (found.verdict, found.fault) == ("bug", name)
+    dump = KERNEL.faults[name].outputs(inputs, arithmetic=native(EXACT))
+    found = examiner.diagnose(dump)
+    # Slips that leave only NaN cannot be told apart.
+    named = [found.fault, *found.also_fits] if np.isnan(dump["out"]).all() else [found.fault]
+    assert found.verdict == "bug"
+    assert name in named
 
 
 @pytest.mark.slow
 def test_an_empty_sequences_state_may_hold_anything(packed):
     examiner, inputs = packed
-    out, state = KERNEL.definition(**inputs)
+    out, state = map(np.array, KERNEL.definition(**inputs))
     state[1] = np.nan
     for dtype in (np.float16, ml_dtypes.bfloat16):
         assert examiner.diagnose((out.astype(dtype), state.astype(dtype))).verdict == "rounding"
