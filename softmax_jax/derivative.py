@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from softmax_jax.inputs import working_types
+from npu_model.numerics.arithmetic import working_types
 from softmax_jax.stages import Settings, compute
 from softmax_jax.unguarded import for_softmax
 

@@ -1,7 +1,6 @@
 """Checks the arguments of `softmax`, and reads the problem from them or from a file's arrays."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -116,11 +115,3 @@ def operand(name: str, value: Any, arithmetic: Arithmetic) -> Any:
         return array
     with np.errstate(over="ignore"):
         return array.astype(arithmetic.dtype)
-
-
-def working_types(arithmetic: Arithmetic) -> AbstractContextManager[Any]:
-    """A context in which JAX's types follow `arithmetic` and not the global x64 flag."""
-    if not isinstance(arithmetic, Arithmetic):
-        raise TypeError(f"arithmetic must be an Arithmetic, such as EXACT; got {arithmetic!r}")
-    context: AbstractContextManager[Any] = jax.enable_x64(arithmetic.working_type == "float64")
-    return context

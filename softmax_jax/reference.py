@@ -13,9 +13,10 @@ from npu_model.arguments import one_of
 from npu_model.chips import Chip, get_chip
 from npu_model.faults import Fault
 from npu_model.numerics import EXACT, Arithmetic
+from npu_model.numerics.arithmetic import working_types
 from softmax_jax.derivative import output
 from softmax_jax.given import checked_given
-from softmax_jax.inputs import mask_of, operand, problem_of, working_types
+from softmax_jax.inputs import mask_of, operand, problem_of
 from softmax_jax.mistakes import MISTAKES, Call
 from softmax_jax.problem import Problem
 from softmax_jax.stages import STAGES, Settings, selected_stages

@@ -14,9 +14,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 from npu_model.arguments import whole_number
 from npu_model.numerics import EXACT, Arithmetic
+from npu_model.numerics.arithmetic import working_types
 from softmax_jax import orders
 from softmax_jax.adding import summed
-from softmax_jax.inputs import operand, working_types
+from softmax_jax.inputs import operand
 from softmax_jax.problem import checked_axis, collapse
 from softmax_jax.templates import MAX_BIN, TEMPLATES
 

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from npu_model.numerics import Arithmetic
-from npu_model.numerics.arithmetic import STEP_DEPTHS
+from npu_model.numerics.arithmetic import STEP_DEPTHS, working_types
 from streamk_jax.inputs import batch_shape
 from streamk_jax.schedules import Schedule
 from streamk_jax.walks import Ints, Walks, walks_of
@@ -108,11 +108,6 @@ def reduce_partials(
 ) -> Float[Array, "... M N"]:
     """`((P0 + P1) + P2) + ...`, rounded at each addition."""
     return lax.scan(lambda total, p: (arithmetic.add(total, p), None), partials[0], partials[1:])[0]
-
-
-def working_types(arithmetic: Arithmetic) -> Any:
-    """A context in which JAX's types follow `arithmetic` and not the global x64 flag."""
-    return jax.enable_x64(arithmetic.working_type == "float64")
 
 
 def _over_blocks(

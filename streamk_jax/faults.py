@@ -14,9 +14,8 @@ from jax import Array
 
 from npu_model.faults import Fault
 from npu_model.numerics import EXACT, Arithmetic
-from npu_model.numerics.arithmetic import as_arithmetic
+from npu_model.numerics.arithmetic import working_types
 from streamk_jax import mistakes
-from streamk_jax.accumulation import working_types
 from streamk_jax.inputs import fused_problem_of, problem_of
 from streamk_jax.stages import plan_for, run_fused_stages, run_stages
 from streamk_jax.tiling import Tiling
@@ -103,7 +102,7 @@ def _wrong_outputs(
     run, read = (run_stages, problem_of) if output == "c" else (run_fused_stages, fused_problem_of)
     problem = read(inputs)
     trial = mistakes.Trial(run, output, inputs, problem, plan_for(problem, tiling), arithmetic)
-    with working_types(as_arithmetic(arithmetic)):
+    with working_types(arithmetic):
         return {output: mistake.result(trial)}
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from npu_model.arguments import one_of
 from npu_model.numerics import EXACT, Arithmetic
-from npu_model.numerics.arithmetic import NARROW_TYPES, as_arithmetic
+from npu_model.numerics.arithmetic import NARROW_TYPES, as_arithmetic, working_types
 from streamk_jax.accumulation import (
     Cube,
     accumulate,
@@ -19,7 +19,6 @@ from streamk_jax.accumulation import (
     partial_sums,
     reduce_partials,
     sum_as_a_site,
-    working_types,
 )
 from streamk_jax.defaults import default_tiling
 from streamk_jax.inputs import ARGUMENTS, as_floats, as_slope, batch_shape, problem_of

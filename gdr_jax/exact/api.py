@@ -15,12 +15,12 @@ from gdr_jax.exact.loop import compute, compute_with_local_x64
 from gdr_jax.exact.mistakes import MISTAKES
 from gdr_jax.exact.plan import make_plan
 from gdr_jax.inputs import Lengths, as_array, problem_of
-from gdr_jax.stages.calling import working_types
 from gdr_jax.tiling import Problem, Tiling, check_tiling, default_tiling
 from gdr_jax.variant import Variant
 from npu_model.arguments import one_of
 from npu_model.faults import Fault
 from npu_model.numerics import EXACT, Arithmetic
+from npu_model.numerics.arithmetic import working_types
 
 AS_THE_KERNEL = Variant()
 

@@ -44,9 +44,6 @@ class Hooks:
         """The hooks that the loop is compiled with, for the methods below."""
         return self
 
-    def incoming_state(self, state: Array, step: Steps) -> Array:
-        return state
-
     def leftover(self, previous: Array, step: Steps) -> Array | None:
         """What A's buffer holds, given the state of the step before, if that matters."""
         return None

@@ -106,7 +106,7 @@ def _scan(
     def advance(carry: tuple[Array, Array], work: tuple[Steps, Tokens]) -> tuple[Any, Any]:
         # `finals` is only written: reading it too would make XLA copy all of it at each step.
         (previous, finals), (step, tokens) = carry, work
-        state = hooks.incoming_state(jnp.where(step.first, initial[step.item], previous), step)
+        state = jnp.where(step.first, initial[step.item], previous)
         state, o, noted = chunk(step, tokens, call.scale, state, hooks.leftover(previous, step))
         return (state, lax.dynamic_update_index_in_dim(finals, state, step.item, 0)), (o, noted)
 

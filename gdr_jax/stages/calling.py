@@ -3,25 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from npu_model.numerics import Arithmetic
-from npu_model.numerics.arithmetic import as_arithmetic
+from npu_model.numerics.arithmetic import working_types
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-def working_types(arithmetic: Arithmetic) -> AbstractContextManager[Any]:
-    """A context in which JAX's types follow `arithmetic` and not the global x64 flag."""
-    wide = as_arithmetic(arithmetic).working_type == "float64"
-    context: AbstractContextManager[Any] = jax.enable_x64(wide)
-    return context
 
 
 def stage(function: Callable[P, R]) -> Callable[P, R]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import jax
@@ -308,3 +309,10 @@ FLOAT32 = Arithmetic(exp="native", div="native", mmad="native", narrowing="none"
 
 FLOAT64 = dataclasses.replace(FLOAT32, working_type="float64")
 """The same in float64, which leaves only the algorithm. It needs no global x64 flag."""
+
+
+def working_types(arithmetic: Arithmetic) -> AbstractContextManager[Any]:
+    """A context in which JAX's types follow `arithmetic` and not the global x64 flag."""
+    wide = as_arithmetic(arithmetic).working_type == "float64"
+    context: AbstractContextManager[Any] = jax.enable_x64(wide)
+    return context

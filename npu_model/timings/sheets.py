@@ -123,7 +123,7 @@ def _worksheets(data: bytes) -> list[list[list[str]]]:
                 book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
                 for sheet in book.worksheets:
                     # The stated extent is often wrong, and rows past it would be lost.
-                    sheet.reset_dimensions()  # type: ignore[union-attr]
+                    sheet.reset_dimensions()
                 return [
                     [["" if cell is None else str(cell) for cell in row] for row in sheet.values]
                     for sheet in book.worksheets
