@@ -10,7 +10,7 @@ from flax import nnx
 def test_the_model_beats_bigrams_survives_a_checkpoint_and_decodes(tmp_path):
     from examples import language_model as example
 
-    model, restored = example.main(["--steps", "100", "--save", str(tmp_path / "model")])
+    model, restored = example.main(["--steps", "150", "--save", str(tmp_path / "model")])
     chex.assert_trees_all_equal(nnx.state(restored), nnx.state(model))
 
     training, held_out = example.load_documents()
