@@ -61,7 +61,8 @@ def split(case):
 
 
 @both_calls
-@packings("plain")
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", PACKINGS)
 def test_vmap_maps_every_argument_boundaries_included(rule, packing):
     cases = [short_case(packing, seed) for seed in range(2)]
     if packing != "plain":

@@ -73,6 +73,7 @@ def test_neither_a_gradient_nor_a_nan_crosses_a_boundary(layer):
         np.testing.assert_array_equal(spoiled[name][0, 5:], clean[name][0, 5:])
 
 
+@pytest.mark.slow
 def test_new_boundaries_do_not_recompile(layer):
     chex.clear_trace_counter()
     run = nnx.jit(chex.assert_max_traces(lambda layer, x, ids: layer(x, segment_ids=ids), n=1))

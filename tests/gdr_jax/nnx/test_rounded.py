@@ -16,6 +16,7 @@ IDS = np.int32([[0] * 2 + [1] * 3 + [0] + [1] * 2 + [2] * 62, [0] * 70, [3] * 70
 ROUNDING = 4e-3
 
 
+@pytest.mark.slow
 def test_the_layer_feels_the_kernels_rounding():
     error = relative_rms(new_layer(arithmetic=EXACT)(inputs()), new_layer()(inputs()))
     assert 1e-4 < error < ROUNDING
