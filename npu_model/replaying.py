@@ -60,6 +60,7 @@ class Replay(Report):
     estimate: Estimate
     differing: Mapping[str, int] | None
     arguments: Inputs
+    _of_casts: ErrorBudget | None = None  # if it was worked out ahead
 
     @property
     def nrmse(self) -> float:
@@ -85,12 +86,12 @@ class Replay(Report):
             return "the error is not finite"
         if sum(np.size(x) for x in self.arguments.values()) > MAX_VALUES_BY_STAGE:
             return f"the inputs hold over {MAX_VALUES_BY_STAGE:,} values"
-        options = {"tiling": self.tiling, "cotangents": 1, "arithmetic": self.arithmetic}
+        call = self.kernel, self.arguments, self.tiling, self.arithmetic
         try:
-            quick = error_budget(self.kernel, self.arguments, casts_only=True, **options)
+            quick = self._of_casts or replay_budget(*call, casts_only=True)
             if math.isclose(quick.nrmse, self.nrmse, rel_tol=EXPLAINED_WITHIN):
                 return quick
-            return error_budget(self.kernel, self.arguments, **options)
+            return replay_budget(*call, casts_only=False)
         except (TypeError, ValueError, NotImplementedError) as error:
             # A reference need not be traceable to be replayed.
             return f"the reference cannot be differentiated ({str(error).splitlines()[0]})"
@@ -140,6 +141,13 @@ class Replay(Report):
             Section("Error of the reference, by stage", ("stage", "nrmse", "what"), stages),
             *self.estimate.sections(),
         ]
+
+
+def replay_budget(
+    kernel: Kernel, arguments: Inputs, tiling: Any, arithmetic: Arithmetic, *, casts_only: bool
+) -> ErrorBudget:
+    options = {"tiling": tiling, "cotangents": 1, "arithmetic": arithmetic}
+    return error_budget(kernel, arguments, casts_only=casts_only, **options)
 
 
 def replay(

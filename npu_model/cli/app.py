@@ -37,10 +37,13 @@ for command in (
     app.command()(command)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, *, own_process: bool = False) -> int:
+    """`own_process` says that JAX has not run in this process, so that a command may fork."""
     listed = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        code = app(listed or ["--help"], prog_name="npu-model", standalone_mode=False)
+        code = app(
+            listed or ["--help"], prog_name="npu-model", standalone_mode=False, obj=own_process
+        )
         sys.stdout.flush()
     except BrokenPipeError:
         # Python would try the flush again as it exits.
@@ -63,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run() -> int:
     """`main` as a whole process, which is too short for collecting garbage often to pay."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    code = main()
+    code = main(own_process=True)
     gc.freeze()  # spares the last collection, at exit
     return code
 
