@@ -10,6 +10,7 @@ from npu_model.cli import main
 from tests.datasets import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LONG_TO_COMPILE = ("gated-delta-rule", "training", "layer", "hardware-model", "matmul", "devices")
 
 
 def blocks(page, language):
@@ -17,7 +18,11 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+    return [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in LONG_TO_COMPILE))
+        for page in PAGES
+        if blocks(page, language)
+    ]
 
 
 @pytest.mark.parametrize("page", pages_with("python"))

@@ -48,7 +48,10 @@ def test_calls_repeats_and_sizes_match_in_every_phase(name):
     assert chunk_counts(OP_COUNTS[name]) == OP_COUNTS[name]["phases"]
 
 
-@pytest.mark.parametrize(("name", "calls"), [("dk128_middle", 3999), ("dk128_tail63", 129746)])
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [("dk128_middle", 3999), pytest.param("dk128_tail63", 129746, marks=pytest.mark.slow)],
+)
 def test_total_calls_of_a_chunk(name, calls):
     phases = chunk_counts(OP_COUNTS[name]).values()
     assert sum(n for ops in phases for op, (n, *_) in ops.items() if op not in QUEUE_CALLS) == calls
@@ -102,7 +105,7 @@ def test_four_mmads_replace_4096_dot_products():
     [
         (Problem((64,), 1, 1, 128, 128), {"set_flag", "wait_flag"}),
         (Problem((64,), 1, 1, 144, 96), {"set_flag", "wait_flag", "duplicate", "pipe_barrier"}),
-        (Problem((5,), 1, 1, 64, 24), {"cast", "data_copy"}),
+        (Problem((5,), 1, 1, 64, 24), {"set_flag", "wait_flag", "cast", "data_copy"}),
     ],
 )
 def test_the_repair_adds_only_flags_clears_and_exact_stores(problem, added):

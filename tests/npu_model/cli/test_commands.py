@@ -22,12 +22,14 @@ def test_the_main_command_reports_error_time_pipes_and_buffers(run, run_json):
     assert data["problem"]["lengths"][0] % 64
 
 
+@pytest.mark.slow
 def test_a_trained_models_activations(run_json):
     data = run_json("replay gdr --chip 310P3 --inputs", data_path("real/gdr.npz"))
     assert 2e-4 < data["nrmse"] < 1e-3
     assert any("zeros" in note for note in data["notes"])
 
 
+@pytest.mark.slow
 def test_execute_takes_the_error_from_the_program(run_json):
     right = run_json("replay gdr --execute")
     assert right["differing_from_reference"] == {"out": 0, "final_state": 0}

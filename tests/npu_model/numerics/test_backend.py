@@ -22,6 +22,7 @@ def without_the_division_guard(monkeypatch):
 
 
 @pytest.mark.usefixtures("without_the_division_guard")
+@pytest.mark.slow
 def test_a_compiler_that_sees_through_a_guard_is_reported():
     result = self_check()
     assert not result.ok
