@@ -36,6 +36,7 @@ SCORED_PIPES = ("M", "V")
 _SPREAD = {True: 1.0, False: 0.5}
 # Rows of one source share much of their error, so that this many weigh as one independent row.
 _ROWS_AS_ONE = 3
+_SLACK = 1.02
 _FIRST_NOISE, _LEAST_NOISE, _REFITS = 0.2, 1e-4, 5
 
 
@@ -58,6 +59,9 @@ class Case:
         """Times the program with some constants replaced, and keeps its critical path."""
         described = [pipe for pipe in SCORED_PIPES if self.row.params and pipe in self.row.pipes_us]
         run = Run(self.program, get_chip(self.chip, **constants), pipes=tuple(described))
+        # A path through shortened loops is scaled to its own time, and may overstate another's.
+        now = Constants(np, vector_of(run.chip))
+        self.paths = [path for path in self.paths if path.time_us(now) <= _SLACK * run.time_us]
         self.paths.append(run.path)
         self.launch_share = run.launch_us / run.time_us
         self.pipes = {

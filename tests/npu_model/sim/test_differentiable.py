@@ -8,6 +8,7 @@ import softmax_jax
 import streamk_jax
 from npu_model import estimate, get_chip, modelled_time
 from npu_model.sim.constants import timing_names
+from npu_model.tile import Builder
 from tests.npu_model.sim.programs import double_buffered
 
 PROGRAMS = {
@@ -72,3 +73,16 @@ def test_the_estimate_names_the_constant_that_matters_most():
 def test_bad_constants_are_refused(constants, message):
     with pytest.raises(ValueError, match=message):
         modelled_time(double_buffered(2)[0], constants)
+
+
+def test_a_stream_of_copies_pays_its_latency_once():
+    b = Builder("910B1")
+    x, ub = b.input("x", (1000, 100, 64), "float16"), b.buffer("ub", 64, "float16")
+    with b.vector_core(0):
+        for row in b.repeat(1000):
+            for piece in b.repeat(100):
+                b.data_copy(ub, x[(row * 100 + piece) * 64], 64)
+    constants = {"gm_copy_least_cycles": 20.0, "gm_to_ub_latency_cycles": 200.0}
+    slopes = jax.grad(modelled_time, 1)(b.finish(), constants)
+    cycles = [float(slopes[name]) * 1850 for name in constants]
+    assert cycles == pytest.approx([100_000, 1], rel=0.01)
