@@ -92,4 +92,4 @@ def test_the_shipped_constants_are_what_the_benchmark_fits():
     overall, _, _, matmul = [float(word[:-1]) for word in left_out.split() if word.endswith("%")][
         :4
     ]
-    assert (overall, matmul) == pytest.approx((15.0, 11.0), abs=1), "docs/calibration.md is stale"
+    assert (overall, matmul) == pytest.approx((15.7, 10.9), abs=1), "docs/calibration.md is stale"
