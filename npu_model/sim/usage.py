@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npu_model.sim.links import ordinals
 from npu_model.tile import Program, isa
 from npu_model.tile.expansion import Floats
 from npu_model.tile.index import Index, Ints
@@ -93,12 +94,7 @@ def _reads_gm(site: Site) -> bool:
 def _crowding(reads: Floats, sites: int) -> Floats:
     """Cores are taken to start together, and to stay in step if they read the same address."""
     site, core, buffer, at = reads[:4].astype(np.int64)
-    order = np.lexsort((buffer, core))
-    first = np.flatnonzero(
-        np.diff((core * (buffer.max(initial=0) + 1) + buffer)[order], prepend=-1)
-    )
-    turn = np.empty(len(site), np.int64)
-    turn[order] = np.arange(len(site)) - np.repeat(first, np.diff(first, append=len(site)))
+    turn = ordinals(core * (buffer.max(initial=0) + 1) + buffer)
     order = np.lexsort((at, turn, buffer))
     starts = np.diff(np.stack([at, turn, buffer])[:, order], prepend=-1).any(axis=0)
     together = np.cumsum(starts) - 1

@@ -48,12 +48,8 @@ class FullLoadRows(Rows):
     """AR FullLoad: whole rows are in UB, so x is read once."""
 
     def run(self, first: int, stop: int) -> None:
-        size, r = self.tiling.tile_len, self.tiling.r
-        whole, rest = divmod(stop - first, size)
-        for index in self.b.repeat(whole):
-            self.b.call(self._tile, size, at=(first + index * size) * r)
-        if rest:
-            self.b.call(self._tile, rest, at=(stop - rest) * r)
+        for start, rows in self.b.pieces(stop - first, self.tiling.tile_len):
+            self.b.call(self._tile, rows, at=(first + start) * self.tiling.r)
 
     def _tile(self, rows: int, *, at: Int) -> None:
         b, r, pitch, work = self.b, self.tiling.r, self.tiling.r_aligned, self.ub["work"]
