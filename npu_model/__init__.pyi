@@ -1,0 +1,47 @@
+# The package's exports. lazy_loader reads this file at run time, and type checkers read it too.
+# It understands only relative imports, and `x as x` marks a name as exported.
+
+from . import compare as compare
+from . import dumps as dumps
+from . import tile as tile
+from .chips import Chip as Chip
+from .chips import get_chip as get_chip
+from .chips.files import save_chip as save_chip
+from .diagnosis import Diagnosis as Diagnosis
+from .diagnosis import Finding as Finding
+from .diagnosis import diagnose as diagnose
+from .faults import Fault as Fault
+from .kernel import Kernel as Kernel
+from .numerics import EXACT as EXACT
+from .numerics import FLOAT32 as FLOAT32
+from .numerics import FLOAT64 as FLOAT64
+from .numerics import Arithmetic as Arithmetic
+from .numerics import Rounding as Rounding
+from .numerics import SelfCheck as SelfCheck
+from .numerics import change_sites as change_sites
+from .numerics import round_to_format as round_to_format
+from .numerics import self_check as self_check
+from .plots import plot_timeline as plot_timeline
+from .precision import ErrorBudget as ErrorBudget
+from .precision import Sweep as Sweep
+from .precision import error_budget as error_budget
+from .precision import intermediates as intermediates
+from .precision import rounding_sites as rounding_sites
+from .precision import sweep as sweep
+from .precision.plots import plot_budget as plot_budget
+from .precision.plots import plot_sweep as plot_sweep
+from .replaying import Replay as Replay
+from .replaying import replay as replay
+from .sim.differentiable import modelled_time as modelled_time
+from .sim.estimate import Estimate as Estimate
+from .sim.estimate import estimate as estimate
+from .sim.executor import execute as execute
+from .sim.hazards import Hazard as Hazard
+from .sim.hazards import check as check
+from .tile import Program as Program
+from .timings.calibration import calibrate as calibrate
+from .timings.measurement import Measurement as Measurement
+from .timings.prediction import predict as predict
+from .timings.table import read_table as read_table
+from .tuning import Candidate as Candidate
+from .tuning import tune as tune
