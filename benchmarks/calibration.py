@@ -19,8 +19,8 @@ from npu_model.reports import Section, render
 from npu_model.sim.ranges import likely_range, range_factors
 from npu_model.timings.calibration import calibration_of
 from npu_model.timings.fitting import SCORED_PIPES
-from npu_model.timings.reading import chip_named
-from npu_model.timings.scores import errors_of
+from npu_model.timings.measurement import chip_named
+from npu_model.timings.prediction import errors_of
 from npu_model.timings.table import read_table
 
 ROOT = Path(__file__).parent.parent

@@ -3,8 +3,7 @@
     python benchmarks/command_speed.py
 
 Each is also given as a ratio to `python -c "import jax"` in the same run, which carries over to
-other machines better than the seconds do. `replay` uses two processes, so its CPU time is more
-than its wall time on an idle machine.
+other machines better than the seconds do.
 """
 
 import os

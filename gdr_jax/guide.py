@@ -16,7 +16,7 @@ from gdr_jax.problem import Problem
 from gdr_jax.tiling import CHUNK, Tiling, chunk_paths, work_split
 from gdr_jax.variant import Variant
 from npu_model.arguments import ceil_div, whole_number
-from npu_model.compare.arrays import ulp
+from npu_model.compare.metrics import ulp
 from npu_model.guide import Arrays, Guide, Values, native
 from npu_model.numerics import Arithmetic
 

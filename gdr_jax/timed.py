@@ -5,8 +5,7 @@ from gdr_jax.program import build_program
 from gdr_jax.tiling import CHUNK
 from npu_model.chips import Chip
 from npu_model.tile import Program
-from npu_model.timings.measurement import Measurement
-from npu_model.timings.reading import sizes
+from npu_model.timings.measurement import Measurement, sizes
 
 _MOST_SEQUENCES = 2**16
 

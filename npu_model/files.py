@@ -4,8 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,10 +12,8 @@ PathLike = str | os.PathLike[str]
 
 _PICTURE_FORMATS = ("png", "svg", "pdf")
 
-# Is told of each draft before it is made, so that another process can clear up after a kill.
-draft_watcher: ContextVar[Callable[[Path], object]] = ContextVar(
-    "draft_watcher", default=lambda draft: None
-)
+# The temporary files and folders that are being written.
+_drafts: set[Path] = set()
 
 
 def require_writable(path: PathLike) -> Path:
@@ -68,8 +65,13 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
         draft.rename(target)
 
 
-def discard(draft: Path) -> None:
-    """Removes a draft, if it is still there."""
+def discard_drafts() -> None:
+    """Removes whatever is half written, for a process that is about to exit without unwinding."""
+    for draft in list(_drafts):
+        _discard(draft)
+
+
+def _discard(draft: Path) -> None:
     shutil.rmtree(draft, ignore_errors=True)
     with contextlib.suppress(OSError):
         draft.unlink()
@@ -92,11 +94,12 @@ def _in_writable_folder(path: PathLike) -> Path:
 @contextlib.contextmanager
 def _draft_of(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".npu-model-{secrets.token_hex(8)}.part")
-    draft_watcher.get()(draft)
+    _drafts.add(draft)
     try:
         yield draft
     finally:
-        discard(draft)
+        _discard(draft)
+        _drafts.remove(draft)
 
 
 @contextlib.contextmanager

@@ -59,7 +59,6 @@ class Replay(Report):
     estimate: Estimate
     differing: Mapping[str, int] | None
     _arguments: Inputs  # the reference's, apart from the tiling and the arithmetic
-    _of_casts: ErrorBudget | None = None  # if it was worked out ahead
 
     @property
     def nrmse(self) -> float:
@@ -85,12 +84,12 @@ class Replay(Report):
             return "the error is not finite"
         if sum(np.size(x) for x in self._arguments.values()) > MAX_VALUES_BY_STAGE:
             return f"the inputs hold over {MAX_VALUES_BY_STAGE:,} values"
-        call = self.kernel, self._arguments, self.tiling, self.arithmetic
+        options = {"tiling": self.tiling, "cotangents": 1, "arithmetic": self.arithmetic}
         try:
-            quick = self._of_casts or replay_budget(*call, casts_only=True)
+            quick = error_budget(self.kernel, self._arguments, casts_only=True, **options)
             if math.isclose(quick.nrmse, self.nrmse, rel_tol=EXPLAINED_WITHIN):
                 return quick
-            return replay_budget(*call, casts_only=False)
+            return error_budget(self.kernel, self._arguments, casts_only=False, **options)
         except (TypeError, ValueError, NotImplementedError) as error:
             # A reference need not be traceable to be replayed.
             return f"the reference cannot be differentiated ({str(error).splitlines()[0]})"
@@ -121,7 +120,7 @@ class Replay(Report):
     def sections(self) -> list[Section]:
         head = (
             f"{self.estimate.program.name}: {fields_text(self.problem)}\n"
-            f"Tiling: {fields_text(self.tiling)}\nOutputs are from {outputs_source(self)}."
+            f"Tiling: {fields_text(self.tiling)}\nOutputs are from {_outputs_source(self)}."
         )
         outputs = ", ".join(f"{name} {error:.2e}" for name, error in self.output_nrmse.items())
         stages = [(n, f"{e:.2e}", self.kernel.stages[n]) for n, e in self.stage_nrmse.items()]
@@ -143,20 +142,13 @@ class Replay(Report):
         ]
 
 
-def outputs_source(result: Replay) -> str:
+def _outputs_source(result: Replay) -> str:
     """Where the outputs are from, in words."""
     if result.differing is None:
         return "the reference"
     count = sum(result.differing.values())
     verdict = f"{count:,} values differ from" if count else "bit-equal to"
     return f"the executed program ({verdict} the reference)"
-
-
-def replay_budget(
-    kernel: Kernel, arguments: Inputs, tiling: Any, arithmetic: Arithmetic, *, casts_only: bool
-) -> ErrorBudget:
-    options = {"tiling": tiling, "cotangents": 1, "arithmetic": arithmetic}
-    return error_budget(kernel, arguments, casts_only=casts_only, **options)
 
 
 def replay(
@@ -220,3 +212,36 @@ def replay(
     errors = {name: nrmse(x, truth[name]) for name, x in outputs.items()}
     found = outputs, errors, by_stage, timing, differing
     return Replay(kernel, problem, tiling, arithmetic, *found, arguments)
+
+
+def estimates_side_by_side(named: Mapping[str, Estimate]) -> list[Section]:
+    """Tables that compare several estimates of one problem, stage by stage."""
+    estimates = list(named.values())
+    stages = dict.fromkeys(stage for each in estimates for stage in each.stage_us)
+    times = {stage or "-": [each.stage_us.get(stage, 0) for each in estimates] for stage in stages}
+    times["launch"] = [each.launch_us for each in estimates]
+    times["total"] = [each.time_us for each in estimates]
+    rows = [
+        (stage, *(f"{us:,.1f}" for us in row), f"{row[0] / row[-1]:,.2f}" if row[-1] else "-")
+        for stage, row in times.items()
+    ]
+    title = f"Modelled us on the {estimates[0].chip.name}, on the critical path"
+    summary = [
+        (name, each.limiting_pipe, f"{each.program.counts().total():,}", each.caveat)
+        for name, each in named.items()
+    ]
+    return [
+        Section(title, ("stage", *named, "first / last"), rows),
+        Section("Each variant", ("variant", "limiting pipe", "calls", "model"), summary),
+    ]
+
+
+def replays_side_by_side(named: Mapping[str, Replay]) -> list[Section]:
+    """The same for replays, with their errors first."""
+    rows = [
+        (name, f"{each.nrmse:.2e}", f"{each.time_us:,.1f}", _outputs_source(each))
+        for name, each in named.items()
+    ]
+    times = estimates_side_by_side({name: each.estimate for name, each in named.items()})
+    header = ("variant", "nrmse", "us", "outputs from")
+    return [Section("Error against float64", header, rows), *times]

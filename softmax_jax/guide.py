@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_model.compare.arrays import ulp
+from npu_model.compare.metrics import ulp
 from npu_model.guide import Arrays, Guide, Implementation, Values
 from softmax_jax.host import default_tiling, tilings, within_max_rank
 from softmax_jax.inputs import problem_of

@@ -8,8 +8,7 @@ import contextlib
 
 from npu_model.chips import Chip, get_chip
 from npu_model.tile import Program
-from npu_model.timings.measurement import Measurement
-from npu_model.timings.reading import sizes, type_of
+from npu_model.timings.measurement import Measurement, sizes, type_of
 from softmax_jax.host import default_tiling
 from softmax_jax.problem import Problem
 from softmax_jax.program import build_program

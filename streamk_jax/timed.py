@@ -15,8 +15,7 @@ from npu_model.arguments import ceil_div, round_up
 from npu_model.chips import Chip, get_chip
 from npu_model.tile import Program
 from npu_model.tile.tensor import FRACTAL
-from npu_model.timings.measurement import Measurement
-from npu_model.timings.reading import sizes, type_of
+from npu_model.timings.measurement import Measurement, sizes, type_of
 from streamk_jax.host import host_tiling
 from streamk_jax.problem import FusedProblem, Problem, check_types
 from streamk_jax.program import orders

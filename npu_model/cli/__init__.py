@@ -1,6 +1,8 @@
-"""The `npu-model` command. Each subcommand imports jax only once it runs."""
+"""The `npu-model` command.
 
-from npu_model.cli.exits import main
-from npu_model.cli.process import run
+The subcommands import what they need inside their functions, so that `--help` does not load jax.
+"""
+
+from npu_model.cli.process import main, run
 
 __all__ = ["main", "run"]

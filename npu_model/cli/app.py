@@ -8,20 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from npu_model.cli.calibrate import calibrate
-from npu_model.cli.check import check
-from npu_model.cli.chips import chips
-from npu_model.cli.compare import compare
-from npu_model.cli.diagnose import diagnose
-from npu_model.cli.estimate import estimate
-from npu_model.cli.exits import FINDING
-from npu_model.cli.golden import golden
+from npu_model.cli.chip_commands import calibrate, chips, predict
+from npu_model.cli.kernel_commands import check, estimate, replay, tune
 from npu_model.cli.output import Answer
-from npu_model.cli.predict import predict
-from npu_model.cli.replay import replay
-from npu_model.cli.self_check import self_check
-from npu_model.cli.tune import tune
+from npu_model.cli.result_commands import compare, diagnose, golden, self_check
 
+FINDING = 1  # the exit code
 COMMANDS = (
     *(replay, estimate, check, tune, predict, calibrate),
     *(diagnose, golden, compare, chips, self_check),
@@ -34,11 +26,11 @@ app = typer.Typer(
 )
 
 
-def dispatch(arguments: list[str], own_process: bool) -> int:
+def dispatch(arguments: list[str]) -> int:
     """Avoids Typer's own entry, which ends a closed pipe with the exit code of a finding."""
     group = typer.main.get_command(app)
     try:
-        with group.make_context("npu-model", arguments, obj=own_process) as context:
+        with group.make_context("npu-model", arguments) as context:
             code: int = group.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code

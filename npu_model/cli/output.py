@@ -1,11 +1,30 @@
-"""A command's answer, as text or as strict JSON."""
+"""What a command writes: its answer as text or JSON, files, and notices on standard error."""
 
+import contextlib
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence, Sized
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from npu_model.files import picture_format, require_writable
+
+if TYPE_CHECKING:
+    from npu_model.sim.estimate import Estimate
 
 JSON_VERSION = 1
+
+COMPILING_NOTICE = "compiling for these sizes, which may take a minute the first time"
+QUIET_SECONDS = 2.0
+
+# JAX's listeners are global, so only the command's own process sets this.
+announces_compiles = ContextVar("announces_compiles", default=False)
+
+_LONGEST_MESSAGE = 2000
+_COMPILING = "/jax/core/compile/backend_compile_duration"
 
 
 class Answer(NamedTuple):
@@ -38,3 +57,61 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist") and not isinstance(value, type):
         return _plain(value.tolist())
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def check_paths(trace: Path | None, plot: Path | None, *read: Path | str | None) -> None:
+    """Refuses a bad --trace or --plot before any work. Neither may overwrite a file in `read`."""
+    written = [require_writable(path) for path in (trace, plot) if path]
+    if len(set(written) - {Path(path).resolve() for path in read if path}) < len(written):
+        raise ValueError("--trace, --plot and the files that are read must name different files")
+    if plot:
+        picture_format(plot)
+
+
+def check_one_config(configs: Sized, trace: Path | None, plot: Path | None) -> None:
+    if len(configs) > 1 and (trace or plot):
+        raise ValueError(f"--trace and --plot show one variant; got {len(configs)}")
+
+
+def save_pictures(estimate: "Estimate", trace: Path | None, plot: Path | None) -> None:
+    if trace:
+        estimate.save_trace(trace)
+    if plot:
+        from npu_model.plots import plot_timeline, save_figure
+
+        save_figure(lambda: plot_timeline(estimate), plot)
+
+
+def tell(message: str) -> None:
+    """One line on standard error, if that can still be written."""
+    line = " ".join(message.split())
+    if len(line) > _LONGEST_MESSAGE:
+        line = f"{line[: _LONGEST_MESSAGE // 2]} ... {line[-_LONGEST_MESSAGE // 2 :]}"
+    with contextlib.suppress(OSError):
+        print(f"npu-model: {line}", file=sys.stderr, flush=True)
+
+
+def announce_slow_compiles() -> None:
+    """Says once why the command is silent, if XLA takes long. This imports jax."""
+    if not announces_compiles.get():
+        return
+    from jax import monitoring
+
+    told, timers = threading.Lock(), []
+
+    def notify() -> None:
+        if told.acquire(blocking=False):
+            tell(COMPILING_NOTICE)
+
+    def begin(event: str, *_: Any, **__: Any) -> None:
+        if event == _COMPILING:
+            timers.append(timer := threading.Timer(QUIET_SECONDS, notify))
+            timer.daemon = True
+            timer.start()
+
+    def end(event: str, *_: Any, **__: Any) -> None:
+        if event == _COMPILING and timers:
+            timers.pop().cancel()
+
+    monitoring.register_scalar_listener(begin)
+    monitoring.register_event_duration_secs_listener(end)

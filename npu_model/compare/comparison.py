@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npu_model.compare.arrays import (
+from npu_model.compare.metrics import (
     Values,
     as_arrays,
     blocks,
     index_of,
+    nrmse,
     other_bits,
     round_to,
     same_value,
     ulp,
     widen,
 )
-from npu_model.compare.metrics import nrmse
 from npu_model.compare.standards import Verdict, verdicts
 from npu_model.reports import Report, Section
 

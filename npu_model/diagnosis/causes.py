@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_model.compare.arrays import same_value, widen
+from npu_model.compare.metrics import same_value, widen
 from npu_model.diagnosis.exhibit import Exhibit
 from npu_model.diagnosis.runs import Results, Runs
 from npu_model.diagnosis.yardstick import per_value, span_maxima

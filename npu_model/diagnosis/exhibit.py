@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_model.compare.arrays import float_info, is_float, other_bits, round_to, same_value, widen
+from npu_model.compare.metrics import float_info, is_float, other_bits, round_to, same_value, widen
 from npu_model.diagnosis.factors import is_beyond_order
 from npu_model.diagnosis.runs import Runs
 from npu_model.diagnosis.yardstick import STAGE_LENIENCE, Marks, Sample, Yardstick, span_sums

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from npu_model.compare.arrays import float_info, ulp
+from npu_model.compare.metrics import float_info, ulp
 from npu_model.diagnosis.yardstick import Yardstick
 from npu_model.guide import Values
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from npu_model.compare.metrics import nrmse
 from npu_model.diagnosis.exhibit import Exhibit
-from npu_model.dumps.forms import Form
-from npu_model.dumps.layouts import arrange, fits
+from npu_model.dumps.forms import Form, arrange, fits
 from npu_model.guide import Values
 from npu_model.kernel import named_outputs
 from npu_model.numerics.conversions import NARROW_TYPES

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from npu_model.compare.arrays import float_info
+from npu_model.compare.metrics import float_info
 from npu_model.diagnosis.causes import FIT_LIMIT, Matches
 from npu_model.diagnosis.exhibit import Exhibit
 

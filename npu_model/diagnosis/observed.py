@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_model.compare.arrays import is_float
+from npu_model.compare.metrics import is_float
 from npu_model.diagnosis.exhibit import Exhibit
 from npu_model.diagnosis.runs import Runs
 from npu_model.guide import Values

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_model.compare.arrays import float_info, is_float
+from npu_model.compare.metrics import float_info, is_float
 from npu_model.diagnosis.yardstick import SPAN
 from npu_model.guide import Arrays, Guide, Implementation, Values
 from npu_model.kernel import Kernel, named_outputs

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_model.compare.arrays import float_info, ulp
+from npu_model.compare.metrics import float_info, ulp
 from npu_model.guide import Values
 
 SPAN = 64

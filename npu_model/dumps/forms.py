@@ -1,6 +1,7 @@
-"""What a caller knows about an array that its file does not say: type, shape and layout."""
+"""How an array is stored (its type, shape and layout), and how to put it in row-major order."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from npu_model.arguments import one_of, whole_number
+from npu_model.arguments import ceil_div, one_of, round_up, whole_number
 
 Values = npt.NDArray[Any]
 Shape = tuple[int, ...]
@@ -34,6 +35,8 @@ _SPELLINGS = {
     "bool": (),
 }
 _NAMES = {other: name for name, others in _SPELLINGS.items() for other in (name, *others)}
+
+_FRACTAL_ROWS = 16
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:
@@ -99,3 +102,42 @@ def _as_shape(shape: Any) -> Shape:
     if min(sizes, default=0) < -1 or sizes.count(-1) > 1 or {0, -1} <= set(sizes):
         raise ValueError(f"shape must hold sizes, with at most one -1 for the rest; got {sizes}")
     return sizes
+
+
+def stored_shape(form: Form, itemsize: int) -> Shape:
+    """The shape in memory, padding included. It may hold the -1 of `form.shape`."""
+    shape = (-1,) if form.shape is None else form.shape
+    if form.row_pitch is not None:
+        return (*shape[:-1], form.row_pitch)
+    if form.layout == "ND":
+        return shape
+    *batch, rows, columns = shape
+    width = 8 if form.layout == "NZ8" else 32 if itemsize == 1 else 16
+    return (*batch, ceil_div(columns, width), round_up(rows, _FRACTAL_ROWS), width)
+
+
+def fits(count: int, form: Form, itemsize: int) -> bool:
+    """Whether `count` stored values make an array of this form."""
+    shape = stored_shape(form, itemsize)
+    size = abs(math.prod(shape))
+    return count % size == 0 if -1 in shape else count == size
+
+
+def arrange(values: Values, form: Form) -> Values:
+    """The array that `values`, taken in row-major order, store. Their count must fit."""
+    stored = values.reshape(stored_shape(form, values.itemsize))
+    if form.is_plain or form.shape is None:
+        return stored
+    if form.layout != "ND":
+        *batch, strips, rows, width = stored.shape
+        stored = stored.swapaxes(-3, -2).reshape(*batch, rows, strips * width)
+        stored = stored[..., : form.shape[-2], :]
+    return stored[..., : form.shape[-1]].copy()
+
+
+def describe(form: Form) -> str:
+    if form.shape is None:
+        return "a flat array"
+    if form.row_pitch is not None:
+        return f"shape {form.shape} with row_pitch {form.row_pitch}"
+    return f"shape {form.shape}" + ("" if form.layout == "ND" else f" in layout {form.layout}")

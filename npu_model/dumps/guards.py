@@ -1,15 +1,15 @@
-"""What all readers share: a size limit, and errors that name the file."""
+"""What all readers share: size limits, errors that name the file, and lists of names."""
 
 import contextlib
 import os
+import re
 import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from npu_model.dumps.names import is_hidden
 from npu_model.files import PathLike
 
 MAX_UNPACKED_BYTES = 2**32
@@ -19,6 +19,8 @@ MAX_ARRAYS = 2**16
 _SMALL_BYTES, _MAX_GROWTH = 2**29, 100
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, SyntaxError, tokenize.TokenError)
+
+_SHOWN = 12
 
 
 @contextlib.contextmanager
@@ -69,3 +71,18 @@ def checked_members(archive: zipfile.ZipFile, limit: int) -> list[zipfile.ZipInf
     if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
         raise ValueError("it is compressed by a method other than deflate; zip it again plainly")
     return [member for member in members if not is_hidden(member.filename)]
+
+
+def natural_order(text: str) -> list[tuple[str, int]]:
+    """A sort key that puts 2 before 10."""
+    return [(word, int(digits or -1)) for word, digits in re.findall(r"(\D*)(\d{0,18})", text)]
+
+
+def is_hidden(name: str) -> bool:
+    """macOS adds a hidden "._" file beside each one that it zips or copies."""
+    return Path(name).name.startswith(".")
+
+
+def listing(names: Collection[str]) -> str:
+    more = f", ... ({len(names)} in all)" if len(names) > _SHOWN else ""
+    return ", ".join(list(names)[:_SHOWN]) + more

@@ -6,12 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from npu_model.dumps.forms import BFLOAT16, Form, Shape, Values
-from npu_model.dumps.guards import reading
-from npu_model.dumps.layouts import arrange, describe, fits
-from npu_model.dumps.names import listing
+from npu_model.dumps.forms import BFLOAT16, Form, Shape, Values, arrange, describe, fits
+from npu_model.dumps.guards import listing, reading
 from npu_model.dumps.sources import Source, find_sources, named_source
 from npu_model.files import PathLike
+
+# Files that state their shape are read first, so that text and raw files can take it from them.
+_READING_ORDER = {"text": 1, "raw": 2}
 
 
 def load(
@@ -43,7 +44,7 @@ def load(
         ValueError: The file is damaged, too large, or does not fit the arguments.
     """
     form = Form(dtype, shape, layout, row_pitch)
-    return read_as(one_source(path, name), form, same_type=True, same_shape=True)
+    return _read_as(one_source(path, name), form, same_type=True, same_shape=True)
 
 
 def load_all(
@@ -76,7 +77,7 @@ def load_all(
             raise ValueError(f"after renaming, {path} holds two arrays called {name!r}; keep one")
         sources[name] = source
     return {
-        name: read_as(source, forms.get(name, Form()))
+        name: _read_as(source, forms.get(name, Form()))
         for name, source in sources.items()
         if only is None or name in only
     }
@@ -96,10 +97,10 @@ def one_source(path: PathLike, name: str | None) -> Source:
     return next(iter(sources.values()))
 
 
-def read_as(
+def _read_as(
     source: Source, form: Form, *, same_type: bool = False, same_shape: bool = False
 ) -> Values:
-    """Where a file's own type or shape contradicts `form`, it wins or, if asked, is an error."""
+    """A file's own type or shape overrides `form`, unless `same_type` or `same_shape` is set."""
     with reading(source.path):
         array = source.read(form)
         if source.format == "raw":
@@ -129,3 +130,31 @@ def _regroups(old: Shape, new: Shape) -> bool:
     """Whether a reshape only splits or only merges axes. Any other may hide a transpose."""
     before, after = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (old, new))
     return before <= after or after <= before
+
+
+def read_alike(
+    sources: Mapping[str, Source],
+    dtypes: Mapping[str, Any],
+    shape: Shape | None,
+    layouts: Mapping[str, tuple[str, int | None]],
+) -> tuple[dict[str, Values], list[str]]:
+    """Reads files that hold the same array. Returns the arrays by name, and notes for the user.
+
+    Args:
+        sources: The files.
+        dtypes: For each, the type to use if it states none.
+        shape: The shape of all. Without it, the first array read gives it.
+        layouts: A layout and a row pitch for some.
+    """
+    padded = {n for n, (kind, pitch) in layouts.items() if kind.upper() != "ND" or pitch}
+    order = sorted(sources, key=lambda n: (n in padded, _READING_ORDER.get(sources[n].format, 0)))
+    arrays, notes, is_given = {}, [], shape is not None
+    for name in order:
+        source, form = sources[name], Form(dtypes[name], shape, *layouts.get(name, ()))
+        array = arrays[name] = _read_as(source, form, same_shape=is_given)
+        shape = array.shape if shape is None else shape
+        if source.format == "text":
+            notes.append(f"{source.path} has six decimals, so errors up to 5e-7 are the print's.")
+        elif form.dtype is not None and form.dtype != array.dtype and name == next(iter(sources)):
+            notes.append(f"{source.path} holds {array.dtype}, so it was not read as {form.dtype}.")
+    return arrays, notes

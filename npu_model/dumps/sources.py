@@ -5,21 +5,25 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+from npu_model.dumps.binary import NPY_MAGIC, read_npy, read_npz, read_raw, read_safetensors
 from npu_model.dumps.dump_tensor import (
     TEXT_SUFFIXES,
     arrays_by_desc,
     calls_by_desc,
     starts_with_dump_tensors,
 )
-from npu_model.dumps.folders import named_files
 from npu_model.dumps.forms import Form, Values
-from npu_model.dumps.guards import MAX_UNPACKED_BYTES, first_bytes, reading, require_within
-from npu_model.dumps.names import listing
-from npu_model.dumps.npy import MAGIC, read_npy
-from npu_model.dumps.npz import read_npz
+from npu_model.dumps.guards import (
+    MAX_ARRAYS,
+    MAX_UNPACKED_BYTES,
+    first_bytes,
+    is_hidden,
+    listing,
+    natural_order,
+    reading,
+    require_within,
+)
 from npu_model.dumps.pt import read_pt
-from npu_model.dumps.raw import read_raw
-from npu_model.dumps.safetensors import read_safetensors
 
 _ONE_CALL = re.compile(r"(desc_\d+)\[(\d{1,9})\]")
 _BY_SUFFIX = {
@@ -31,6 +35,13 @@ _BY_SUFFIX = {
     ".bin": "raw",
     **dict.fromkeys(TEXT_SUFFIXES, "text"),
 }
+
+SUFFIXES = (".bin", ".npy", ".npz", ".pt", ".pth", ".safetensors")
+
+_TEST_KIT = re.compile(
+    r"(?P<case>.+?)(?P<mode>(?:_(?:fail|dyn|cst|bin|geir))*)"
+    r"_(?P<name>(?:input|output|golden|xpu_golden)_\d+|tiling_data)"
+)
 
 
 class Source(NamedTuple):
@@ -60,7 +71,7 @@ def find_sources(path: Path, case: str | None) -> dict[str, Source]:
             raise ValueError(f"case is for a folder; got the file {path}")
         return _in_file(path.stem, path)
     with reading(path):
-        files = named_files(path, case)
+        files = _named_files(path, case)
     sources: dict[str, Source] = {}
     total = 0
     for stem, file in files:
@@ -110,7 +121,7 @@ def _in_file(stem: str, path: Path) -> dict[str, Source]:
 
 def _format(path: Path, start: bytes) -> str:
     """Trusts the content over the suffix, since torch files are often called .bin."""
-    if start.startswith(MAGIC):
+    if start.startswith(NPY_MAGIC):
         return "npy"
     if start.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(path) as archive:
@@ -123,3 +134,35 @@ def _format(path: Path, start: bytes) -> str:
     if not start and kind != "raw":
         raise ValueError("it is empty")
     return kind
+
+
+def _named_files(folder: Path, case: str | None) -> list[tuple[str, Path]]:
+    """Each dump's name and path. A name is the file's stem, or ops-test-kit's `input_0`."""
+    paths = sorted(filter(_is_dump, folder.iterdir()), key=lambda path: natural_order(path.name))
+    require_within(len(paths), MAX_ARRAYS, "files")
+    matches = {path: found for path in paths if (found := _TEST_KIT.fullmatch(path.stem))}
+    cases = dict.fromkeys(found["case"] for found in matches.values())
+    if case is None and len(cases) > 1:
+        raise ValueError(f"it holds several cases; choose one of {listing(cases)}")
+    if case is not None and case not in cases:
+        raise ValueError(f"it has no case {case!r}; its cases are: {listing(cases) or 'none'}")
+    kept = {p: m for p, m in matches.items() if case in (None, m["case"])}
+    # The dumps made on a failure are second copies of the others.
+    failed = {found["name"] for found in kept.values() if "_fail" in found["mode"]}
+    named = [(path.stem, path) for path in paths if path not in matches] + [
+        (found["name"], path)
+        for path, found in kept.items()
+        if found["name"] != "tiling_data"
+        and ("_fail" in found["mode"] or found["name"] not in failed)
+    ]
+    if not named:
+        raise ValueError(f"it holds no {', '.join(SUFFIXES)} file; name the folder that has them")
+    return named
+
+
+def _is_dump(path: Path) -> bool:
+    if is_hidden(path.name) or path.is_dir():
+        return False
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        return path.is_file() and starts_with_dump_tensors(path)
+    return path.suffix.lower() in SUFFIXES

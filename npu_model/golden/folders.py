@@ -9,7 +9,6 @@ import numpy as np
 
 from npu_model import dumps
 from npu_model.arguments import one_of
-from npu_model.cases import Case
 from npu_model.chips import get_chip
 from npu_model.diagnosis import Diagnosis
 from npu_model.diagnosis.examiner import Examiner
@@ -21,6 +20,7 @@ from npu_model.kernel import Kernel, as_kernel, named_outputs
 from npu_model.numerics import Arithmetic
 from npu_model.progress import progress_bar
 from npu_model.reports import Report, Section, as_plain
+from npu_model.testing import Case
 
 KIND = "golden"
 # How many cases a kernel has, roughly: they are made one at a time, to bound the memory.

@@ -11,8 +11,8 @@ import numpy as np
 
 from npu_model import dumps
 from npu_model.arguments import one_of
+from npu_model.dumps.forms import Values
 from npu_model.files import PathLike
-from npu_model.guide import Values
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1

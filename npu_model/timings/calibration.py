@@ -11,15 +11,14 @@ from npu_model.chips import Chip, get_chip
 from npu_model.progress import track
 from npu_model.reports import Report, Section
 from npu_model.sim.ranges import range_factors
-from npu_model.timings.fitting import Case, Surrogate, fit, fitted_names
-from npu_model.timings.measurement import Measurement
+from npu_model.timings.fitting import Surrogate, TimedRow, fit, fitted_names
+from npu_model.timings.measurement import Measurement, chip_named
+from npu_model.timings.prediction import error_text, errors_of
 from npu_model.timings.programs import by_launch, median_of, modelled, rows_of
-from npu_model.timings.reading import chip_named
-from npu_model.timings.scores import error_text, errors_of
 
 MAX_ROWS = 2000
 _ROUNDS, _SETTLED = 5, 0.002
-_FOLDS, _LEAST_FOR_A_RANGE = 5, 20
+_FOLDS, _MIN_ROWS_FOR_RANGE = 5, 20
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -130,7 +129,7 @@ def calibration_of(
             break
     left_out = _left_out(cases, start)
     shares = tuple(case.launch_share for case in cases)
-    if len(cases) >= _LEAST_FOR_A_RANGE:
+    if len(cases) >= _MIN_ROWS_FOR_RANGE:
         constants |= range_factors(left_out, shares)
     fitted = start.with_fitted(constants, f"calibrate, on {len(cases)} timings")
     rows = tuple(case.row for case in cases)
@@ -139,8 +138,8 @@ def calibration_of(
 
 def _cases(
     chip: Chip, rows: Sequence[Measurement]
-) -> tuple[list[Case], list[tuple[Measurement, str]]]:
-    cases: list[Case] = []
+) -> tuple[list[TimedRow], list[tuple[Measurement, str]]]:
+    cases: list[TimedRow] = []
     skipped: list[tuple[Measurement, str]] = []
     for alike in track(by_launch(rows), "Building"):
         try:
@@ -155,7 +154,7 @@ def _cases(
     return cases, skipped
 
 
-def _case(chip: Chip, row: Measurement) -> Case:
+def _case(chip: Chip, row: Measurement) -> TimedRow:
     if not row.flaw and not row.time_us:
         raise ValueError("it has no measured time")
     own = chip if row.flaw or row.chip.upper() in ("", chip.name) else chip_named(row.chip)
@@ -164,14 +163,14 @@ def _case(chip: Chip, row: Measurement) -> Case:
     _, (program, *others) = modelled(row, own)
     if others:
         raise ValueError("its time is a mean over several shapes")
-    return Case(row, own, program)
+    return TimedRow(row, own, program)
 
 
-def _ratios(cases: Sequence[Case], constants: Mapping[str, float]) -> tuple[float, ...]:
+def _ratios(cases: Sequence[TimedRow], constants: Mapping[str, float]) -> tuple[float, ...]:
     return tuple(case.time_us(constants) / case.measured_us for case in track(cases, "Timing"))
 
 
-def _left_out(cases: Sequence[Case], start: Chip) -> tuple[float, ...]:
+def _left_out(cases: Sequence[TimedRow], start: Chip) -> tuple[float, ...]:
     folds: list[Any] = [case.row.source for case in cases]
     if len(set(folds)) == 1:
         folds = [number % _FOLDS for number in range(len(cases))]

@@ -33,17 +33,17 @@ FARTHEST = 10  # a constant stays within this factor of where it starts
 # Other pipes' published times include waiting.
 SCORED_PIPES = ("M", "V")
 
-# How far a constant is expected to lie from its starting value, as a log, by whether it is assumed.
+# The prior's standard deviation of log(constant / start): for assumed constants, and for others.
 _SPREAD = {True: 1.0, False: 0.5}
-# Rows of one source share much of their error, so that this many weigh as one independent row.
-_ROWS_AS_ONE = 3
+# Rows of one source share much of their error, so this many count as one independent sample.
+_ROWS_PER_SAMPLE = 3
 _SLACK = 1.02
-# The rows are trusted at first, or a chip far from its start would pass for noise.
-_FIRST_NOISE, _LEAST_NOISE, _REFITS = 0.02, 1e-4, 6
+# The noise estimate starts low. Otherwise the error of a poor starting chip would count as noise.
+_FIRST_NOISE, _MIN_NOISE, _REFITS = 0.02, 1e-4, 6
 
 
 @dataclasses.dataclass
-class Case:
+class TimedRow:
     """A measured row, with what timing its program has shown so far."""
 
     row: Measurement
@@ -76,7 +76,7 @@ class Case:
 class Surrogate:
     """The cases' times from their known paths, as a quick function of some constants."""
 
-    def __init__(self, cases: Sequence[Case], names: Sequence[str]) -> None:
+    def __init__(self, cases: Sequence[TimedRow], names: Sequence[str]) -> None:
         self._at = [places()[name] for name in names]
         self._vectors = np.array([vector_of(case.chip) for case in cases])
         # A target is a case's time, or that of one of its pipes.
@@ -113,7 +113,7 @@ def fitted_names(chip: Chip) -> list[str]:
     return [name for name in names if name in chip and chip[name] > 0]
 
 
-def fit(cases: Sequence[Case], start: Chip) -> dict[str, float]:
+def fit(cases: Sequence[TimedRow], start: Chip) -> dict[str, float]:
     """The constants near those of `start` with the least absolute log error on the known paths."""
     names = fitted_names(start)
     prior = np.array([start[name] for name in names], np.float64)
@@ -132,7 +132,7 @@ def fit(cases: Sequence[Case], start: Chip) -> dict[str, float]:
     kind = [(cases[c].row.source, n < len(cases)) for n, c in enumerate(surrogate.case)]
     # Its rows that the model cannot tell apart, such as five versions of a kernel, count as one.
     alike = list(zip(kind, surrogate.times(prior).round(9), strict=True))
-    weight = 1 / (_ROWS_AS_ONE * _sum_by(alike, np.ones(len(kind))))
+    weight = 1 / (_ROWS_PER_SAMPLE * _sum_by(alike, np.ones(len(kind))))
 
     def residuals(shift: Floats, noise: Floats) -> Floats:
         # Their squares are the absolute errors, rounded off near 0, so odd rows cannot dominate.
@@ -155,7 +155,7 @@ def fit(cases: Sequence[Case], start: Chip) -> dict[str, float]:
 def _scatter(errors: Floats, kind: Sequence[Hashable]) -> Floats:
     """Each kind's mean error. One average row is added, so that a few rows prove little."""
     total, rows = _sum_by(kind, errors), _sum_by(kind, np.ones(len(kind)))
-    scatter: Floats = np.maximum((total + errors.mean()) / (rows + 1), _LEAST_NOISE)
+    scatter: Floats = np.maximum((total + errors.mean()) / (rows + 1), _MIN_NOISE)
     return scatter
 
 

@@ -6,9 +6,8 @@ import re
 from typing import Any, NamedTuple
 
 from npu_model.arguments import ceil_div
-from npu_model.timings.cells import Row
 from npu_model.timings.measurement import Measurement
-from npu_model.timings.sheets import key_of
+from npu_model.timings.sheets import Row, key_of
 
 OP_TYPE = ("OP Type", "Type")
 INPUT_SHAPES = "Input Shapes"

@@ -2,8 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,9 +25,13 @@ from npu_model.timings.programs import (
     modelled,
     rows_of,
 )
-from npu_model.timings.scores import error_text, errors_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _HEADER = ("row", "op", "predicted", "of it, launch", "likely range", "measured", "ratio", "model")
+
+_BAND = 1.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,3 +181,43 @@ def _predicted(row: Measurement, chip: Chip | None) -> Prediction:
 
 def _us(time: float | None) -> str:
     return "-" if time is None else f"{time:,.1f}"
+
+
+def errors_of(ratios: Sequence[float]) -> tuple[float, float, float]:
+    """The median, the 90th percentile and the largest of `|ratio - 1|`."""
+    median, high, worst = np.quantile(np.abs(np.array(ratios) - 1), [0.5, 0.9, 1]).tolist()
+    return median, high, worst
+
+
+def error_text(ratios: Sequence[float]) -> list[str]:
+    return [f"{error:.1%}" for error in errors_of(ratios)]
+
+
+def save_predictions(predictions: Predictions, path: str | os.PathLike[str]) -> None:
+    """Draws predicted against measured times."""
+    from npu_model.plots import save_figure
+
+    save_figure(lambda: _drawn(predictions), path)
+
+
+def _drawn(predictions: Predictions) -> "Figure":
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 6.5), layout="constrained")
+    axes, pairs = figure.subplots(), [each for each in predictions.rows if each.ratio]
+    axes.set(xlabel="measured, us", ylabel="predicted, us", title="The model against timings")
+    if not pairs:
+        axes.text(0.5, 0.5, "No row has both a measured and a predicted time.", ha="center")
+        return figure
+    times = np.array([(each.row.time_us, each.time_us) for each in pairs], np.float64)
+    ends, ops = np.array([times.min() / 2, times.max() * 2]), np.array([x.row.op for x in pairs])
+    axes.fill_between(ends, ends / _BAND, ends * _BAND, color="0.9", label="within a quarter")
+    axes.loglog(ends, ends, color="0.5", linewidth=0.8)
+    for op in dict.fromkeys(ops.tolist()):
+        axes.scatter(times[ops == op, 0], times[ops == op, 1], s=14, label=op)
+    # Pictures are drawn with TeX off, which the default labels of a log axis need.
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,.10g}")
+        axis.set_minor_formatter("")
+    axes.legend()
+    return figure

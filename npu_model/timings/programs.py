@@ -12,8 +12,7 @@ import numpy as np
 from npu_model.chips import Chip
 from npu_model.sim.support import suitable_chip
 from npu_model.tile import Program
-from npu_model.timings.measurement import Measurement
-from npu_model.timings.reading import chip_named
+from npu_model.timings.measurement import Measurement, chip_named
 from npu_model.timings.table import read_table
 
 # By name, as the command line loads kernels: this package imports none of them.
@@ -21,8 +20,7 @@ _BUILDERS = {
     **dict.fromkeys(("matmul", "matmul_act"), "streamk_jax.timed"),
     "softmax": "softmax_jax.timed",
     "gdr": "gdr_jax.timed",
-    **dict.fromkeys(("add", "mul", "relu", "cast"), "npu_model.timings.elementwise"),
-    "load": "npu_model.timings.loads",
+    **dict.fromkeys(("add", "mul", "relu", "cast", "load"), "npu_model.timings.simple_kernels"),
 }
 
 

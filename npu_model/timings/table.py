@@ -1,14 +1,38 @@
-"""`read_table`: a table of timings in either format."""
+"""`read_table`: a table of timings, in this library's own format or the profiler's."""
 
 import collections
 import dataclasses
 import os
 import re
+from typing import Any
 
-from npu_model.timings import op_summary, published
-from npu_model.timings.cells import Row, decimal_mark
+from npu_model.tile.isa import PIPES
+from npu_model.timings import op_summary
 from npu_model.timings.measurement import Measurement
-from npu_model.timings.sheets import MAX_BYTES, Sheet, find_sheet, key_of
+from npu_model.timings.sheets import (
+    MAX_BYTES,
+    Row,
+    Sheet,
+    decimal_mark,
+    find_sheet,
+    is_absent,
+    key_of,
+)
+
+# The columns of this library's own format.
+_REQUIRED = ("op", "shape")
+_LABELS = ("id", "source", "chip", "kernel", "dtype", "out_dtype", "params", "pipes_us", "l2")
+_NUMBERS = ("cores", "time_us", "min_us", "max_us")
+
+_MAX_SIZE = 2**63 - 1
+# The keys that each operation's shape needs, and how deep in lists their sizes lie.
+_PRODUCT, _TENSOR, _ELEMENTWISE = {"m": 0, "k": 0, "n": 0}, {"x": 1}, {"inputs": 2, "out": 1}
+_SHAPES = {
+    **dict.fromkeys(("matmul", "matmul_act"), _PRODUCT),
+    **dict.fromkeys(("softmax", "load"), _TENSOR),
+    **dict.fromkeys(("add", "mul", "cast", "relu"), _ELEMENTWISE),
+}
+_FORMS = ("a whole number above 0", "a list of sizes above 0", "a list of lists of sizes above 0")
 
 
 def read_table(path: str | os.PathLike[str]) -> list[Measurement]:
@@ -29,7 +53,7 @@ def read_table(path: str | os.PathLike[str]) -> list[Measurement]:
             data = file.read(MAX_BYTES + 1)
         if not data.strip():
             raise ValueError("it is empty")
-        if (sheet := find_sheet(data, lambda c: _is_published(c) or _is_profile(c))) is None:
+        if (sheet := find_sheet(data, lambda c: _is_own_format(c) or _is_profile(c))) is None:
             raise ValueError(
                 "no header names the columns op and shape, or the OP Type and Input Shapes of an "
                 "op_summary.csv, with commas, semicolons, tabs or bars between them"
@@ -41,8 +65,8 @@ def read_table(path: str | os.PathLike[str]) -> list[Measurement]:
         raise ValueError(f"cannot read {path}: {error}") from None
 
 
-def _is_published(columns: list[str]) -> bool:
-    return all(name in columns for name in published.REQUIRED)
+def _is_own_format(columns: list[str]) -> bool:
+    return all(name in columns for name in _REQUIRED)
 
 
 def _is_profile(columns: list[str]) -> bool:
@@ -51,9 +75,10 @@ def _is_profile(columns: list[str]) -> bool:
 
 
 def _measurements(sheet: Sheet) -> list[Measurement]:
-    form = published if _is_published(sheet.columns) else op_summary
-    numbers = set(map(key_of, form.NUMBERS))
-    used = numbers | set(map(key_of, (*form.LABELS, *published.REQUIRED)))
+    own = _is_own_format(sheet.columns)
+    read_row = _measurement if own else op_summary.measurement
+    numbers = set(map(key_of, _NUMBERS if own else op_summary.NUMBERS))
+    used = numbers | set(map(key_of, (*_REQUIRED, *(_LABELS if own else op_summary.LABELS))))
     _check_columns(sheet.columns, used)
     records = [
         ({k: text for k, text in zip(sheet.columns, cells, strict=False) if k in used}, len(cells))
@@ -68,7 +93,7 @@ def _measurements(sheet: Sheet) -> list[Measurement]:
                 f"it has {width} cells under {len(sheet.columns)} columns; put quotes around a "
                 "cell that holds the separator"
             )
-        read = form.measurement(row, number)
+        read = read_row(row, number)
         found.append(dataclasses.replace(read, flaw="; ".join(dict.fromkeys(row.flaws))))
     return found
 
@@ -94,3 +119,68 @@ def _numbered(rows: list[Measurement]) -> list[Measurement]:
         if seen[row.id] > 1:
             rows[index] = dataclasses.replace(row, id=f"{row.id}#{seen[row.id]}")
     return rows
+
+
+def _measurement(row: Row, number: int) -> Measurement:
+    """A row of this library's own format."""
+    op = row.text("op").lower()
+    if not op:
+        row.flaws.append("op is empty")
+    return Measurement(
+        id=row.text("id") or str(number),
+        source=row.text("source"),
+        chip=row.text("chip"),
+        cores=row.count("cores"),
+        op=op,
+        kernel=row.text("kernel"),
+        dtype=row.dtype(row.text("dtype")),
+        out_dtype=row.dtype(row.text("out_dtype")),
+        shape=_shape(row, op),
+        params={key: _memories_in_capitals(x) for key, x in row.record("params").items()},
+        time_us=row.duration("time_us"),
+        pipes_us=_pipes(row),
+        l2=row.text("l2").lower(),
+    )
+
+
+def _shape(row: Row, op: str) -> dict[str, Any]:
+    known = len(row.flaws)
+    shape, needed = row.record("shape"), _SHAPES.get(op, {})
+    if len(row.flaws) > known:
+        return shape
+    if missing := [key for key in needed if key not in shape]:
+        row.flaws.append(f"the shape of {op} needs {', '.join(needed)}; it lacks {missing[0]}")
+        return shape
+    for key, depth in (needed | ({"b": 0} if needed is _PRODUCT and "b" in shape else {})).items():
+        if not _are_sizes(shape[key], depth):
+            row.refuse(f"shape's {key}", _FORMS[depth], str(shape[key]))
+            return shape
+    if needed is _TENSOR and "axis" in shape:
+        axis, rank = shape["axis"], len(shape["x"])
+        if type(axis) is not int or not -rank <= axis < rank:
+            row.refuse("shape's axis", f"from {-rank} to {rank - 1}", str(axis))
+    return shape
+
+
+def _are_sizes(value: Any, depth: int) -> bool:
+    if not depth:
+        return type(value) is int and 0 < value <= _MAX_SIZE
+    return isinstance(value, list) and bool(value) and all(_are_sizes(x, depth - 1) for x in value)
+
+
+def _memories_in_capitals(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"\b(gm|ub|l[12]|l0[abc])\b", lambda found: found[0].upper(), value)
+
+
+def _pipes(row: Row) -> dict[str, float]:
+    pipes = {}
+    for name, time in row.record("pipes_us").items():
+        if name.upper() not in PIPES:
+            row.refuse("a key of pipes_us", f"one of {', '.join(PIPES)}", name)
+        elif type(time) in (int, float) and 0 <= time <= _MAX_SIZE:
+            pipes[name.upper()] = float(time)
+        elif not is_absent(str(time)):
+            row.refuse(f"pipes_us's {name.upper()}", "a number of 0 or more", str(time))
+    return pipes

@@ -1,34 +1,40 @@
-"""The search: simulates a small space whole, and a large one best first.
+"""The search for the best tilings: it simulates a small space whole, and a large one best first.
 
-Its budgets count work, not seconds, so that every machine gives the same ranking. The unit is
-one row of an instruction table, which takes about 2 microseconds to expand and time.
+A large space takes two steps. Screening times a small sample of each tiling's work, which gives a
+lower bound and a first guess. Then whole programs are simulated, the most promising first. In both
+steps a regression forecasts the tilings that have not been timed from those that have.
+
+The budgets count work, not seconds, so that every machine gives the same ranking. The unit is one
+row of an instruction table, which takes about 2 microseconds to expand and time.
 """
 
+import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from npu_model.chips import Chip
+from npu_model.compare.metrics import Floats
 from npu_model.kernel import Kernel, Misfit, Sample, version_of
 from npu_model.progress import progress_bar, track
 from npu_model.sim.estimate import Estimate, estimate
 from npu_model.tile import Program
-from npu_model.tile.expansion import Floats
-from npu_model.tile.table import Bools
-from npu_model.tuning.forecast import Forecast
 from npu_model.tuning.ranking import Candidate, fields_of
-from npu_model.tuning.screening import screened, with_inputs_in_l2
 
 SCREENING_WORK, SIMULATION_WORK = 1_100_000, 2_400_000
 _WORK_OF_A_PROGRAM, _WORK_OF_A_RECORDED_CALL = 8000, 45
-# How much a field's untried value is hoped to change a sample's time, and a whole's.
+# The gain that the search hopes for from a field's untried value: in screening, and in simulation.
 _SAMPLE_SPREAD, _SPREAD = 0.2, 0.08
-# A simulation that would take all of the budget must promise this much more than a free one.
-_THRIFT = 0.1
+# A tiling's forecast is raised by this share if simulating it would take the whole budget.
+_COST_PENALTY = 0.1
 # A forecast ranks above a simulated time only if it is ahead by this much.
 _CLEAR_GAIN = 0.03
+
+_RIDGE = 0.05
+_FAR = 100.0
 
 
 class Search:
@@ -55,7 +61,7 @@ class Search:
             self._refuse(index, error)
         else:
             self._work[index] = _work_of(run)
-            self.found[index] = Candidate(tiling, run.time_us, *_traits(run), run)
+            self.found[index] = Candidate(tiling, run.time_us, *_pipe_and_buffers(run), run)
 
     def simulate_all(self) -> None:
         for index in track(range(len(self.found), len(self._tilings)), "Simulating tilings"):
@@ -68,19 +74,19 @@ class Search:
         with progress_bar("Simulating the best", 1) as advance:
             while True:
                 simulated_us = {index: found.time_us for index, found in self.found.items()}
-                times_us, doubt = forecast.of(simulated_us, priors_us)
+                times_us, uncertainty = forecast.of(simulated_us, priors_us)
                 best_us = sorted(simulated_us.values())
-                hopeful = self._waiting & (floors_us < (best_us[top - 1 :] or [math.inf])[0])
-                if not hopeful.any() or (best_us and sum(self._work.values()) >= budget):
+                in_contention = self._waiting & (floors_us < (best_us[top - 1 :] or [math.inf])[0])
+                if not in_contention.any() or (best_us and sum(self._work.values()) >= budget):
                     break
                 work, _ = forecast.of(self._work, np.ones(len(times_us)))
-                hoped_us = np.maximum(times_us * np.exp(-_SPREAD * doubt), floors_us)
-                index = _least(hoped_us * (1 + _THRIFT * work / budget), hopeful)
+                optimistic_us = np.maximum(times_us * np.exp(-_SPREAD * uncertainty), floors_us)
+                index = _argmin(optimistic_us * (1 + _COST_PENALTY * work / budget), in_contention)
                 self.simulate(index)
                 advance(self._work.get(index, 0) / min(budget, 1e9))
         for index in np.flatnonzero(self._waiting).tolist():
-            time_us = _behind(max(times_us[index], floors_us[index]), best_us)
-            traits = _traits(self._sample_runs.get(index))
+            time_us = _ranked_time(max(times_us[index], floors_us[index]), best_us)
+            traits = _pipe_and_buffers(self._sample_runs.get(index))
             self.found[index] = Candidate(self._tilings[index], time_us, *traits)
 
     def _samples(self) -> dict[int, Sample]:
@@ -107,8 +113,8 @@ class Search:
         serial_us: dict[int, float] = {}
         with progress_bar("Screening tilings", 1) as advance:
             while waiting.any() and (spent < budget or not known_us):
-                times_us, doubt = forecast.of(known_us, shares)
-                chosen = _least(times_us * np.exp(-_SAMPLE_SPREAD * doubt), waiting)
+                times_us, uncertainty = forecast.of(known_us, shares)
+                chosen = _argmin(times_us * np.exp(-_SAMPLE_SPREAD * uncertainty), waiting)
                 waiting[alike := sharing[samples[chosen][:2]]] = False
                 try:
                     run = estimate(with_inputs_in_l2(self._build(*samples[chosen][:2])))
@@ -142,16 +148,90 @@ def _work_of(run: Estimate) -> float:
     )
 
 
-def _least(scores: Floats, among: Bools) -> int:
+def _argmin(scores: Floats, among: NDArray[np.bool_]) -> int:
     """The first of the lowest. Rounded, so that the last bits of linear algebra break no tie."""
     return int(np.where(among, np.log(scores).round(9), np.inf).argmin())
 
 
-def _behind(forecast_us: float, simulated_us: Sequence[float]) -> float:
+def _ranked_time(forecast_us: float, simulated_us: Sequence[float]) -> float:
     """A forecast, moved behind the best simulated time and any that it does not clearly beat."""
     near_us = (us for us in simulated_us if us * (1 - _CLEAR_GAIN) <= forecast_us)
     return max(float(forecast_us), math.nextafter(max(near_us, default=simulated_us[0]), math.inf))
 
 
-def _traits(run: Estimate | None) -> tuple[str | None, dict[str, tuple[int, int]]]:
+def _pipe_and_buffers(run: Estimate | None) -> tuple[str | None, dict[str, tuple[int, int]]]:
     return (None, {}) if run is None else (run.limiting_pipe, dict(run.buffer_use))
+
+
+class Screened(NamedTuple):
+    """The least time that a tiling can take, and its time if each copy of the sample ran alone."""
+
+    floor_us: float
+    serial_us: float
+
+
+def screened(sample: Sample, run: Estimate) -> Screened:
+    """Scales the run of a sample up to the whole problem."""
+    read = sum(size for path, size in run.bytes_per_path.items() if path.startswith("GM"))
+    l2_us = sample.total * read / (1e3 * run.chip["l2_gb_per_s"])
+    serial_us = sample.busiest * (run.time_us - run.launch_us)
+    # The next copy of the sample may hide its stalls, but not the work of its busiest pipe.
+    busy_us = serial_us * max(run.pipe_load.values(), default=0)
+    return Screened(*(run.launch_us + max(us, l2_us) for us in (busy_us, serial_us)))
+
+
+def with_inputs_in_l2(program: Program) -> Program:
+    """A sample runs alone, so it would miss L2 on what other cores fetch in the whole problem."""
+    old = program.recording
+    new = {b: dataclasses.replace(b, l2="warm") if b.role == "input" else b for b in old.buffers}
+    sites = tuple(
+        site._replace(
+            operands=tuple(
+                o and o._replace(buffer=new.get(o.buffer, o.buffer)) for o in site.operands
+            )
+        )
+        for site in old.sites
+    )
+    return Program(dataclasses.replace(old, buffers=tuple(new.values()), sites=sites))
+
+
+class Forecast:
+    """Forecasts a figure for all tilings from a few, by kernel ridge regression on logarithms.
+
+    Two tilings are similar if the values of their fields are close.
+    """
+
+    def __init__(self, tilings: Sequence[Any]) -> None:
+        fields = [fields_of(tiling) for tiling in tilings]
+        names = dict.fromkeys(name for own in fields for name in own)
+        columns = [_coordinates([own.get(name) for own in fields]) for name in names]
+        self._coordinates = np.array(columns).reshape(len(names), len(tilings))
+        self._similarity: dict[int, Floats] = {}
+
+    def of(self, known: Mapping[int, float], priors: Floats) -> tuple[Floats, Floats]:
+        """Each tiling's prior, corrected by what is known of similar ones, and its uncertainty.
+
+        The uncertainty is about the square root of the number of its fields with an untried value.
+        """
+        seen = list(known)
+        if not seen:
+            return priors, np.zeros(len(priors))
+        excess = np.log(np.array(list(known.values())) / priors[seen])
+        alike = np.stack([self._similarity_to(index) for index in seen], axis=1)
+        weights = alike @ np.linalg.inv(alike[seen] + _RIDGE * np.eye(len(seen)))
+        uncertainty = np.sqrt(np.maximum(len(self._coordinates) - (weights * alike).sum(axis=1), 0))
+        return priors * np.exp(excess.mean() + weights @ (excess - excess.mean())), uncertainty
+
+    def _similarity_to(self, index: int) -> Floats:
+        if index not in self._similarity:
+            apart = np.abs(self._coordinates - self._coordinates[:, [index]])
+            self._similarity[index] = np.exp(-apart).sum(axis=0)
+        return self._similarity[index]
+
+
+def _coordinates(values: Sequence[Any]) -> Floats:
+    """One field's values on a line: sizes by their logarithms, and anything else far apart."""
+    if all(isinstance(x, int | float | np.integer) and x > 0 for x in values):
+        return np.log2(np.array(values, np.float64))
+    ranks: dict[str, int] = {}
+    return np.array([_FAR * ranks.setdefault(repr(x), len(ranks)) for x in values])

@@ -18,8 +18,7 @@ from examples import rmsnorm
 from npu_model import estimate, get_chip, progress, replay, tune
 from npu_model.cli import main
 from npu_model.tuning import search, tuner
-from npu_model.tuning.forecast import Forecast
-from npu_model.tuning.screening import screened, with_inputs_in_l2
+from npu_model.tuning.search import Forecast, screened, with_inputs_in_l2
 from streamk_jax import KERNEL, Problem, Tiling
 
 CHIP = get_chip("950PR", cube_cores=2)
@@ -107,9 +106,9 @@ def test_a_forecast_learns_what_each_field_costs():
     listed = [Tiling(2, side, 64, 64, 64, 64, scheduler=name) for side in sides for name in names]
     priors = np.repeat([4.0, 2.0, 1.0], 2)
     true = priors * np.tile([1, 2], 3)
-    guesses, doubt = Forecast(listed).of(dict(enumerate(true[:4])), priors)
+    guesses, uncertainty = Forecast(listed).of(dict(enumerate(true[:4])), priors)
     np.testing.assert_allclose(guesses, true, rtol=0.03)
-    assert doubt[4:].min() > 3 * doubt[:4].max()
+    assert uncertainty[4:].min() > 3 * uncertainty[:4].max()
 
 
 @pytest.mark.usefixtures("screening")

@@ -9,7 +9,7 @@ import pytest
 
 from gdr_jax import KERNEL, Problem
 from gdr_jax.cases import random_inputs
-from npu_model.dumps import npz
+from npu_model.dumps import binary
 
 CLEAN = random_inputs(Problem((5,), 1, 2, 16, 32), state_size=0)
 SHORT = {"q": CLEAN["query"], "k": CLEAN["key"], "v": CLEAN["value"], "beta": CLEAN["beta"]}
@@ -51,7 +51,7 @@ def changed(change):
 )
 def test_other_ways_of_saving_read_the_same(tmp_path, save):
     save(path := tmp_path / "inputs.npz", **CLEAN)
-    inputs, _ = KERNEL.complete_inputs(npz.read_npz(path))
+    inputs, _ = KERNEL.complete_inputs(binary.read_npz(path))
     assert inputs.keys() == CLEAN.keys()
     for name, expected in CLEAN.items():
         np.testing.assert_array_equal(inputs[name], expected, err_msg=name)
@@ -105,7 +105,7 @@ def test_wrong_files_get_one_line(refused, tmp_path, monkeypatch):
     assert "too short for its shape" in refused("replay gdr --inputs", path)
     np.savez(path, x=1)
     assert "lack query, key, value, beta" in refused("replay gdr --inputs", path)
-    monkeypatch.setattr(npz, "MAX_UNPACKED_BYTES", 10)
+    monkeypatch.setattr(binary, "MAX_UNPACKED_BYTES", 10)
     assert "the limit is 10" in refused("replay gdr --inputs", path)
 
 
@@ -116,13 +116,13 @@ def test_damage_anywhere_is_an_error_or_harmless(tmp_path, save):
     for size in range(2, len(whole), 37):
         path.write_bytes(whole[:size])
         with pytest.raises(ValueError, match="truncated or damaged"):
-            npz.read_npz(path)
+            binary.read_npz(path)
     for _ in range(300):
         data = bytearray(whole)
         data[rng.integers(len(data))] ^= 1 << rng.integers(8)
         path.write_bytes(data)
         try:
-            arrays = npz.read_npz(path)
+            arrays = binary.read_npz(path)
         except ValueError:
             continue
         assert all(np.array_equal(array, SHORT[name]) for name, array in arrays.items())

@@ -8,7 +8,7 @@ import typer
 
 from npu_model.cli import job, options
 from npu_model.cli.app import app
-from npu_model.cli.tilings import names_in
+from npu_model.cli.job import names_in
 from tests.npu_model.cli.processes import outcome, start
 
 COMMANDS = typer.main.get_command(app).commands
@@ -72,7 +72,7 @@ def test_help_has_examples_that_make_sense(run, name):
                 for key in ("variant", "template", "scheduler")
             }
             assert set(names_in(listed["variant"])) <= set(prepared.kernel.variants)
-            assert prepared.forms(given["tiling"], listed.pop("variant"), **listed)
+            assert prepared.configs(given["tiling"], listed.pop("variant"), **listed)
 
 
 @pytest.mark.parametrize("name", job.KERNELS)

@@ -1,34 +1,49 @@
-"""The command as a process: signals, pipes, memory, the home folder, and `replay`'s fork."""
+"""The command as a process: signals, pipes, memory, the home folder, and the compile cache."""
 
 import json
 import os
 import signal
 import sys
+import textwrap
+import time
 
 import pytest
 
-from npu_model.cli.exits import OUT_OF_MEMORY
 from tests.npu_model.cli.processes import outcome, start
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the supervisor")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's devices and limits")
 
-# In place of a command: half a file and half a folder, and then the given end.
+# In place of a command: half a file and half a folder, and then the given work.
 IN_MID_WRITE = """
-import ctypes, os, signal
+import ctypes, signal
 from npu_model import files
 from npu_model.cli import process
 
-def main(own_process):
+def main():
     with files.atomic_writer("old") as file, files.atomic_folder("new") as folder:
         file.write(b"half"), file.flush(), (folder / "half").touch()
-        print(os.getpid(), flush=True)
-        {}
+{}
 
 process.main = main
 """
-DEAF = (
-    "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()); ctypes.PyDLL(None).pause()"
-)
+ENDLESS_NATIVE_CALL = """
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print("busy", flush=True)
+ctypes.CDLL(None).pause()
+"""
+ENDLESS_JITTED_CALL = """
+import jax
+loop = jax.jit(lambda x: jax.lax.while_loop(lambda x: x >= 0, jax.numpy.sqrt, x))
+loop(-1.0).block_until_ready()
+print("busy", flush=True)
+loop(1.0).block_until_ready()
+"""
+ENDLESS_WRITING = """
+import itertools
+print("busy", flush=True)
+for number in itertools.count():
+    (folder / str(number) / "input").mkdir(parents=True)
+"""
 NO_HOME = dict.fromkeys(["XDG_CACHE_HOME", "XDG_CONFIG_HOME", "JAX_COMPILATION_CACHE_DIR"]) | {
     # Not even root can write under this.
     "HOME": "/dev/null/home",
@@ -48,31 +63,40 @@ def memory_cap(gib):
     )
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_stop_during_native_work_leaves_nothing_behind(tmp_path, stop):
+def start_busy(work, folder, stop, disposition="SIG_DFL"):
+    # A test run in the background inherits ignored signals, so the disposition is always set.
+    before = f"import signal; signal.signal({stop.value}, signal.{disposition})"
+    process = start(before=before + IN_MID_WRITE.format(textwrap.indent(work, " " * 8)), cwd=folder)
+    assert process.stdout.readline() == "busy\n"
+    time.sleep(0.1)  # So that it has entered the call.
+    return process
+
+
+@pytest.mark.parametrize(
+    ("stop", "work"),
+    [
+        (signal.SIGINT, ENDLESS_JITTED_CALL),
+        (signal.SIGINT, ENDLESS_WRITING),
+        (signal.SIGINT, ENDLESS_NATIVE_CALL),
+        (signal.SIGTERM, ENDLESS_NATIVE_CALL),
+        (signal.SIGHUP, ENDLESS_NATIVE_CALL),
+    ],
+    ids=["jitted", "writing", "native", "terminate", "hang up"],
+)
+def test_a_signal_ends_any_work_and_leaves_nothing_behind(tmp_path, stop, work):
     (tmp_path / "old").write_text("whole")
-    # A test run in the background inherits ignored signals.
-    heed = f"import signal; signal.signal({stop.value}, signal.SIG_DFL)"
-    process = start(before=heed + IN_MID_WRITE.format(DEAF), cwd=tmp_path)
-    worker = int(process.stdout.readline())
+    process = start_busy(work, tmp_path, stop)
     assert len(os.listdir(tmp_path)) == 3
     process.send_signal(stop)
     assert outcome(process) == (128 + stop, "", [])
     assert contents(tmp_path) == {"old": "whole"}
-    assert not os.path.exists(f"/proc/{worker}")
 
 
-@pytest.mark.parametrize(
-    ("end", "message"),
-    [
-        ("os.write(2, b'terminate called\\nstd::bad_alloc\\n'); os._exit(134)", OUT_OF_MEMORY),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "ended early (Killed)"),
-    ],
-    ids=["abort", "kill"],
-)
-def test_a_crash_is_one_line_and_leaves_nothing_behind(tmp_path, end, message):
-    code, _, (line,) = outcome(start(before=IN_MID_WRITE.format(end), cwd=tmp_path))
-    assert (code, message in line, contents(tmp_path)) == (2, True, {})
+def test_a_signal_that_the_caller_ignores_stays_ignored(tmp_path):
+    process = start_busy(ENDLESS_NATIVE_CALL, tmp_path, signal.SIGHUP, "SIG_IGN")
+    process.send_signal(signal.SIGHUP)
+    process.send_signal(signal.SIGTERM)
+    assert outcome(process) == (128 + signal.SIGTERM, "", [])
 
 
 @pytest.mark.parametrize("command", ["chips", "chips --json", "replay --help"])
@@ -111,23 +135,17 @@ def test_under_a_memory_cap_a_large_estimate_fits_and_a_large_replay_is_refused(
 @pytest.mark.parametrize(
     "kernel", ["matmul-leaky-relu", pytest.param("gdr", marks=pytest.mark.slow)]
 )
-def test_the_report_is_that_of_one_process_and_nothing_warns(run_json, kernel):
+def test_the_report_is_that_of_main_and_nothing_warns(run_json, kernel):
     code, out, lines = outcome(start("replay", kernel, "--json"))
     assert (code, lines) == (0, [])
     assert json.loads(out) == run_json(f"replay {kernel}")
 
 
 @pytest.mark.slow
-def test_bad_input_after_the_fork_is_still_one_line():
-    code, out, lines = outcome(start("replay", "matmul", "--tiling", "single_core_k=16"))
-    assert (code, out, len(lines)) == (2, "", 1)
-
-
-@pytest.mark.slow
-def test_a_slow_compile_is_announced_once_and_a_damaged_cache_mends_itself(tmp_path):
+def test_a_slow_compile_is_announced_once_and_a_bad_cache_changes_nothing(tmp_path):
     command = ["estimate", "softmax", "--size", "shape=4,8,axis=1"]
     own = {"JAX_COMPILATION_CACHE_DIR": None, "XDG_CACHE_HOME": str(tmp_path)}
-    hurry = "from npu_model.cli import compile_notice; compile_notice.QUIET_SECONDS = 0"
+    hurry = "from npu_model.cli import output; output.QUIET_SECONDS = 0"
     out, error = start(*command, before=hurry, environment=own).communicate()
     assert (error.count("\n"), "compiling for these sizes" in error) == (1, True)
     entries = list((tmp_path / "npu-model").iterdir())
@@ -135,4 +153,5 @@ def test_a_slow_compile_is_announced_once_and_a_damaged_cache_mends_itself(tmp_p
         entry.write_bytes(b"half")
     assert outcome(start(*command, environment=own)) == (0, out, [])
     assert entries
-    assert not any(entry.exists() and entry.read_bytes() == b"half" for entry in entries)
+    unwritable = {"JAX_COMPILATION_CACHE_DIR": "/dev/null/cache"}
+    assert outcome(start(*command, environment=unwritable)) == (0, out, [])

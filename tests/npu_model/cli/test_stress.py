@@ -9,7 +9,7 @@ import pytest
 
 from npu_model import replaying
 from npu_model.cli import job
-from npu_model.cli.exits import OUT_OF_MEMORY
+from npu_model.cli.process import OUT_OF_MEMORY
 from softmax_jax import KERNEL
 
 resource = pytest.importorskip("resource")

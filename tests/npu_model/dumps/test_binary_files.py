@@ -9,7 +9,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from npu_model import dumps
-from npu_model.dumps import npz
+from npu_model.dumps import binary
 from tests.npu_model.dumps.samples import (
     BASE,
     TORCH_FILES,
@@ -211,7 +211,7 @@ def test_oversized_files_are_refused_unread(tmp_path, monkeypatch):
         file.truncate(2**32 + 2)
     refused_in_little_memory(path, "the limit is 4,294,967,296")
     np.savez_compressed(path := tmp_path / "x.npz", x=np.zeros(2**24, np.int8))
-    monkeypatch.setattr(npz, "MAX_UNPACKED_BYTES", 2**24)
+    monkeypatch.setattr(binary, "MAX_UNPACKED_BYTES", 2**24)
     refused_in_little_memory(path, "bytes once unpacked")
 
 

@@ -7,7 +7,7 @@ import pytest
 from npu_model import Arithmetic, dumps
 from npu_model.cli import main
 from npu_model.golden import identify
-from npu_model.golden.experiments import experiments
+from npu_model.golden.probe import experiments
 
 MODELLED = {
     "exp": ("exact", "ulp_up", "ulp_down"),

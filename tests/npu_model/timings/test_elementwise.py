@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from npu_model import Measurement, check, execute, get_chip
+from npu_model.timings.measurement import type_of
 from npu_model.timings.programs import modelled
-from npu_model.timings.reading import type_of
 
 CHIP = get_chip("910B3", cube_cores=2, ub_bytes=65536)
 

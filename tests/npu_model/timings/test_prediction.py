@@ -4,8 +4,7 @@ import pytest
 
 import streamk_jax
 from npu_model import Measurement, compare, execute, get_chip, predict, read_table
-from npu_model.timings.plot import save_predictions
-from npu_model.timings.scores import errors_of
+from npu_model.timings.prediction import errors_of, save_predictions
 from streamk_jax.program.build import record
 from streamk_jax.program.product import Loads
 from tests.datasets import data_path

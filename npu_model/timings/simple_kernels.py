@@ -1,7 +1,8 @@
-"""Add, Mul, ReLU and Cast as tile programs, with one operand that may be broadcast.
+"""Tile programs for the rows of a table that no kernel package covers.
 
-A library's tiling of these is unpublished. The rule here: each core takes an even run of the
-output, in the largest tiles that can be double buffered in UB.
+These are Add, Mul, ReLU and Cast, with one operand that may be broadcast, and the read-only kernel
+of copy benchmarks. The vendor's tiling of the first four is unpublished. The rule here is that each
+core takes an equal run of the output, in the largest tiles that can be double buffered in UB.
 """
 
 import contextlib
@@ -16,27 +17,35 @@ from npu_model.chips import Chip
 from npu_model.sim.usage import BANK_BYTES
 from npu_model.tile import Builder, Program, Tensor
 from npu_model.tile.index import Int
-from npu_model.tile.tensor import BFLOAT16, BLOCK_BYTES, FLOAT32, REPEAT_BYTES, as_dtype
-from npu_model.timings.measurement import Measurement
-from npu_model.timings.reading import sizes, type_of
+from npu_model.tile.tensor import BFLOAT16, BLOCK_BYTES, FLOAT32, FRACTAL, REPEAT_BYTES, as_dtype
+from npu_model.timings.measurement import Measurement, sizes, type_of
 
-_LEAST_FOR_A_CORE = 1024
+_MIN_VALUES_PER_CORE = 1024
 # Tiles are whole repeats of either width. Rows in a tile start on whole blocks of either.
-_TILE_STEP, _ROW_STEP, _MOST_ROWS = 128, 16, 1024
+_TILE_STEP, _ROW_STEP, _MAX_ROWS = 128, 16, 1024
+
+_LOAD_TILE = (64, 512)
 
 
 def program_for(row: Measurement, chip: Chip) -> Program:
+    return _load_program(row, chip) if row.op == "load" else _elementwise_program(row, chip)
+
+
+def _elementwise_program(row: Measurement, chip: Chip) -> Program:
     shapes = [sizes("each input", shape) for shape in row.shape.get("inputs", [])]
     if not 1 <= len(shapes) <= (2 if row.op in ("add", "mul") else 1):
         raise ValueError(f"{row.op} cannot take the inputs {row.shape.get('inputs')!r}")
     out = sizes("out", row.shape.get("out") or np.broadcast_shapes(*shapes))
     kernel = _Elementwise(Builder(chip), row, out, min(shapes, key=math.prod), len(shapes))
-    wanted = row.cores or ceil_div(math.prod(out), _LEAST_FOR_A_CORE)
+    wanted = row.cores or ceil_div(math.prod(out), _MIN_VALUES_PER_CORE)
     return kernel.record(min(wanted, chip.vector_cores))
 
 
 def _second_operand(out: Sequence[int], shape: Sequence[int], inputs: int) -> tuple[str, int]:
-    """How it lies against the output seen as rows, and those rows' length."""
+    """Views the output as rows: whether the operand is a scalar, a row, a column or the whole.
+
+    Also returns the length of those rows.
+    """
     if inputs == 1 or math.prod(shape) == 1:
         return "scalar", 1
     if math.prod(shape) == math.prod(out):
@@ -72,7 +81,7 @@ class _Elementwise:
         depth = whole_number("buffers", params.get("buffers", 2), least=1, most=8)
         operands = 1 + (other > 0)
         each = depth * (operands * dtype.itemsize + out_dtype.itemsize) + 8 * self._widens
-        room = (b.chip.ub_bytes - BLOCK_BYTES * _MOST_ROWS) // each // _TILE_STEP * _TILE_STEP
+        room = (b.chip.ub_bytes - BLOCK_BYTES * _MAX_ROWS) // each // _TILE_STEP * _TILE_STEP
         (self._tile,) = sizes("tile_elems", [params.get("tile_elems", room)])
         self._tile = min(self._tile, b.chip.ub_bytes // each // _TILE_STEP * _TILE_STEP)
         size = round_up(self._tile, _ROW_STEP)
@@ -81,12 +90,12 @@ class _Elementwise:
         for name in ("xs", "others")[:operands]:
             self._loads.append(b.queue(name, size, dtype, **ends))
             if params.get("bank_conflict_free"):
-                # Up to the next bank, and then half a turn of its groups.
+                # Pads up to the next bank, offset by half of the bank groups.
                 gap = -depth * size * dtype.itemsize % BANK_BYTES - REPEAT_BYTES
                 b.buffer(f"gap after {name}", max(gap, 0) // 4, FLOAT32)
         self._stores = b.queue("ys", size, out_dtype, producer="V", consumer="MTE3", depth=depth)
         self._wide = [b.buffer(f"wide {n}", size * self._widens, FLOAT32) for n in range(operands)]
-        self._blocks = b.buffer("blocks", 8 * _MOST_ROWS * (self._form == "column"), FLOAT32)
+        self._blocks = b.buffer("blocks", 8 * _MAX_ROWS * (self._form == "column"), FLOAT32)
 
     def record(self, cores: int) -> Program:
         flat = self._cols == 1
@@ -113,7 +122,7 @@ class _Elementwise:
         b, cols = self.b, self._cols
         for left, width in b.pieces(cols, self._tile):
             pitch, by_column = round_up(width, _ROW_STEP), self._form == "column"
-            for top, rows in b.pieces(count, min(max(self._tile // pitch, 1), _MOST_ROWS)):
+            for top, rows in b.pieces(count, min(max(self._tile // pitch, 1), _MAX_ROWS)):
                 at = (first + top) * cols + left
                 start, length = (first + top, rows) if by_column else (left, width)
                 with (
@@ -189,3 +198,44 @@ class _Elementwise:
             self._y[at], self._stores.de_que(), cols, rows=rows, pitches=(self._cols, pitch)
         )
         self._stores.free_tensor(y)
+
+
+def _load_program(row: Measurement, chip: Chip) -> Program:
+    """Reads a matrix from GM tile by tile. Each core reads its share of the rows, or all."""
+    b, params, to_l1 = Builder(chip), row.params, "l1" in row.kernel.lower()
+    rows, cols = sizes("shape x", row.shape.get("x"), count=2)
+    tall, wide = sizes("tile", params.get("tile", _LOAD_TILE), count=2)
+    passes, slices = (
+        whole_number(name, params.get(name, 1), least=1) for name in ("passes", "column_slices")
+    )
+    most = chip.cube_cores if to_l1 else chip.vector_cores
+    cores, shared = min(row.cores or most, most), params.get("every_core_reads_all")
+    # The vendor's benchmark of shared addresses turns L2 off.
+    l2 = "bypass" if shared or params.get("l2_bypass") else "cold"
+    x, pitch = b.input("x", (rows, cols), type_of(row.dtype), l2=l2), round_up(wide, FRACTAL)
+    room = (round_up(tall, FRACTAL) if to_l1 else tall) * pitch
+    tile = b.buffer("tile", room, x.dtype, memory="L1" if to_l1 else "UB")
+
+    def block(height: int, width: int, *, at: Int) -> None:
+        for down, count in b.pieces(height, tall):
+            for across, length in b.pieces(width, wide):
+                source = x[at + down * cols + across]
+                if to_l1:
+                    b.data_copy_nd2nz(tile, source, count, length, src_pitch=cols)
+                else:
+                    b.copy_rows(tile, source, length, rows=count, pitches=(pitch, cols))
+
+    share = ceil_div(rows, cores)
+    for core in range(cores):
+        first = min(core * share, rows)
+        spans = [(first, min(share, rows - first))]
+        if shared:
+            spans = [(first, rows - first), (0, first)] if shared == "rotated" else [(0, rows)]
+        with b.cube_core(core) if to_l1 else b.vector_core(core):
+            for left, width in b.pieces(cols, ceil_div(cols, slices)):
+                for stage, count in (("first pass", 1), ("later passes", passes - 1)):
+                    with b.stage(stage):
+                        for _ in b.repeat(count):
+                            for top, height in spans:
+                                b.call(block, height, width, at=top * cols + left)
+    return b.finish(name="load")

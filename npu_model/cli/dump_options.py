@@ -10,14 +10,13 @@ import numpy as np
 from npu_model import dumps
 from npu_model.arguments import one_of
 from npu_model.chips import get_chip
-from npu_model.cli.job import resized, typical_inputs
-from npu_model.cli.tilings import TilingOptions
+from npu_model.cli.job import TilingOptions, resized, typical_inputs
 from npu_model.diagnosis import Diagnosis
 from npu_model.diagnosis.examiner import Examiner
 from npu_model.diagnosis.loading import Named, load_observed
 from npu_model.diagnosis.observed import known_names
 from npu_model.dumps.forms import LAYOUTS, as_dtype
-from npu_model.dumps.names import listing
+from npu_model.dumps.guards import listing
 from npu_model.kernel import Inputs, Kernel
 from npu_model.numerics import Arithmetic
 from npu_model.reports import fields_text
