@@ -18,20 +18,20 @@ TYPES = {
 
 
 @functools.cache
-def recorded(name):
-    return json.loads(read_text(f"softmax/{name}.json"))
+def recorded(name, full=False):
+    return json.loads(read_text(f"softmax/{name}.json", full=full))
 
 
 @functools.cache
-def archive(name):
-    return load_arrays(f"softmax/{name}")
+def archive(name, full=False):
+    return load_arrays(f"softmax/{name}", full=full)
 
 
 def chip_of(case):
     return get_chip("950PR", ub_bytes=case["ub"], vector_cores=case["cores"])
 
 
-def arrays_of(case):
+def arrays_of(case, full=False):
     """x, y and the denominator of one of `softmax_cases`."""
-    stored = (archive(case["file"])[f"{case['id']}_{name}"] for name in ("x", "y", "sum"))
+    stored = (archive(case["file"], full)[f"{case['id']}_{name}"] for name in ("x", "y", "sum"))
     return [x.view(ml_dtypes.bfloat16) if x.dtype == np.uint16 else x for x in stored]

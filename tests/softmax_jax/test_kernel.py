@@ -139,6 +139,7 @@ def test_the_definition():
     np.testing.assert_allclose(KERNEL.definition(x=x, where=where), [[0.25, 0.75, 0], [0, 0, 0]])
 
 
+@pytest.mark.slow
 def test_a_trained_models_logits():
     inputs, notes = KERNEL.complete_inputs(load_arrays("real/softmax.npz"))
     assert KERNEL.problem_of(inputs).sizes == (1, 50257, 16)

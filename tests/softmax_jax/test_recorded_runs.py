@@ -42,13 +42,24 @@ def in_turns(cases, name_of):
     ]
 
 
-@pytest.mark.parametrize(("case", "run"), in_turns("softmax_cases", "{id}".format_map))
-def test_outputs_and_denominators(case, run):
-    x, y, total = arrays_of(case)
+def assert_as_recorded(case, run, x, y, total):
     template = case["template"] if case["forced"] else "auto"
     options = {"template": template, "chip": chip_of(case), "out_dtype": TYPES[case["dtype"]][1]}
     assert_same_bits(run(lambda x: softmax(x, 1, **options), x), y)
     assert_same_bits(KERNEL.run_stages(x, 1, **options, names=["sum"])["sum"], total)
+
+
+@pytest.mark.parametrize(("case", "run"), in_turns("softmax_cases", "{id}".format_map))
+def test_outputs_and_denominators(case, run):
+    assert_as_recorded(case, run, *arrays_of(case))
+
+
+@pytest.mark.slow
+def test_the_larger_cases_of_the_full_data_set():
+    larger = [x for x in recorded("softmax_cases", True) if x not in recorded("softmax_cases")]
+    assert len(larger) == 17
+    for case in larger:
+        assert_as_recorded(case, MODES["jit"], *arrays_of(case, full=True))
 
 
 def test_the_host_chooses_the_recorded_template():

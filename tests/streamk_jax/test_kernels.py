@@ -79,6 +79,7 @@ def test_the_definition_is_the_plain_formula(kernel):
     assert_same_bits(found, np.float64([[below, 1], [below, 2]]))
 
 
+@pytest.mark.slow
 def test_a_trained_models_file_is_complete():
     inputs, notes = KERNEL.complete_inputs(load_arrays("real/matmul.npz"))
     assert (KERNEL.problem_of(inputs), notes) == (Problem(64, 128, 3072, "f2", bias=True), [])

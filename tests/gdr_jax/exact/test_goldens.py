@@ -13,11 +13,11 @@ from gdr_jax.inputs import problem_of
 from npu_model.numerics import Arithmetic
 from tests.gdr_jax.exact import transcript
 from tests.gdr_jax.exact.measures import arrays_and_lengths, dumped_stages
-from tests.gdr_jax.goldens import GOLDEN_CASES, load_golden
+from tests.gdr_jax.goldens import GOLDEN_CASES, IN_TESTS_DATA, load_golden, slow_unless
 from tests.npu_model.numerics.bits import assert_same_bits
 
 OUTPUTS = ("out", "final_state", "state_f32")
-QUICK = ("stages_dk128", "varlen_dk80", "tail_dk96", "strong_dk128")
+QUICK = ("tail_dk96", "strong_dk128")
 
 
 def expected_outputs(arrays, rule):
@@ -32,9 +32,7 @@ def assert_equals_golden(results, inputs, arrays, rule="step16"):
         assert_same_bits(*dumped_stages(results, arrays))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in GOLDEN_CASES]
-)
+@pytest.mark.parametrize("name", slow_unless(QUICK))
 def test_outputs_and_stages_equal_the_goldens(name):
     inputs, arrays = load_golden(name)
     assert_equals_golden(run_stages(**inputs), inputs, arrays)
@@ -71,7 +69,9 @@ class TestVariants(chex.TestCase):
         assert_same_bits(run(traced), (arrays["out_serial"], arrays["final_state_serial"]))
 
 
-@pytest.mark.parametrize("name", [n for n in GOLDEN_CASES if n != "strong_dk128"])
+@pytest.mark.parametrize(
+    "name", slow_unless(IN_TESTS_DATA, [n for n in GOLDEN_CASES if n != "strong_dk128"])
+)
 def test_the_numpy_transcript_equals_the_goldens(name):
     inputs, arrays = load_golden(name)
     tiling = default_tiling(problem_of(inputs))

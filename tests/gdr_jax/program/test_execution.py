@@ -9,7 +9,7 @@ from gdr_jax.variant import VECTOR_ONLY
 from npu_model import Arithmetic, check, estimate, execute, get_chip
 from npu_model.compare.metrics import differing_values, nrmse
 from tests.gdr_jax.exact import transcript
-from tests.gdr_jax.goldens import GOLDEN_CASES, load_golden
+from tests.gdr_jax.goldens import IN_TESTS_DATA, load_golden, slow_unless
 
 FAMILIES = ("310P3", "910B3", "950PR")
 
@@ -20,7 +20,7 @@ def executed(inputs, *, chip="310P3", arithmetic=None, **options):
 
 
 @pytest.mark.parametrize("rule", ["step16", pytest.param("serial", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", GOLDEN_CASES)
+@pytest.mark.parametrize("name", slow_unless(IN_TESTS_DATA))
 def test_goldens_bit_for_bit(name, rule):
     inputs, golden = load_golden(name)
     _, outputs = executed(inputs, arithmetic=Arithmetic(mmad=rule))

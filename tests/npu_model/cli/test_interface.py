@@ -1,4 +1,4 @@
-"""What users and their scripts rely on: the help, the flags and the JSON keys."""
+"""The help. `test_released.py` holds the flags and the JSON keys."""
 
 import re
 import shlex
@@ -12,48 +12,6 @@ from npu_model.cli.job import names_in
 from tests.npu_model.cli.processes import outcome, start
 
 COMMANDS = typer.main.get_command(app).commands
-PROBLEM = "--size --inputs --case --chip --tiling --template --scheduler"
-FLAGS = {
-    "replay": f"{PROBLEM} --variant --arithmetic --execute --trace --plot",
-    "estimate": f"{PROBLEM} --variant --trace --plot",
-    "check": f"{PROBLEM} --variant --auto-sync",
-    "tune": f"{PROBLEM} --variant --top --error --effort --exhaustive --trace --plot",
-    "predict": "--chip --plot",
-    "calibrate": "--chip --out",
-    "diagnose": f"{PROBLEM} --arithmetic --observed --array --set --probe --plot",
-    "golden": "--size --chip --tiling --template --scheduler --arithmetic --out --format --probe",
-    "compare": "--benchmark --dtype --golden-dtype --shape --layout --row-pitch --standard",
-    "chips": "",
-    "self-check": "",
-}
-FORM = "kernel chip problem tiling variant"
-TIME = "time_us range what_if calibrated"
-KEYS = {
-    "replay softmax": f"{FORM} {TIME} nrmse output_nrmse stage_nrmse error_budget arithmetic "
-    "executed differing_from_reference estimate",
-    "estimate softmax": f"{FORM} {TIME} launch_us core_time_us pipe_load limiting_pipe stage_us "
-    "critical_pipe_us critical_path bytes_per_path l2_hit_rate buffer_use sensitivities",
-    "check softmax": f"{FORM} errors warnings hazards",
-    "tune softmax --template ara_online": "kernel chip problem variant candidates default misfits",
-    "golden --probe --out probe": "kernel folder cases",
-    "chips": "chips",
-}
-
-
-def test_the_commands_and_their_flags():
-    found = {
-        name: {flag for each in command.params for flag in each.opts if flag.startswith("--")}
-        for name, command in COMMANDS.items()
-    }
-    assert found == {name: {*flags.split(), "--json"} for name, flags in FLAGS.items()}
-
-
-@pytest.mark.parametrize("command", KEYS)
-def test_json_keeps_its_keys(run_json, tmp_path, monkeypatch, command):
-    monkeypatch.chdir(tmp_path)
-    data = run_json(command)
-    assert data["format_version"] == 1
-    assert {*KEYS[command].split(), "notes"} - set(data) == set()
 
 
 @pytest.mark.parametrize("name", ["", *COMMANDS])

@@ -23,12 +23,14 @@ def test_replay_and_check_take_several_templates(run_json):
     assert [r["differing_from_reference"] for r in replays.values()] == [{"y": 0}] * 2
 
 
+@pytest.mark.slow
 def test_a_vocabulary_sized_softmax_of_a_trained_model(run_json):
     result = run_json("replay softmax --inputs", data_path("real/softmax.npz"))
     assert result["tiling"]["r"] == 50257
     assert 1e-5 < result["nrmse"] < 5e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["", "--scheduler stream_k --tiling single_core_k=768"])
 def test_a_trained_models_matmul_whole_and_split(run_json, split):
     result = run_json(f"replay matmul {split} --inputs", data_path("real/matmul.npz"))
