@@ -13,7 +13,7 @@ import softmax_jax
 import streamk_jax
 from gdr_jax.cases import random_inputs
 from npu_model import diagnose
-from npu_model.diagnosis.examiner import Examiner
+from npu_model.diagnosis.verdicts import Diagnoser
 from npu_model.kernel import named_outputs
 from npu_model.progress import track
 from streamk_jax import FusedProblem, Tiling
@@ -61,7 +61,7 @@ def effect(wrong, right, truth, along):
 def trials(subject, seed):
     """Each dump's group, name, effect and diagnosis."""
     kernel, tiling, inputs = subject.kernel, subject.tiling, subject.inputs(seed)
-    examiner, rng = Examiner(kernel, inputs, tiling=tiling), np.random.default_rng(seed)
+    diagnoser, rng = Diagnoser(kernel, inputs, tiling=tiling), np.random.default_rng(seed)
     right = run(kernel, inputs, tiling=tiling)
     truth = named_outputs(kernel, kernel.definition(**inputs))
     along = subject.problem.axis if kernel is SOFTMAX else -1
@@ -77,7 +77,7 @@ def trials(subject, seed):
                 "faint" if name.startswith("faint") else group,
                 name,
                 size,
-                examiner.diagnose(dump),
+                diagnoser.diagnose(dump),
             )
 
 

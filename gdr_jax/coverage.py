@@ -10,7 +10,7 @@ from gdr_jax.cases import random_inputs
 from gdr_jax.host import default_tiling
 from gdr_jax.problem import Problem
 from gdr_jax.tiling import CHUNK, Tiling, chunk_paths
-from npu_model.guide import check_size
+from npu_model.kernel.operands import check_size
 
 
 def cases_for(problem: Problem, tiling: Tiling | None) -> Iterator[tuple[str, str, dict[str, Any]]]:

@@ -13,7 +13,7 @@ from jax import Array
 from gdr_jax.exact import run_stages
 from gdr_jax.exact.mistakes import MISTAKES
 from gdr_jax.tiling import Tiling
-from npu_model.faults import fault_table
+from npu_model.kernel.faults import fault_table
 from npu_model.numerics import EXACT, Arithmetic
 
 

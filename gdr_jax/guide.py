@@ -17,7 +17,7 @@ from gdr_jax.tiling import CHUNK, Tiling, chunk_paths, work_split
 from gdr_jax.variant import Variant
 from npu_model.arguments import ceil_div, whole_number
 from npu_model.compare.metrics import ulp
-from npu_model.guide import Arrays, Guide, Values, native
+from npu_model.kernel.guide import Arrays, Guide, Values, native
 from npu_model.numerics import Arithmetic
 
 _PIECE = re.compile(r"chunk(\d{1,9})_(?:head(\d{1,9})_)?(\w+)")
@@ -28,7 +28,7 @@ _STATES = ("state_f32", "final_state")
 class DeltaRuleGuide(Guide):
     """A dump may hold one chunk of one head as `chunk3_head5_T`; `chunk3_T` is head 0."""
 
-    hopeless = 50.0
+    conclusive_score = 50.0
 
     @functools.cached_property
     def problem(self) -> Problem:
@@ -117,7 +117,7 @@ class DeltaRuleGuide(Guide):
         carried = source == "S" and name in ("Vn", "O")
         return source in AXES and (carried or super().feeds(source, name, stages))
 
-    def stand_ins(self) -> dict[str, Arrays]:
+    def variations(self) -> dict[str, Arrays]:
         # The casts to fp16 outweigh every other rounding, and each arithmetic costs a compile.
         found: dict[str, Arrays] = {"native": {"arithmetic": native(self.arithmetic)}}
         paths = (chunk_paths(self.problem, self.tiles, rows) for rows in set(self.chunks[2]))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Int
 
 from gdr_jax.problem import Problem
-from npu_model.operands import as_array, ignored_inputs, real_array
+from npu_model.kernel.operands import as_array, ignored_inputs, real_array
 
 Lengths = Sequence[int] | Int[ArrayLike, "B"]
 LAYOUTS = {

@@ -3,7 +3,7 @@
 import dataclasses
 
 from npu_model.arguments import whole_number
-from npu_model.operands import true_or_false
+from npu_model.kernel.operands import true_or_false
 
 # The kernel holds token offsets in int32.
 MAX_TOKENS = 2**31 - 1

@@ -4,7 +4,7 @@ import dataclasses
 
 from gdr_jax.tiling import Paths
 from npu_model.arguments import one_of
-from npu_model.operands import true_or_false, type_name
+from npu_model.kernel.operands import true_or_false, type_name
 
 CHOICES = {
     "scan": ("auto", "hillis_steele", "serial"),

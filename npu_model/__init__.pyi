@@ -10,7 +10,7 @@ from .chips.files import save_chip as save_chip
 from .diagnosis import Diagnosis as Diagnosis
 from .diagnosis import Finding as Finding
 from .diagnosis import diagnose as diagnose
-from .faults import Fault as Fault
+from .kernel import Fault as Fault
 from .kernel import Kernel as Kernel
 from .numerics import EXACT as EXACT
 from .numerics import FLOAT32 as FLOAT32

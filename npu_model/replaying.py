@@ -13,8 +13,7 @@ from npu_model.chips import Chip, get_chip
 from npu_model.compare.metrics import differing_values, nrmse
 from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, named_outputs, version_of
 from npu_model.numerics import Arithmetic
-from npu_model.numerics.changes import Changed
-from npu_model.numerics.sites import hardware_fields
+from npu_model.numerics.sites import Changed, hardware_fields
 from npu_model.precision import (
     ErrorBudget,
     error_budget,

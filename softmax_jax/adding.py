@@ -13,8 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from npu_model.numerics import Arithmetic
-from npu_model.numerics.conversions import from_float64, to_float64
-from npu_model.numerics.guards import pin
+from npu_model.numerics.guarded import from_float64, pin, to_float64
 from softmax_jax.orders import Add
 from softmax_jax.unguarded import hidden
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npu_model.compare.metrics import float_info
-from npu_model.guide import check_size
+from npu_model.kernel.operands import check_size
 from softmax_jax.cases import random_inputs
 from softmax_jax.host import default_tiling
 from softmax_jax.problem import Problem

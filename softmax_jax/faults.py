@@ -10,7 +10,7 @@ from typing import Any
 
 from jax import Array
 
-from npu_model.faults import fault_table
+from npu_model.kernel.faults import fault_table
 from npu_model.numerics import EXACT, Arithmetic
 from softmax_jax.mistakes import MISTAKES
 from softmax_jax.reference import run_stages

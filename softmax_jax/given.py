@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from jaxtyping import Array, ArrayLike
 
+from npu_model.kernel.operands import given_stages
 from npu_model.numerics import Arithmetic
-from npu_model.operands import given_stages
 from softmax_jax.inputs import operand
 from softmax_jax.problem import Problem
 from softmax_jax.tiling import Tiling

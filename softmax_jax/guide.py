@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npu_model.compare.metrics import ulp
-from npu_model.guide import Arrays, Guide, Implementation, Values
+from npu_model.kernel.guide import Arrays, Guide, Implementation, Values
 from softmax_jax.host import default_tiling, tilings, within_max_rank
 from softmax_jax.inputs import problem_of
 from softmax_jax.problem import Problem
@@ -73,7 +73,7 @@ class SoftmaxGuide(Guide):
         allowance: Values = np.nan_to_num(truth) * units * _UNIT
         return allowance
 
-    def rivals(self, run: Callable[..., Arrays]) -> dict[str, Implementation]:
+    def alternatives(self, run: Callable[..., Arrays]) -> dict[str, Implementation]:
         found: dict[str, Implementation] = {"a running sum": added_one_by_one}
         usual = {t.template: t for t in reversed([*tilings(within_max_rank(self.problem))])}
         for name in TEMPLATES:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from npu_model.arguments import one_of
+from npu_model.kernel.operands import as_array, float_operand, ignored_inputs, single_value
 from npu_model.numerics import Arithmetic
-from npu_model.operands import as_array, float_operand, ignored_inputs, single_value
 from softmax_jax.problem import Problem
 
 _SCALARS = ("axis", "out_dtype", "batch_invariant")

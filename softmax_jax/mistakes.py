@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npu_model.faults import Mistake
+from npu_model.kernel.faults import Mistake
 from softmax_jax import orders
 from softmax_jax.host import default_tiling
 from softmax_jax.problem import Problem

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npu_model.arguments import whole_number
-from npu_model.operands import true_or_false, type_name
+from npu_model.kernel.operands import true_or_false, type_name
 
 # Far above any memory, and low enough that counts of bytes and instructions fit int64.
 MAX_VALUES = 2**48

@@ -10,10 +10,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from npu_model.arguments import one_of
 from npu_model.chips import Chip, get_chip
-from npu_model.faults import Fault, find_mistake
+from npu_model.kernel.faults import Fault, find_mistake
+from npu_model.kernel.operands import stage_names
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import working_types
-from npu_model.operands import stage_names
 from softmax_jax.derivative import output
 from softmax_jax.given import checked_given
 from softmax_jax.host import DEFAULT_CHIP, check_tiling, default_tiling, within_max_rank

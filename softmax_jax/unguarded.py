@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from npu_model.numerics import Arithmetic
-from npu_model.numerics.guards import pin
+from npu_model.numerics.guarded import pin
 
 
 def for_softmax(arithmetic: Arithmetic) -> Arithmetic:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npu_model.compare.metrics import float_info
-from npu_model.guide import check_size
+from npu_model.kernel.operands import check_size
 from streamk_jax.cases import random_inputs
 from streamk_jax.defaults import default_tiling
 from streamk_jax.problem import Problem

@@ -11,7 +11,7 @@ from typing import Any
 
 from jax import Array
 
-from npu_model.faults import Mistake, fault_table
+from npu_model.kernel.faults import Mistake, fault_table
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import working_types
 from streamk_jax import mistakes

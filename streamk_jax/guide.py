@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_model.guide import Arrays, Guide, Implementation, Values, native
+from npu_model.kernel.guide import Arrays, Guide, Implementation, Values, native
 from npu_model.numerics import Arithmetic
 from streamk_jax.inputs import batch_shape, fused_problem_of, problem_of
 from streamk_jax.problem import Problem
@@ -47,7 +47,7 @@ class MatmulGuide(Guide):
         weights = self.weights(name, truth, truth.dtype)
         return np.broadcast_to(allowance if weights is None else allowance * weights, truth.shape)
 
-    def rivals(self, run: Callable[..., Arrays]) -> dict[str, Implementation]:
+    def alternatives(self, run: Callable[..., Arrays]) -> dict[str, Implementation]:
         """The other schedulers. Without a split, a serial Mmad is the least accurate order."""
         own = self.plan.tiling
         found: dict[str, Implementation] = {}
@@ -75,7 +75,7 @@ class MatmulGuide(Guide):
         k_axes = {"a": -2 if self.problem.trans_a else -1, "b": -1 if self.problem.trans_b else -2}
         return {**inputs, **{name: np.flip(inputs[name], axis) for name, axis in k_axes.items()}}
 
-    def stand_ins(self) -> dict[str, Arrays]:
+    def variations(self) -> dict[str, Arrays]:
         found = {"native": native(self.arithmetic)}
         if self.problem.operands == "hf32":
             found["hf32"] = dataclasses.replace(found["native"], hf32_bits=10)

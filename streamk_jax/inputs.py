@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from npu_model.operands import (
+from npu_model.kernel.operands import (
     float_operand,
     ignored_inputs,
     real_array,

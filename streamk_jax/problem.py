@@ -7,7 +7,7 @@ from typing import Any
 
 from npu_model.arguments import whole_number
 from npu_model.chips import Chip
-from npu_model.operands import true_or_false, type_name
+from npu_model.kernel.operands import true_or_false, type_name
 
 # Item maps index in int32.
 MAX_SIZE = 2**31 - 1

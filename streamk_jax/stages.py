@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from npu_model.arguments import one_of
+from npu_model.kernel.operands import float_operand, given_stages, stage_names, true_or_false
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic, working_types
-from npu_model.numerics.conversions import NARROW_TYPES
-from npu_model.operands import float_operand, given_stages, stage_names, true_or_false
+from npu_model.numerics.guarded import NARROW_TYPES
 from streamk_jax.accumulation import (
     Summation,
     accumulate,

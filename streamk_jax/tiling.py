@@ -4,7 +4,7 @@ import dataclasses
 
 from npu_model.arguments import one_of, round_up, whole_number
 from npu_model.chips import Chip
-from npu_model.operands import true_or_false
+from npu_model.kernel.operands import true_or_false
 from npu_model.tile.tensor import FRACTAL
 from streamk_jax.problem import MAX_SIZE, Problem, check_types
 

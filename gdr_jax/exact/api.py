@@ -18,10 +18,10 @@ from gdr_jax.inputs import Lengths, problem_of
 from gdr_jax.problem import Problem
 from gdr_jax.tiling import CHUNK, Tiling
 from gdr_jax.variant import Variant, overridden
-from npu_model.faults import Fault, find_mistake
+from npu_model.kernel.faults import Fault, find_mistake
+from npu_model.kernel.operands import given_stages, real_array, stage_names
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic, working_types
-from npu_model.operands import given_stages, real_array, stage_names
 
 AS_THE_KERNEL = Variant()
 

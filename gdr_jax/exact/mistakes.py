@@ -14,7 +14,7 @@ from gdr_jax.exact.hooks import Call, Compute, Hooks, Results, Wrapper
 from gdr_jax.exact.plan import Plan, make_plan
 from gdr_jax.problem import Problem
 from gdr_jax.tiling import CHUNK, Tiling
-from npu_model.faults import Mistake
+from npu_model.kernel.faults import Mistake
 from npu_model.numerics import Arithmetic
 
 Change = Callable[[Call, Plan, Arithmetic], Call]

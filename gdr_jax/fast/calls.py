@@ -17,7 +17,7 @@ from gdr_jax.fast.recurrent import run_recurrent
 from gdr_jax.fast.sharding import Rule, run_on_devices
 from gdr_jax.fast.tokens import Tokens
 from npu_model.arguments import whole_number
-from npu_model.operands import true_or_false
+from npu_model.kernel.operands import true_or_false
 
 
 def chunk_gated_delta_rule(

@@ -8,9 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from npu_model.numerics import EXACT, Arithmetic
+from npu_model.numerics import EXACT, Arithmetic, mmad
 from npu_model.numerics.arithmetic import as_arithmetic
-from npu_model.numerics.sites import matmul_add
 from npu_model.tile.tensor import FRACTAL, REPEAT_BYTES
 
 LANES = REPEAT_BYTES // 4  # fp32 values in one vector repeat
@@ -99,7 +98,7 @@ def axpy_product(
 
 
 def _masked_product(start: Array, a: Array, b: Array, used: Array | None = None) -> Array:
-    return matmul_add(start, a if used is None else jnp.where(used, a, 0), b)
+    return mmad.native(start, a if used is None else jnp.where(used, a, 0), b)
 
 
 def _axpys(

@@ -12,12 +12,11 @@ from npu_model.arguments import one_of
 from npu_model.chips import get_chip
 from npu_model.cli.job import TilingOptions, resized, typical_inputs
 from npu_model.diagnosis import Diagnosis
-from npu_model.diagnosis.examiner import Examiner
 from npu_model.diagnosis.loading import Named, load_observed
-from npu_model.diagnosis.observed import known_names
+from npu_model.diagnosis.verdicts import Diagnoser
 from npu_model.dumps.forms import LAYOUTS, as_dtype
 from npu_model.dumps.guards import listing
-from npu_model.kernel import Inputs, Kernel
+from npu_model.kernel import Inputs, Kernel, known_names
 from npu_model.numerics import Arithmetic
 from npu_model.reports import fields_text
 
@@ -74,11 +73,11 @@ def diagnose_files(kernel: Kernel, files: Files, call: Call) -> tuple[Diagnosis,
     inputs, notes = kernel.complete_inputs(arrays)
     chip = get_chip(call.chip or kernel.chip)
     tiling = call.tiling.only(kernel, kernel.problem_of(inputs), chip)
-    examiner = Examiner(kernel, inputs, tiling=tiling, arithmetic=call.arithmetic)
-    observed, resolution = load_observed(examiner, files.observed, results)
+    diagnoser = Diagnoser(kernel, inputs, tiling=tiling, arithmetic=call.arithmetic)
+    observed, resolution = load_observed(diagnoser, files.observed, results)
     if unused := _unused(files, said, [*arrays, *inputs, *observed]):
         notes.append(f"Not used: {listing(unused)}. To use one, add --array NAME={unused[0]}.")
-    return examiner.diagnose(observed, resolution=resolution), notes
+    return diagnoser.diagnose(observed, resolution=resolution), notes
 
 
 def _unused(files: Files, named: Mapping[str, Named], read: Sequence[str]) -> list[str]:

@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from npu_model.arguments import ceil_div
-from npu_model.diagnosis.exhibit import Exhibit
-from npu_model.diagnosis.places import flat_indices, labels_at
-from npu_model.guide import Values
+from npu_model.diagnosis.dumped import DumpedArray, flat_indices, labels_at
+from npu_model.kernel.guide import Values
 from npu_model.plots import save_figure
 
 _HEAVY, _LIGHT = ("sequence", "batch", "head", "a1"), ("chunk", "tile", "bin")
@@ -21,24 +20,24 @@ _PIXELS = 500, 1000
 _MOST_BORDERS, _MOST_TICKS = 130, 16
 
 
-def save_error_map(exhibit: Exhibit, title: str, path: str | os.PathLike[str]) -> None:
-    save_figure(lambda: draw(exhibit, title), path)
+def save_error_map(array: DumpedArray, title: str, path: str | os.PathLike[str]) -> None:
+    save_figure(lambda: draw(array, title), path)
 
 
-def draw(exhibit: Exhibit, title: str) -> Figure:
+def draw(array: DumpedArray, title: str) -> Figure:
     """The blocks stand side by side. A pixel shows the largest error under it.
 
     Rows and columns in which nothing was judged are left out, and other such values are grey.
     """
     figure = Figure(figsize=(13, 7), layout="constrained")
     figure.suptitle(title, fontsize=10)
-    if not exhibit.judged.any():
+    if not array.judged.any():
         return figure
-    judged = _side_by_side(exhibit.rows(exhibit.judged))
+    judged = _side_by_side(array.rows(array.judged))
     kept = np.ix_(judged.any(axis=1), judged.any(axis=0))
     with np.errstate(all="ignore"):
-        errors = np.where(judged, _side_by_side(abs(exhibit.marks.errors)), np.nan)[kept]
-    flat, (height, width) = _side_by_side(flat_indices(exhibit))[kept], errors.shape
+        errors = np.where(judged, _side_by_side(abs(array.deviation.errors)), np.nan)[kept]
+    flat, (height, width) = _side_by_side(flat_indices(array))[kept], errors.shape
     for axis, pixels in enumerate(_PIXELS):
         size = errors.shape[axis]
         errors = np.fmax.reduceat(errors, np.arange(0, size, ceil_div(size, pixels)), axis)
@@ -52,10 +51,10 @@ def draw(exhibit: Exhibit, title: str) -> Figure:
         extent=(0, width, height, 0),
     )
     figure.colorbar(
-        image, label=f"error of {exhibit.name} / expected error", extend="both", format="%g"
+        image, label=f"error of {array.name} / expected error", extend="both", format="%g"
     )
-    _label(axes.yaxis, labels_at(exhibit, flat[:, 0]), axes.axhline)
-    _label(axes.xaxis, labels_at(exhibit, flat[0]), axes.axvline)
+    _label(axes.yaxis, labels_at(array, flat[:, 0]), axes.axhline)
+    _label(axes.xaxis, labels_at(array, flat[0]), axes.axvline)
     return figure
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npu_model import dumps
-from npu_model.diagnosis.examiner import Examiner
-from npu_model.diagnosis.observed import known_names
-from npu_model.guide import Values
+from npu_model.diagnosis.verdicts import Diagnoser
+from npu_model.kernel import known_names
+from npu_model.kernel.guide import Values
 
 # DumpTensor prints six decimals.
 TEXT_RESOLUTION = 5e-7
@@ -23,16 +23,16 @@ class Named(NamedTuple):
 
 
 def load_observed(
-    examiner: Examiner, paths: Sequence[Path], named: Mapping[str, Named] | None = None
+    diagnoser: Diagnoser, paths: Sequence[Path], named: Mapping[str, Named] | None = None
 ) -> tuple[dict[str, Values], dict[str, float]]:
     """The arrays of files and folders, and the resolution of those that were printed.
 
     Args:
-        examiner: The call that the dump is of.
+        diagnoser: The call that the dump is of.
         paths: Their arrays go by their own names, except for the inputs and the goldens.
         named: Further files, or arrays of `paths` such as `desc_7`, under the kernel's names.
     """
-    kernel, named = examiner.kernel, dict(named or {})
+    kernel, named = diagnoser.kernel, dict(named or {})
     listings = {path: dumps.list_arrays(path) for path in paths}
     rename = {f"output_{number}": name for number, name in enumerate(kernel.outputs)}
     rename |= {str(entry.path): name for name, entry in named.items()}
@@ -43,7 +43,7 @@ def load_observed(
     wanted: dict[str, tuple[Path, str, str]] = {}
     for path, own, kind in sources:
         name = rename.get(own, own)
-        if name in examiner.guide.inputs and name not in named:
+        if name in diagnoser.guide.inputs and name not in named:
             continue
         if wanted.setdefault(name, (path, own, kind))[:2] != (path, own):
             raise ValueError(f"{name} is given twice, in {wanted[name][0]} and in {path}; keep one")
@@ -54,13 +54,15 @@ def load_observed(
             if len(held) > 1 and own != name:
                 raise ValueError(f"{entry.path} holds several arrays, and none is called {name}")
             wanted[name] = entry.path, own, held[own]
-    return _read(examiner, wanted, {name: entry.form for name, entry in named.items()})
+    return _read(diagnoser, wanted, {name: entry.form for name, entry in named.items()})
 
 
 def _read(
-    examiner: Examiner, wanted: Mapping[str, tuple[Path, str, str]], said: Mapping[str, dumps.Form]
+    diagnoser: Diagnoser,
+    wanted: Mapping[str, tuple[Path, str, str]],
+    said: Mapping[str, dumps.Form],
 ) -> tuple[dict[str, Values], dict[str, float]]:
-    known, stage_of = known_names(examiner.kernel), examiner.guide.stage_of
+    known, stage_of = known_names(diagnoser.kernel), diagnoser.guide.stage_of
     held = list(wanted)
     wanted = {
         name: source for name, source in wanted.items() if stage_of(name) in known or name in said
@@ -75,7 +77,7 @@ def _read(
         raise ValueError(
             f"the dump holds none of {', '.join(known)}; {advice or 'name its arrays so'}"
         )
-    runs = examiner.runs_for([stage_of(name) for name in wanted])
+    runs = diagnoser.runs_for([stage_of(name) for name in wanted])
     by_path: dict[Path, dict[str, tuple[str, dumps.Form]]] = {}
     for name, (path, own, kind) in wanted.items():
         form = said.get(name, dumps.Form())

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from npu_model.compare import Verdict
-from npu_model.diagnosis.exhibit import Exhibit
+from npu_model.diagnosis.dumped import DumpedArray
 from npu_model.reports import Report, Section, as_plain, fields_text
 
 BIT_EQUAL, ROUNDING, BUG = "bit-equal", "rounding", "bug"
@@ -45,12 +45,12 @@ class Diagnosis(Report):
             are those of this tiling.
         verdict: "bit-equal", "rounding" or "bug".
         stage: For a bug, the first wrong one of the dumped intermediates. If none is wrong, the
-            stage at which `fault` strikes, or else the first wrong output; but None if there are
+            stage at which `fault` arises, or else the first wrong output; but None if there are
             neither intermediates nor a fault to tell by.
         place: For a bug, the first wrong value: its `array`, its `index`, and the kernel's own
             words, such as `sequence`, `head`, `chunk`, `tile` and `core`.
         extent: Under the same words, all places in that array that are wrong, such as "0-2, 7".
-        fault: The known fault or calling slip that reproduces the outputs; None if none does.
+        fault: The known fault that reproduces the outputs; None if none does.
         also_fits: Other faults that reproduce them as well.
         explanation: What `fault` is, or what `resembles` is.
         resembles: For rounding, another tiling or a harmless fault that reproduces the outputs.
@@ -72,7 +72,7 @@ class Diagnosis(Report):
     findings: Mapping[str, Finding]
     standards: Mapping[str, Mapping[str, Verdict]]
     notes: tuple[str, ...]
-    _shown: Exhibit
+    _shown: DumpedArray
 
     @property
     def summary(self) -> str:

@@ -1,8 +1,8 @@
 """Runs a kernel's correct implementations on one set of inputs, each run once.
 
-A *rival* is another correct implementation, such as another tiling, which a report may name. A
-*stand-in* is the reference under another chip's arithmetic. A *twin* is a copy of the inputs moved
-by an ulp or two, which gives further samples of each implementation's error.
+An *alternative* is another correct implementation, such as another tiling, which a report may name.
+A *variation* is the reference under another chip's arithmetic. Each also runs on *perturbed*
+inputs, moved by an ulp or two, which gives further samples of its error.
 """
 
 import dataclasses
@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from npu_model.compare.metrics import float_info, is_float
-from npu_model.diagnosis.yardstick import SPAN
-from npu_model.guide import Arrays, Guide, Implementation, Values
+from npu_model.diagnosis.tolerance import SPAN
 from npu_model.kernel import Kernel, named_outputs
+from npu_model.kernel.guide import Arrays, Guide, Implementation, Values
 from npu_model.numerics import FLOAT64
 
 Results = dict[str, Values]
 
-_MOST_TWINS = 15
-# Above this many input values, one twin has to do.
+_MOST_PERTURBED = 15
+# Above this many input values, a third as many perturbed inputs are run.
 _LARGE = 2**21
 
 
@@ -30,8 +30,8 @@ def _on_host(arrays: Arrays) -> Results:
     return {name: np.asarray(x) for name, x in arrays.items()}
 
 
-def _twin_of(inputs: Arrays, seed: int) -> dict[str, Any]:
-    """The inputs with each float moved by up to two ulps: the same errors in size, but new ones."""
+def _perturbed(inputs: Arrays, seed: int) -> dict[str, Any]:
+    """The inputs with each float moved by up to two ulps: that gives new errors of like size."""
     rng = np.random.default_rng(seed)
 
     def moved(value: Any) -> Any:
@@ -82,34 +82,34 @@ class Runs:
         )
 
     @functools.cached_property
-    def rivals(self) -> dict[str, Implementation]:
-        return self.guide.rivals(self.run)
+    def alternatives(self) -> dict[str, Implementation]:
+        return self.guide.alternatives(self.run)
 
     @functools.cached_property
-    def stand_ins(self) -> dict[str, Implementation]:
-        listed = self.guide.stand_ins().items()
+    def variations(self) -> dict[str, Implementation]:
+        listed = self.guide.variations().items()
         return {name: functools.partial(self.run, **options) for name, options in listed}
 
     @functools.cached_property
     def inputs(self) -> list[Arrays]:
-        """The real inputs, then enough twins for about 256 errors in each span of each output."""
+        """The real inputs, then enough perturbed ones to give each span about 256 errors."""
         real, outputs = self.guide.inputs, self.reference
         widths = [self.guide.as_rows(n, x).shape[2] for n, x in outputs.items() if x.size]
-        count = min(max(math.ceil(256 / min([SPAN, *widths])) - 1, 3), _MOST_TWINS)
+        count = min(max(math.ceil(256 / min([SPAN, *widths])) - 1, 3), _MOST_PERTURBED)
         if sum(map(np.size, real.values())) > _LARGE:
             count //= 3
-        return [real, *(_twin_of(real, seed) for seed in range(count))]
+        return [real, *(_perturbed(real, seed) for seed in range(count))]
 
     @property
     def reference(self) -> Results:
         return self.of("reference")
 
-    def of(self, who: str, sample: int = 0) -> Results:
-        """What "reference", "truth", "saturating", "trial" or a rival gives on a sample."""
-        if (who, sample) not in self._done:
+    def of(self, source: str, sample: int = 0) -> Results:
+        """What "reference", "truth", "saturating", "trial" or an alternative gives on a sample."""
+        if (source, sample) not in self._done:
             inputs = self.inputs[sample] if sample else self.guide.inputs
-            self._done[who, sample] = _on_host(self._implementation(who)(inputs))
-        return self._done[who, sample]
+            self._done[source, sample] = _on_host(self._implementation(source)(inputs))
+        return self._done[source, sample]
 
     def of_fault(self, name: str) -> Results:
         """A known fault's outputs. Small ones are kept for the next dump."""
@@ -120,7 +120,7 @@ class Runs:
                 self._faults[name] = results
         return results
 
-    def _implementation(self, who: str) -> Implementation:
+    def _implementation(self, source: str) -> Implementation:
         saturating = dataclasses.replace(self.guide.arithmetic, narrowing="saturate")
         own: dict[str, Implementation] = {
             "reference": self.run,
@@ -128,4 +128,4 @@ class Runs:
             "saturating": functools.partial(self.run, arithmetic=saturating),
             "trial": functools.partial(self.run, arithmetic=self.guide.trial_arithmetic()),
         }
-        return own[who] if who in own else (self.rivals | self.stand_ins)[who]
+        return own[source] if source in own else (self.alternatives | self.variations)[source]

@@ -11,9 +11,9 @@ from npu_model import dumps
 from npu_model.arguments import one_of
 from npu_model.chips import get_chip
 from npu_model.diagnosis import Diagnosis
-from npu_model.diagnosis.examiner import Examiner
 from npu_model.diagnosis.loading import load_observed
 from npu_model.diagnosis.report import BIT_EQUAL, BUG, ROUNDING
+from npu_model.diagnosis.verdicts import Diagnoser
 from npu_model.files import PathLike, atomic_folder
 from npu_model.golden import manifest
 from npu_model.kernel import Kernel, as_kernel, named_outputs
@@ -133,6 +133,6 @@ def _diagnose_case(kernel: Kernel, folder: Path, name: str, entry: Mapping[str, 
         if isinstance(tiling := entry["tiling"], dict):
             usual = next(iter(kernel.tilings(kernel.problem_of(inputs), get_chip(kernel.chip))))
             tiling = dataclasses.replace(usual, **tiling)
-    examiner = Examiner(kernel, inputs, tiling=tiling, arithmetic=arithmetic)
-    observed, resolution = load_observed(examiner, [folder / name / "output"])
-    return examiner.diagnose(observed, resolution=resolution)
+    diagnoser = Diagnoser(kernel, inputs, tiling=tiling, arithmetic=arithmetic)
+    observed, resolution = load_observed(diagnoser, [folder / name / "output"])
+    return diagnoser.diagnose(observed, resolution=resolution)

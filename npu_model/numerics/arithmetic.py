@@ -1,20 +1,24 @@
-"""`Arithmetic`: how a chip rounds, and the operations that follow it."""
+"""`Arithmetic`: how a chip rounds, and the table of operations that follow it.
+
+Each operation is stated once, at the end of this file: its site's name, its mathematics and how it
+rounds. Every method hands its operation to `_apply`, which is all that `sites.py` overrides.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
 from npu_model.arguments import one_of, whole_number
-from npu_model.numerics import mmad, operations
-from npu_model.numerics.conversions import narrow_type
+from npu_model.numerics import guarded, mmad
 
 CHOICES = {
     "exp": ("exact", "ulp_up", "ulp_down", "native"),
@@ -25,6 +29,38 @@ CHOICES = {
     "working_type": ("float32", "float64"),
     "hf32_rounding": ("ties_away", "ties_even", "towards_zero"),
 }
+
+Function = Callable[..., Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """One kind of rounding. It is hashable, so that equal operations share a trace.
+
+    Attributes:
+        kind: Its site's name within a scope, such as "add".
+        rounded: `(arithmetic, *operands, **options)`: the result as the hardware rounds it.
+        unrounded: `(*operands)`: the mathematics, which gives the derivative and the error.
+        method: The method of `Arithmetic` that runs it; None for a caller's `chain`.
+        composite: Whether `rounded` is made of other operations, which do the rounding.
+        options: The method's static keywords.
+        format: What a cast rounds to; None for an operation in the working type.
+    """
+
+    kind: str
+    rounded: Function
+    unrounded: Function
+    method: str | None = None
+    composite: bool = False
+    options: tuple[tuple[str, Any], ...] = ()
+    format: str | None = None
+
+    def __call__(self, arithmetic: "Arithmetic", *operands: Any) -> Array:
+        return self.rounded(arithmetic, *operands, **dict(self.options))
+
+    def using(self, *, format: str | None = None, **options: Any) -> Self:
+        """This operation with a cast's format and the method's keywords filled in."""
+        return dataclasses.replace(self, format=format, options=tuple(options.items()))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,20 +157,19 @@ class Arithmetic:
                 the site's error and its derivative from this.
             operands: Floats of the working type, and masks.
         """
-        return rounded(self, *operands)
+        return self._apply(Operation(kind, rounded, unrounded, composite=True), *operands)
 
     def add(self, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
         """`a + b`."""
-        return self._apply(operations.add, a, b)
+        return self._apply(_add, a, b)
 
     def sub(self, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
         """`a - b`."""
-        with jax.enable_x64(True):
-            return self.add(a, lax.neg(self.widen(b)))
+        return self._apply(_sub, a, b)
 
     def mul(self, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
         """`a * b`."""
-        return self._apply(operations.mul, a, b)
+        return self._apply(_mul, a, b)
 
     def multiply_add(self, a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Float[Array, "..."]:
         """`a * b + c`, as Axpy and MulAddDst compute it.
@@ -146,23 +181,24 @@ class Arithmetic:
             >>> float(Arithmetic(fused_multiply_add=True).multiply_add(x, x, -1)) == 2**-11 + 2**-24
             True
         """
-        return self._apply(operations.multiply_add, a, b, c)
+        operation = _fused_multiply_add if self.fused_multiply_add else _multiply_add
+        return self._apply(operation, a, b, c)
 
     def divide(self, a: ArrayLike, b: ArrayLike) -> Float[Array, "..."]:
         """`a / b` under the `div` rule."""
-        return self._apply(operations.divide, a, b)
+        return self._apply(_divide, a, b)
 
     def exponential(self, x: ArrayLike) -> Float[Array, "..."]:
         """`exp(x)` under the `exp` rule."""
-        return self._apply(operations.exp, x)
+        return self._apply(_exponential, x)
 
     def sqrt(self, x: ArrayLike) -> Float[Array, "..."]:
         """The correctly rounded square root."""
-        return self._apply(operations.sqrt, x)
+        return self._apply(_sqrt, x)
 
     def leaky_relu(self, x: ArrayLike, slope: ArrayLike) -> Float[Array, "..."]:
         """`x` where it is at least 0, else `x * slope`. The derivative at either zero is 1."""
-        return self._apply(operations.leaky_relu, x, slope)
+        return self._apply(_leaky_relu, x, slope)
 
     def matmul_add(
         self,
@@ -194,13 +230,9 @@ class Arithmetic:
             [16, 0]
         """
         mmad.check_shapes(c, a, b)
-        depth = mmad.STEP_DEPTHS[one_of("operands", operands, mmad.STEP_DEPTHS)]
-        if operands == "hf32":
-            a, b = self.round_to_hf32(a), self.round_to_hf32(b)
-        exact_products = all(getattr(x, "dtype", None) == np.float16 for x in (a, b))
-        operand_type = mmad.OperandType(depth, exact_products)
-        operation = functools.partial(operations.matmul_add, operand_type=operand_type)
-        return self._apply(operation, c, a, b)
+        if one_of("operands", operands, mmad.STEP_DEPTHS) == "hf32":
+            a, b, operands = self.round_to_hf32(a), self.round_to_hf32(b), "float32"
+        return self._apply(_matmul_add.using(operands=operands), c, a, b)
 
     def tree_sum(self, x: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
         """Sums along `axis` as WholeReduceSum does: neighbours first, rounding at every level.
@@ -212,8 +244,8 @@ class Arithmetic:
             2
         """
         with jax.enable_x64(True):
-            total: Array = operations.tree_sum(self, self.widen(x), axis)
-        return total
+            terms = jnp.moveaxis(self.widen(x), axis, -1)
+        return self._apply(_tree_sum, terms)
 
     def round_to(
         self, x: ArrayLike, dtype: DTypeLike, *, site: str = "round"
@@ -229,10 +261,7 @@ class Arithmetic:
         Returns:
             `x` in the working type; unchanged if `narrowing` is "none".
         """
-        setting = self, narrow_type(dtype)
-        with jax.enable_x64(True), jax.named_scope(site):
-            x = self.widen(x)
-            return x if self.narrowing == "none" else operations.round_to(setting, x)
+        return self._cast(_round_to, x, dtype, site)
 
     def round_to_hf32(self, x: ArrayLike, *, site: str = "hf32") -> Float[Array, "..."]:
         """`x` with `hf32_bits` bits of fraction; unchanged if `narrowing` is "none".
@@ -243,9 +272,8 @@ class Arithmetic:
             >>> [float(Arithmetic(hf32_bits=bits).round_to_hf32(2049)) for bits in (10, 11)]
             [2050.0, 2049.0]
         """
-        with jax.enable_x64(True), jax.named_scope(site):
-            x = self.widen(x)
-            return x if self.narrowing == "none" else operations.round_to_hf32(self, x)
+        with jax.named_scope(site):
+            return self._apply(_round_to_hf32.using(format="hf32"), x, site=site)
 
     def narrow(
         self, x: ArrayLike, dtype: DTypeLike, *, site: str = "narrow"
@@ -254,18 +282,31 @@ class Arithmetic:
 
         JAX gives a 16-bit array a 16-bit gradient: to train through a rounding, use `round_to`.
         """
-        with jax.enable_x64(True), jax.named_scope(site):
-            return operations.narrow((self, narrow_type(dtype)), self.widen(x))
+        return self._cast(_narrow, x, dtype, site)
 
     def widen(self, x: ArrayLike) -> Float[Array, "..."]:
         """`x` in the working type: exact from 16 bits, rounded to nearest from a wider type."""
+        if not isinstance(x, jax.Array):
+            x = np.asarray(float(x) if isinstance(x, int) else x)
+        if not any(jnp.issubdtype(x.dtype, real) for real in (jnp.floating, jnp.integer, bool)):
+            raise TypeError(f"operands must be real numbers; got {x.dtype}")
+        is_narrow = x.dtype in guarded.NARROW_TYPES
+        if isinstance(x, np.ndarray) and not is_narrow:
+            x = x.astype(self.dtype)
         with jax.enable_x64(True):
-            return operations.widen(self, x)
+            operand = x if isinstance(x, jax.core.Tracer) else guarded.hidden(x)
+            if is_narrow:
+                return _from_16_bits(self.dtype, operand)
+            return lax.convert_element_type(operand, self.dtype)
 
-    def _apply(self, operation: Any, *operands: ArrayLike) -> Array:
-        with jax.enable_x64(True):
-            result: Array = operation(self, *map(self.widen, operands))
-        return result
+    def _cast(self, cast: Operation, x: ArrayLike, dtype: DTypeLike, site: str) -> Array:
+        name = guarded.narrow_type(dtype).name
+        with jax.named_scope(site):
+            return self._apply(cast.using(format=name, dtype=name), x, site=site)
+
+    def _apply(self, operation: Operation, *operands: Any, site: str | None = None) -> Array:
+        """Every rounding passes through here. `site` is given for a cast, which names its own."""
+        return operation(self, *operands)
 
 
 def as_arithmetic(arithmetic: Arithmetic) -> Arithmetic:
@@ -289,3 +330,205 @@ def working_types(arithmetic: Arithmetic) -> AbstractContextManager[Any]:
     wide = as_arithmetic(arithmetic).working_type == "float64"
     context: AbstractContextManager[Any] = jax.enable_x64(wide)
     return context
+
+
+def _straight_through(rounded: Function, unrounded: Function) -> Function:
+    """`rounded(setting, *operands)`, with the derivative of `unrounded(*operands)`."""
+
+    # JAX may trace these two long after the caller has left its own x64 context.
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+    def operation(setting: Any, *operands: Array) -> Array:
+        with jax.enable_x64(True):
+            return rounded(setting, *operands)
+
+    @operation.defjvp
+    def derivative(setting: Any, operands: Any, tangents: Any) -> tuple[Array, Array]:
+        with jax.enable_x64(True):
+            result = operation(setting, *operands)
+            return result, jax.jvp(unrounded, operands, tangents)[1].astype(result.dtype)
+
+    return operation
+
+
+def _broadcast(*operands: Array) -> Sequence[Array]:
+    shape = lax.broadcast_shapes(*(x.shape for x in operands))
+    rank = len(shape)
+    return [lax.broadcast_in_dim(x, shape, range(rank - x.ndim, rank)) for x in operands]
+
+
+def _compiled(
+    rounded: Function, unrounded: Function, align: Callable[..., Sequence[Array]] = _broadcast
+) -> Function:
+    """`rounded` for operands of any type and shape: they arrive widened, and aligned by `align`.
+
+    It is jitted, so a second use on the same shapes costs no tracing or lowering.
+    """
+    differentiable = _straight_through(
+        lambda setting, *operands: rounded(setting[0], *operands, **dict(setting[1])), unrounded
+    )
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def operation(setting: Any, *operands: Array) -> Array:
+        return differentiable(setting, *align(*operands))
+
+    def run(arithmetic: Arithmetic, *operands: Any, **options: Any) -> Array:
+        setting = arithmetic, tuple(options.items())
+        with jax.enable_x64(True):
+            result: Array = operation(setting, *map(arithmetic.widen, operands))
+        return result
+
+    return run
+
+
+def _basic(kind: str, unrounded: Function, method: str = "") -> Callable[[Function], Operation]:
+    """States an operation that rounds once. Unless `method` says so, it is named as its method."""
+    return lambda rounded: Operation(
+        kind, _compiled(rounded, unrounded), unrounded, method or rounded.__name__[1:]
+    )
+
+
+def _composite(kind: str, unrounded: Function) -> Callable[[Function], Operation]:
+    """States an operation that is made of others, and counts as one site."""
+
+    def decorate(steps: Function) -> Operation:
+        compiled = jax.jit(steps, static_argnums=0)
+
+        def run(arithmetic: Arithmetic, *operands: Any) -> Array:
+            with jax.enable_x64(True):
+                result: Array = compiled(arithmetic, *map(arithmetic.widen, operands))
+            return result
+
+        return Operation(kind, run, unrounded, steps.__name__[1:], composite=True)
+
+    return decorate
+
+
+def _identity(x: Array) -> Array:
+    return x
+
+
+def _plain_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    return a * b + c
+
+
+_from_16_bits: Function = jax.jit(
+    _straight_through(lambda dtype, x: guarded.from_16_bits(x).astype(dtype), _identity),
+    static_argnums=0,
+)
+
+
+# The table of operations.
+
+
+@_basic("add", jnp.add)
+def _add(ar: Arithmetic, a: Array, b: Array) -> Array:
+    if ar.working_type == "float64":
+        return lax.add(a, b)
+    return guarded.add(a, b, keep=ar.subnormals != "flush")
+
+
+@_composite("sub", jnp.subtract)
+def _sub(ar: Arithmetic, a: Array, b: Array) -> Array:
+    return ar.add(a, lax.neg(b))
+
+
+@_basic("mul", jnp.multiply)
+def _mul(ar: Arithmetic, a: Array, b: Array) -> Array:
+    if ar.working_type == "float64":
+        return lax.mul(a, b)
+    return guarded.mul(a, b, keep=ar.subnormals != "flush")
+
+
+@_composite("axpy", _plain_multiply_add)
+def _multiply_add(ar: Arithmetic, a: Array, b: Array, c: Array) -> Array:
+    return ar._apply(_add, ar._apply(_mul, a, b), c)
+
+
+@_basic("axpy", _plain_multiply_add, method="multiply_add")
+def _fused_multiply_add(ar: Arithmetic, a: Array, b: Array, c: Array) -> Array:
+    if ar.working_type == "float64":
+        return a * b + c
+    return guarded.fused_multiply_add(a, b, c, keep=ar.subnormals != "flush")
+
+
+@_basic("div", jnp.divide)
+def _divide(ar: Arithmetic, a: Array, b: Array) -> Array:
+    if ar.div == "native":
+        return lax.div(a, b)
+    keep = ar.subnormals == "keep"
+    if ar.div == "reciprocal":
+        return guarded.mul(a, guarded.divide(lax.full_like(b, 1), b, keep=keep), keep=keep)
+    return _off_by(ar.div, guarded.divide(a, b, keep=keep))
+
+
+@_basic("exp", jnp.exp)
+def _exponential(ar: Arithmetic, x: Array) -> Array:
+    if ar.exp == "native":
+        return guarded.pin(lax.exp(x))
+    rounded = guarded.exp(x, keep=ar.subnormals == "keep")
+    return lax.select(x == 0, rounded, _off_by(ar.exp, rounded))
+
+
+def _off_by(rule: str, x: Array) -> Array:
+    direction = {"ulp_up": 1, "ulp_down": -1}.get(rule)
+    return guarded.step_ulp(x, direction) if direction else x
+
+
+@_basic("sqrt", jnp.sqrt)
+def _sqrt(ar: Arithmetic, x: Array) -> Array:
+    if ar.working_type == "float64":
+        return lax.sqrt(x)
+    return guarded.sqrt(x, keep=ar.subnormals == "keep")
+
+
+@_composite("leaky_relu", lambda x, slope: jnp.where(x < 0, x * slope, x))
+def _leaky_relu(ar: Arithmetic, x: Array, slope: Array) -> Array:
+    x, slope = _broadcast(x, slope)
+    return lax.select(guarded.is_negative(x), ar._apply(_mul, x, slope), x)
+
+
+@_composite("sum", lambda x: x.sum(-1))
+def _tree_sum(ar: Arithmetic, x: Array) -> Array:
+    x = jnp.moveaxis(x, -1, 0)
+    if not len(x):
+        return jnp.zeros(x.shape[1:], x.dtype)
+    while len(x) > 1:
+        paired = len(x) // 2 * 2
+        sums = ar._apply(_add, *(lax.slice_in_dim(x, start, paired, 2) for start in (0, 1)))
+        x = sums if paired == len(x) else jnp.concatenate([sums, x[paired:]])
+    return x[0]
+
+
+@_basic("narrow", _identity)
+def _narrow(ar: Arithmetic, x: Array, dtype: str) -> Array:
+    return guarded.to_16_bits(x, dtype, saturate=ar.narrowing == "saturate")
+
+
+@_basic("round", _identity)
+def _round_to(ar: Arithmetic, x: Array, dtype: str) -> Array:
+    if ar.narrowing == "none":
+        return x
+    narrow = guarded.to_16_bits(x, dtype, saturate=ar.narrowing == "saturate")
+    return guarded.from_16_bits(narrow).astype(x.dtype)
+
+
+@_basic("hf32", _identity)
+def _round_to_hf32(ar: Arithmetic, x: Array) -> Array:
+    if ar.narrowing == "none":
+        return x
+    return guarded.to_hf32(x.astype(np.float32), ar.hf32_bits, ar.hf32_rounding).astype(x.dtype)
+
+
+@functools.partial(_compiled, unrounded=mmad.native, align=mmad.batched)
+def _mmad(ar: Arithmetic, c: Array, a: Array, b: Array, depth: int, fp16: bool) -> Array:
+    if ar.mmad == "native":
+        return mmad.native(c, a, b)
+    keep = ar.subnormals != "flush"
+    return mmad.ordered(ar.mmad, depth, c, a, b, keep=keep, exact_products=fp16)
+
+
+@functools.partial(Operation, "mmad", unrounded=mmad.native, method="matmul_add")
+def _matmul_add(ar: Arithmetic, c: Any, a: Any, b: Any, operands: str) -> Array:
+    # Widening hides that operands were fp16, which allows a faster sum.
+    fp16 = all(getattr(x, "dtype", None) == np.float16 for x in (a, b))
+    return _mmad(ar, c, a, b, depth=mmad.STEP_DEPTHS[operands], fp16=fp16)

@@ -5,7 +5,6 @@ No rule uses `dot` or `sum`: XLA picks their order by shape, version and CPU.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +12,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from npu_model.numerics import elementwise
-from npu_model.numerics.conversions import from_float64, is_subnormal, to_float64
-from npu_model.numerics.guards import pin
+from npu_model.numerics import guarded
+from npu_model.numerics.guarded import from_float64, is_subnormal, pin, to_float64
 
 Rounder = Callable[[Array], Array]
 
 # Values of k in one step of the cube: a fractal is 32 bytes deep.
 STEP_DEPTHS = {"16-bit": 16, "float32": 8, "hf32": 8}
-
-
-class OperandType(NamedTuple):
-    """What the operands' type implies."""
-
-    depth: int  # values of k in a step
-    exact_products: bool  # true of fp16: its products neither round, overflow nor underflow
 
 
 # A step adds the products of [..., M, depth] and [..., depth, N] to [..., M, N]. Jitted, it is
@@ -47,7 +38,7 @@ def _step16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
 def _serial(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
     """Adds each product to the accumulator, k ascending."""
     for pair in _outer_operands(c, a, b):
-        c = _add(c, elementwise.mul(*pair, keep=keep), keep=keep)
+        c = _add(c, guarded.mul(*pair, keep=keep), keep=keep)
     return c
 
 
@@ -62,29 +53,34 @@ def _serial_of_exact_products(c: Array, a: Array, b: Array, *, keep: bool) -> Ar
 @_step
 def _tree16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
     """Sums the products as a tree of neighbours, then adds the sum; every addition rounds."""
-    terms = [elementwise.mul(*pair, keep=keep) for pair in _outer_operands(c, a, b)]
+    terms = [guarded.mul(*pair, keep=keep) for pair in _outer_operands(c, a, b)]
     while len(terms) > 1:
         terms = [_add(*pair, keep=keep) for pair in zip(terms[::2], terms[1::2], strict=True)]
     return _add(c, terms[0], keep=keep)
 
 
 def ordered(
-    rule: str, operand_type: OperandType, c: Array, a: Array, b: Array, *, keep: bool
+    rule: str, depth: int, c: Array, a: Array, b: Array, *, keep: bool, exact_products: bool
 ) -> Array:
-    """`c + a @ b` in the order of `rule`; `keep` says whether fp32 subnormals stay."""
-    if keep and operand_type.exact_products:
+    """`c + a @ b` in the order of `rule`, with `depth` values of k in a step.
+
+    `keep` says whether fp32 subnormals stay. `exact_products` is true of fp16 operands, whose
+    products neither round, overflow nor underflow.
+    """
+    if keep and exact_products:
         # A sum of fp16 products is 0 or at least 2**-48, so the only subnormal is a `c` to which
-        # nothing is added. A tiny normal number finds those, and spares the slow path.
-        tiny, stand_in = is_subnormal(c), lax.full_like(c, 2.0**-120)
-        total = ordered(rule, operand_type, lax.select(tiny, stand_in, c), a, b, keep=False)
-        return lax.select(tiny & (total == stand_in), c, total)
+        # nothing is added. A tiny normal number in its place shows where, without float64.
+        tiny, marker = is_subnormal(c), lax.full_like(c, 2.0**-120)
+        start = lax.select(tiny, marker, c)
+        total = ordered(rule, depth, start, a, b, keep=False, exact_products=True)
+        return lax.select(tiny & (total == marker), c, total)
     step = {"step16": _step16, "serial": _serial, "tree16": _tree16}[rule]
     if rule == "step16":
         a, b = (to_float64(x, keep_subnormals=keep) for x in (a, b))
-    elif rule == "serial" and operand_type.exact_products:
+    elif rule == "serial" and exact_products:
         step = _serial_of_exact_products
     # The serial order has no steps, and XLA vectorises longer ones better.
-    depth = 16 if rule == "serial" else operand_type.depth
+    depth = 16 if rule == "serial" else depth
     return _in_steps(functools.partial(step, keep=keep), depth, c, a, b)
 
 
@@ -121,15 +117,23 @@ def batched(c: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
 
 
 def native(c: Array, a: Array, b: Array) -> Array:
-    """The backend's own product, in the operands' full precision."""
-    batch = tuple(range(a.ndim - 2))
-    contraction = (((a.ndim - 1,), (b.ndim - 2,)), (batch, batch))
-    return c + lax.dot_general(a, b, contraction, precision=lax.Precision.HIGHEST)
+    """`c + a @ b` by the backend's own product, in the operands' full precision."""
+    return c + matmul(a, b)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`. `jnp.matmul` would lose float64 when it is transposed without the x64 flag."""
+    leading = lax.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else ()
+    if leading:
+        a, b = (jnp.broadcast_to(x, (*leading, *x.shape[-2:])) for x in (a, b))
+    batch = tuple(range(len(leading)))
+    axes = ((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)
+    return lax.dot_general(a, b, axes, precision=lax.Precision.HIGHEST)
 
 
 def _add(a: Array, b: Array, *, keep: bool) -> Array:
-    # `_in_steps` sees to the sign of zero once, which spares a guard on each addition.
-    return elementwise.add(a, b, keep=True) if keep else pin(lax.add(a, b))
+    # `_in_steps` fixes the sign of a zero at the end, so an addition needs no guard for that.
+    return guarded.add(a, b, keep=True) if keep else pin(lax.add(a, b))
 
 
 def _outer_operands(c: Array, a: Array, b: Array) -> list[tuple[Array, Array]]:

@@ -10,13 +10,12 @@ import jax
 import numpy as np
 
 from npu_model.arguments import one_of, whole_number
-from npu_model.guide import check_size
-from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel
+from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, variant_arguments
+from npu_model.kernel.operands import check_size
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic
-from npu_model.numerics.changes import Changed
+from npu_model.numerics.sites import Changed
 from npu_model.precision.propagation import FEW_SITES, Propagation, propagation
-from npu_model.precision.stages import variant_arguments
 from npu_model.reports import Report, Section
 
 METHODS = ("auto", "forward", "reverse")
@@ -177,7 +176,7 @@ def rounding_sites(
 
 
 def matching_sites(patterns: Collection[str], sites: Collection[str]) -> set[str]:
-    """The sites that `patterns` name. One that names none is a slip, and would change nothing."""
+    """The sites that `patterns` name. One that names none is refused: it is likely a typo."""
     found = set()
     for pattern in patterns:
         if not (matches := {site for site in sites if fnmatch.fnmatchcase(site, pattern)}):

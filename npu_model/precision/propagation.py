@@ -1,8 +1,14 @@
-"""Compiles the derivative of a tracked reference, once for each kernel, shape and setting."""
+"""Carries each site's rounding error to the output, through the reference's own derivative.
+
+Every site has a probe, an array of zeros. A rounding returns the bits that it always does, but
+differentiates as `unrounded(operands) + probe * error`. So the output's derivative by a probe is
+the first-order effect of that site, and no kernel needs a model of its errors.
+The derivative is compiled once for each kernel, shape and setting.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +19,14 @@ from jax import Array, lax
 
 from npu_model.kernel import Inputs, Kernel, named_outputs
 from npu_model.numerics import Arithmetic
-from npu_model.precision.tracking import MAX_SITES, PROBE_SIZE, Ledger, tracked
+from npu_model.numerics.arithmetic import Function, Operation
+from npu_model.numerics.guarded import with_tangent_of
+from npu_model.numerics.sites import Changed, Sited, hardware_fields, is_mask, unrounded
 
+MAX_SITES = 128
+# Element i of a site reads entry i of its probe, modulo this. If one value is rounded in two
+# places, its two effects are then added before they are squared, which matters where they cancel.
+PROBE_SIZE = 4096
 INPUTS_SITE = "inputs"
 # Up to this many, a tangent for each site costs no more than the cotangents do.
 FEW_SITES = 12
@@ -22,6 +34,79 @@ FEW_SITES = 12
 Arrays = dict[str, Any]
 Probes = list[Array]
 Run = Callable[[Probes], Array]
+
+
+class SiteTable:
+    """The sites that a trace has met so far, each with its format and its probe."""
+
+    def __init__(self) -> None:
+        self.formats: dict[str, str] = {}
+        self.probes: Sequence[Array] = ()
+
+    def probe(self, site: str, format: str) -> Array:
+        self.formats.setdefault(site, format)
+        if len(self.formats) > MAX_SITES:
+            raise ValueError(f"a kernel may name at most {MAX_SITES} rounding sites; got more")
+        return self.probes[list(self.formats).index(site)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tracked(Sited):
+    """`inner`'s values in the working type, with the probes' derivatives."""
+
+    inner: Arithmetic
+    table: SiteTable
+    casts_only: bool = False  # other operations are then plain `jnp`, which compiles far sooner
+
+    def __post_init__(self) -> None:
+        """`inner` has checked the fields."""
+
+    def at_site(self, site: str, operation: Operation, *operands: Any) -> Array:
+        inner, is_cast = self.inner, operation.format is not None
+        with jax.enable_x64(True):
+            arrays = [x if is_mask(x) else inner.widen(x) for x in operands]
+            if self.casts_only and not is_cast:
+                return unrounded(operation.unrounded, *arrays)
+            fixed = [lax.stop_gradient(x) if isinstance(x, Array) else x for x in operands]
+            format = operation.format or inner.working_type
+            if isinstance(inner, Changed):
+                result = inner.at_site(site, operation, *fixed)
+                format = inner.format_at(site, operation)
+            elif operation.method:
+                # By its method, which a user's subclass of `Arithmetic` may override.
+                result = getattr(inner, operation.method)(*fixed, **dict(operation.options))
+            else:
+                result = operation(inner, *fixed)
+            probe = self.table.probe(site, format)
+            probed: Array = _probed(
+                operation.unrounded, is_cast, inner.widen(result), probe, *arrays
+            )
+        return probed
+
+    def read(self, site: str, value: Array, error: Array) -> Array:
+        """An input that lost `error` on its way into the working type."""
+        return _with_error(value, value, self.table.probe(site, "float32"), error)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _probed(
+    mathematics: Function, is_cast: bool, result: Array, probe: Array, *operands: Array
+) -> Array:
+    """`result` with its site's derivative. It takes no name, so that like sites share a trace."""
+    # A cast's error is exact in the working type.
+    wide = result.dtype if is_cast else np.float64
+    fixed = [x if is_mask(x) else lax.stop_gradient(x).astype(wide) for x in operands]
+    error = (result.astype(wide) - unrounded(mathematics, *fixed)).astype(result.dtype)
+    # Such as -inf - max in a masked softmax. An overflow that matters shows in the output.
+    error = lax.select(lax.is_finite(error), error, lax.full_like(error, 0))
+    return _with_error(result, unrounded(mathematics, *operands), probe, error)
+
+
+def _with_error(result: Array, smooth: Array, probe: Array, error: Array) -> Array:
+    rounds = -(-error.size // PROBE_SIZE)
+    spread = lax.broadcast(probe.astype(error.dtype), (rounds,)).ravel()
+    spread = lax.slice_in_dim(spread, 0, error.size).reshape(error.shape)
+    return with_tangent_of(result, jnp.add(smooth, spread * error))
 
 
 class Effects(NamedTuple):
@@ -51,11 +136,13 @@ class Propagation:
         statics: tuple[tuple[str, _Static], ...],
         shapes: tuple[Any, tuple[jax.ShapeDtypeStruct, ...]],
     ) -> None:
-        ledger = Ledger()
-        tracking = tracked(arithmetic, ledger, casts_only=casts_only)
+        table = SiteTable()
+        tracking = Tracked(
+            **hardware_fields(arithmetic), inner=arithmetic, table=table, casts_only=casts_only
+        )
 
         def run(probes: Probes, arrays: Arrays, lost: Arrays) -> Array:
-            ledger.probes = probes
+            table.probes = probes
             read = {name: tracking.read(INPUTS_SITE, arrays[name], x) for name, x in lost.items()}
             arguments = {name: static.value for name, static in statics} | arrays | read
             results = kernel.reference(**arguments, arithmetic=tracking)
@@ -66,10 +153,10 @@ class Propagation:
         try:
             traced = jax.make_jaxpr(run)(probes, *jax.tree.unflatten(*shapes))
         finally:
-            ledger.probes = ()
+            table.probes = ()
         equations = list(_equations(traced.jaxpr))
         _refuse_hidden_sites(kernel, equations)
-        self._traced, self.formats = traced, ledger.formats
+        self._traced, self.formats = traced, table.formats
         has_products = any(
             x.primitive is jax.extend.core.primitives.dot_general_p for x in equations
         )

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from npu_model.compare.metrics import nrmse
-from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, version_of
+from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, variant_arguments
 from npu_model.numerics import EXACT, FLOAT64, Arithmetic
 
 
@@ -43,13 +43,6 @@ def intermediates(
     return dict(
         kernel.run_stages(**as_inputs(inputs), **options, **variant_arguments(kernel, variant))
     )
-
-
-def variant_arguments(kernel: Kernel, variant: Any) -> Inputs:
-    """The reference's keywords for a named version or a record of algorithm choices."""
-    if variant is None or isinstance(variant, str):
-        return version_of(kernel, variant).reference
-    return {"variant": variant}
 
 
 def stage_errors(

@@ -11,12 +11,20 @@ from typing import Any, NamedTuple, overload
 from npu_model.arguments import one_of
 from npu_model.chips import Chip, get_chip
 from npu_model.compare.metrics import nrmse
-from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, named_outputs, version_of
+from npu_model.kernel import (
+    Inputs,
+    Kernel,
+    as_inputs,
+    as_kernel,
+    named_outputs,
+    variant_arguments,
+    version_of,
+)
 from npu_model.numerics import EXACT, Arithmetic, Rounding, change_sites
 from npu_model.numerics.arithmetic import as_arithmetic
-from npu_model.numerics.changes import Changed
+from npu_model.numerics.sites import Changed
 from npu_model.precision.budget import rounding_sites
-from npu_model.precision.stages import intermediates, stage_errors, variant_arguments
+from npu_model.precision.stages import intermediates, stage_errors
 from npu_model.progress import track
 from npu_model.reports import Report, Section, fields_text
 from npu_model.sim.estimate import estimate

@@ -11,8 +11,8 @@ from gdr_jax.cases import random_inputs
 from gdr_jax.exact import run_stages
 from gdr_jax.guide import DeltaRuleGuide
 from npu_model import EXACT, diagnose
-from npu_model.diagnosis.examiner import Examiner
-from npu_model.guide import native
+from npu_model.diagnosis.verdicts import Diagnoser
+from npu_model.kernel.guide import native
 from tests.gdr_jax.goldens import GOLDEN_CASES, load_golden
 
 WITHOUT_FAULTS = dataclasses.replace(KERNEL, faults={})
@@ -47,9 +47,9 @@ def test_a_real_bugs_intermediates_give_its_stage(name):
 @pytest.mark.parametrize("name", GOLDEN_CASES)
 def test_no_golden_is_a_bug(name):
     inputs, dump = load_golden(name)
-    examiner = Examiner(WITHOUT_FAULTS, inputs)
-    assert examiner.diagnose((dump["out"], dump["final_state"])).verdict == "bit-equal"
-    assert examiner.diagnose((dump["out_serial"], dump["final_state_serial"])).verdict != "bug"
+    diagnoser = Diagnoser(WITHOUT_FAULTS, inputs)
+    assert diagnoser.diagnose((dump["out"], dump["final_state"])).verdict == "bit-equal"
+    assert diagnoser.diagnose((dump["out_serial"], dump["final_state_serial"])).verdict != "bug"
 
 
 PACKED = Problem((140, 0, 70), 2, 4, 16, 16)
@@ -75,15 +75,15 @@ def test_places_and_pieces_of_packed_sequences():
 def packed():
     inputs = random_inputs(PACKED, decay=(0.002, 0.05)) | {"scale": 0.4}
     inputs["key"] *= np.float16(0.9)
-    return Examiner(KERNEL, inputs, arithmetic=native(EXACT)), inputs
+    return Diagnoser(KERNEL, inputs, arithmetic=native(EXACT)), inputs
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", list(KERNEL.faults)[4:])
 def test_each_slip_is_named(packed, name):
-    examiner, inputs = packed
+    diagnoser, inputs = packed
     dump = KERNEL.faults[name].outputs(inputs, arithmetic=native(EXACT))
-    found = examiner.diagnose(dump)
+    found = diagnoser.diagnose(dump)
     # Slips that leave only NaN cannot be told apart.
     named = [found.fault, *found.also_fits] if np.isnan(dump["out"]).all() else [found.fault]
     assert found.verdict == "bug"
@@ -92,11 +92,11 @@ def test_each_slip_is_named(packed, name):
 
 @pytest.mark.slow
 def test_an_empty_sequences_state_may_hold_anything(packed):
-    examiner, inputs = packed
+    diagnoser, inputs = packed
     out, state = map(np.array, KERNEL.definition(**inputs))
     state[1] = np.nan
     for dtype in (np.float16, ml_dtypes.bfloat16):
-        assert examiner.diagnose((out.astype(dtype), state.astype(dtype))).verdict == "rounding"
+        assert diagnoser.diagnose((out.astype(dtype), state.astype(dtype))).verdict == "rounding"
 
 
 @pytest.mark.slow

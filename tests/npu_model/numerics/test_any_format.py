@@ -7,7 +7,7 @@ import pytest
 
 from npu_model import EXACT, Rounding, round_to_format
 from npu_model.compare.metrics import differing_values
-from npu_model.numerics.float_formats import TYPE_NAMES
+from npu_model.numerics.formats import TYPE_NAMES
 
 SMALL_TYPES = [name for name in TYPE_NAMES if name not in ("float64", "float32")]
 

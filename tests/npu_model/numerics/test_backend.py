@@ -3,7 +3,7 @@ import json
 import jax
 import pytest
 
-from npu_model.numerics import elementwise, self_check
+from npu_model.numerics import guarded, self_check
 
 
 def test_this_backend_keeps_the_bits():
@@ -16,7 +16,7 @@ def test_this_backend_keeps_the_bits():
 @pytest.fixture
 def without_the_division_guard(monkeypatch):
     jax.clear_caches()
-    monkeypatch.setattr(elementwise, "guarded_divide", jax.lax.div)
+    monkeypatch.setattr(guarded, "guarded_divide", jax.lax.div)
     yield
     jax.clear_caches()
 

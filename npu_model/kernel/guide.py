@@ -19,17 +19,6 @@ Implementation = Callable[[Arrays], Arrays]
 """From a kernel's inputs to some of its outputs and intermediates."""
 
 
-# Of a call's inputs, and of a dump. A dumped value takes about 200 bytes while it is judged.
-MAX_VALUES = 2**27
-
-
-def check_size(what: str, values: int) -> None:
-    if values > MAX_VALUES:
-        raise ValueError(
-            f"{what} may hold at most {MAX_VALUES:,} values; got {values:,}: use a part"
-        )
-
-
 def native(arithmetic: Arithmetic) -> Arithmetic:
     """The same casts with the backend's own Exp, Div and products, which is much faster."""
     return dataclasses.replace(arithmetic, exp="native", div="native", mmad="native")
@@ -45,14 +34,15 @@ class Guide:
         inputs: The reference's arguments.
         tiling: As the reference takes it; None is its default.
         arithmetic: The reference's.
-        hopeless: A score of an output that no stand-in or rival could excuse, so none is run.
+        conclusive_score: An output with a higher score is a bug, whatever other implementations
+            give, so they are not run.
         unit_ulps: The fp32 ulps by which any value may be off, for the errors of Exp and Div.
     """
 
     inputs: Arrays
     tiling: Any
     arithmetic: Arithmetic
-    hopeless: ClassVar[float] = math.inf
+    conclusive_score: ClassVar[float] = math.inf
     unit_ulps: ClassVar[float] = 2.0
 
     @staticmethod
@@ -86,15 +76,15 @@ class Guide:
         order = [*stages, name]
         return order.index(source) < order.index(name)
 
-    def stand_ins(self) -> dict[str, Arrays]:
+    def variations(self) -> dict[str, Arrays]:
         """Keywords of the reference under which it errs as another chip or port might, by name."""
         coarse = dataclasses.replace(self.arithmetic, exp="ulp_up", div="reciprocal", mmad="serial")
         return {"native": {"arithmetic": native(self.arithmetic)}, "coarse": {"arithmetic": coarse}}
 
-    def rivals(self, run: Callable[..., Arrays]) -> dict[str, Implementation]:
+    def alternatives(self, run: Callable[..., Arrays]) -> dict[str, Implementation]:
         """Other correct implementations in the same precision, by name.
 
-        Unlike a stand-in, one is named in the report if the dump has its bits.
+        Unlike a variation, one is named in the report if the dump has its bits.
 
         Args:
             run: `(inputs, **options)`: the reference, with these of its keywords changed.

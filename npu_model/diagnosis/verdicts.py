@@ -8,23 +8,23 @@ import numpy as np
 
 from npu_model.compare.metrics import nrmse
 from npu_model.compare.standards import verdicts
-from npu_model.diagnosis import causes, notes, places
-from npu_model.diagnosis.exhibit import Exhibit
-from npu_model.diagnosis.misreadings import (
-    ALL_TYPES,
-    MISREADINGS,
-    all_types_are_misread,
-    misreading_of,
+from npu_model.diagnosis import causes
+from npu_model.diagnosis.dumped import (
+    DumpedArray,
+    by_name,
+    dumped_array,
+    extent_of,
+    place_of,
+    wrong_indices,
 )
-from npu_model.diagnosis.observed import by_name, exhibit_of, known_names
 from npu_model.diagnosis.report import BIT_EQUAL, BUG, ROUNDING, Diagnosis, Finding
 from npu_model.diagnosis.runs import Runs
-from npu_model.guide import check_size
-from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel
+from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, known_names
+from npu_model.kernel.operands import check_size
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.progress import progress_bar
 
-# The bar's units: a fault takes one, and so this is about what the rest takes, in three steps.
+# Trying one fault advances the progress bar by 1, and each of the three other steps by this.
 _STEP = 8
 
 
@@ -65,11 +65,11 @@ def diagnose(
         >>> found.verdict, found.place["index"], found.place["bin"], found.fault
         ('bug', (1, 300, 0), 2, None)
     """
-    examiner = Examiner(kernel, inputs, tiling=tiling, arithmetic=arithmetic)
-    return examiner.diagnose(observed, resolution=resolution)
+    diagnoser = Diagnoser(kernel, inputs, tiling=tiling, arithmetic=arithmetic)
+    return diagnoser.diagnose(observed, resolution=resolution)
 
 
-class Examiner:
+class Diagnoser:
     """`diagnose` for several dumps of one call, which share the runs of the reference."""
 
     def __init__(
@@ -92,20 +92,20 @@ class Examiner:
     def diagnose(
         self, observed: Any, *, resolution: Mapping[str, float] | None = None
     ) -> Diagnosis:
-        arrays, known = self.guide.gather(by_name(self.kernel, observed)), known_names(self.kernel)
-        if not (names := [name for name in known if name in arrays]):
-            held = ", ".join(map(str, arrays)) or "nothing"
+        given, known = self.guide.gather(by_name(self.kernel, observed)), known_names(self.kernel)
+        if not (names := [name for name in known if name in given]):
+            held = ", ".join(map(str, given)) or "nothing"
             raise ValueError(f"observed must hold some of {', '.join(known)}; got {held}")
-        check_size("observed", sum(getattr(arrays[name], "size", 1) for name in names))
+        check_size("observed", sum(getattr(given[name], "size", 1) for name in names))
         steps = _checked_resolution(resolution, names)
-        others = ", ".join(str(name) for name in arrays if name not in known)
-        said = [f"Neither outputs nor stages, so ignored: {others}."] * bool(others)
+        others = ", ".join(str(name) for name in given if name not in known)
+        notes = [f"Neither outputs nor stages, so ignored: {others}."] * bool(others)
         total = 3 * _STEP + len(self.kernel.faults)
         with progress_bar("Diagnosing", total) as advance, np.errstate(all="ignore"):
             runs = self.runs_for(names)
-            exhibits = [exhibit_of(name, arrays[name], steps[name], runs) for name in names]
+            arrays = [dumped_array(name, given[name], steps[name], runs) for name in names]
             advance(_STEP)
-            return _diagnosis(runs, exhibits, said, advance)
+            return _diagnosis(runs, arrays, notes, advance)
 
 
 def _checked_resolution(
@@ -123,70 +123,74 @@ def _checked_resolution(
 
 
 def _diagnosis(
-    runs: Runs, exhibits: list[Exhibit], said: list[str], advance: Callable[[float], None]
+    runs: Runs, arrays: list[DumpedArray], notes: list[str], advance: Callable[[float], None]
 ) -> Diagnosis:
     kernel = runs.kernel
-    judged = [e for e in exhibits if e.judged.any()]
-    outputs = [e for e in judged if e.name in kernel.outputs]
-    if not judged and any(e.stored.size for e in exhibits):
+    judged = [a for a in arrays if a.judged.any()]
+    outputs = [a for a in judged if a.name in kernel.outputs]
+    if not judged and any(a.stored.size for a in arrays):
         raise ValueError("observed has nothing to judge: its values are masked, or never written")
     truth = runs.of("truth")
-    standards = {e.name: _standards(e, truth[e.name]) for e in outputs}
+    standards = {a.name: _standards(a, truth[a.name]) for a in outputs}
     advance(_STEP)
-    fields: dict[str, Any] = {"verdict": BIT_EQUAL, "_shown": (outputs or judged or exhibits)[0]}
+    fields: dict[str, Any] = {"verdict": BIT_EQUAL, "_shown": (outputs or judged or arrays)[0]}
     fields |= {"kernel": kernel.name, "tiling": runs.guide.tiling, "standards": standards}
-    wrong = [e for e in judged if e.is_wrong]
+    wrong = [a for a in judged if a.is_wrong]
     advance(_STEP)
-    if any(e.differing for e in judged):
+    if any(a.differing for a in judged):
         matches = causes.Matches([], {})
-        if any(e.differing for e in outputs):
+        if any(a.differing for a in outputs):
             matches = causes.matching_faults(runs, outputs, advance)
         known = matches.of_all
         if not wrong and known and known[0].left_over == 0:
-            # Other orders may err this much, but they do not hit a known fault's bits.
-            wrong = [e for e in outputs if e.is_wrong_without_rivals()]
+            # Another order of sums may err this much, but would not have a known fault's bits.
+            wrong = [a for a in outputs if a.is_wrong_by_own_error()]
         fields |= _of_bug(runs, wrong, known) if wrong else _of_rounding(runs, outputs, known)
         if not fields.get("fault"):
-            said += notes.on_an_unknown_fault(wrong, matches)
+            notes += causes.notes_on_an_unknown_fault(wrong, matches)
         elif outputs:
-            said += notes.on_a_named_fault(outputs)
-    said += [*notes.on_overflow(judged), *notes.on_resolution(judged)]
-    findings = {e.name: _finding(e, truth[e.name]) for e in judged}
-    return Diagnosis(findings=findings, notes=tuple(said), **fields)
+            notes += causes.notes_on_a_named_fault(outputs)
+    notes += [*causes.notes_on_overflow(judged), *causes.notes_on_resolution(judged)]
+    findings = {a.name: _finding(a, truth[a.name]) for a in judged}
+    return Diagnosis(findings=findings, notes=tuple(notes), **fields)
 
 
-def _standards(exhibit: Exhibit, truth: Any) -> Any:
-    actual, benchmark = (x[exhibit.judged] for x in (exhibit.stored, exhibit.reference))
-    if (narrow := actual.astype(exhibit.dtype)).itemsize < actual.itemsize:
+def _standards(array: DumpedArray, truth: Any) -> Any:
+    actual, benchmark = (x[array.judged] for x in (array.stored, array.reference))
+    if (narrow := actual.astype(array.dtype)).itemsize < actual.itemsize:
         actual = narrow if np.array_equal(narrow, actual, equal_nan=True) else actual
-    return verdicts(actual, truth[exhibit.judged], benchmark=benchmark)
+    return verdicts(actual, truth[array.judged], benchmark=benchmark)
 
 
-def _finding(exhibit: Exhibit, truth: Any) -> Finding:
-    judged, right = exhibit.judged, truth[exhibit.judged]
-    errors = [nrmse(x[judged], right) for x in (exhibit.stored, exhibit.reference)]
-    counts = int(judged.sum()), exhibit.differing
-    if not exhibit.differing:
+def _finding(array: DumpedArray, truth: Any) -> Finding:
+    judged, right = array.judged, truth[array.judged]
+    errors = [nrmse(x[judged], right) for x in (array.stored, array.reference)]
+    counts = int(judged.sum()), array.differing
+    if not array.differing:
         return Finding(BIT_EQUAL, *counts, 0, 0.0, *errors)
-    scores = exhibit.marks.scores
-    wrong = len(places.wrong_indices(exhibit, scores > 1)) if exhibit.is_wrong else 0
+    scores = array.deviation.scores
+    wrong = len(wrong_indices(array, scores > 1)) if array.is_wrong else 0
     return Finding(BUG if wrong else ROUNDING, *counts, wrong, float(scores.max()), *errors)
 
 
-def _of_rounding(runs: Runs, outputs: list[Exhibit], matches: list[causes.Match]) -> dict[str, Any]:
-    rival = causes.matching_rival(runs, outputs) if any(e.differing for e in outputs) else None
-    if rival or not matches:
-        return {"verdict": ROUNDING, "resembles": rival}
+def _of_rounding(
+    runs: Runs, outputs: list[DumpedArray], matches: list[causes.Match]
+) -> dict[str, Any]:
+    alternative = (
+        causes.matching_alternative(runs, outputs) if any(a.differing for a in outputs) else None
+    )
+    if alternative or not matches:
+        return {"verdict": ROUNDING, "resembles": alternative}
     fault = runs.kernel.faults[matches[0].name]
     return {"verdict": ROUNDING, "resembles": fault.name, "explanation": fault.description}
 
 
-def _of_bug(runs: Runs, wrong: list[Exhibit], matches: list[causes.Match]) -> dict[str, Any]:
+def _of_bug(runs: Runs, wrong: list[DumpedArray], matches: list[causes.Match]) -> dict[str, Any]:
     faults, order = runs.kernel.faults, known_names(runs.kernel)
     first, spoiled = causes.first_wrong(runs, wrong)
     in_stage = first.name in runs.stages
 
-    # Faults about as close as the closest are equals. A dumped stage decides between those.
+    # Faults that fit about as well as the best one are tied. A dumped stage breaks the tie.
     names = [m.name for m in matches if m.left_over <= 2 * matches[0].left_over]
     if in_stage:
         names = [n for n in names if faults[n].stage not in order[order.index(first.name) + 1 :]]
@@ -195,15 +199,13 @@ def _of_bug(runs: Runs, wrong: list[Exhibit], matches: list[causes.Match]) -> di
         "verdict": BUG,
         "_shown": first,
         "stage": first.name if runs.stages else None,
-        "place": places.place_of(first, int(places.wrong_indices(first, spoiled)[0])),
-        "extent": places.extent_of(first, places.wrong_indices(first, first.marks.scores > 1)),
+        "place": place_of(first, int(wrong_indices(first, spoiled)[0])),
+        "extent": extent_of(first, wrong_indices(first, first.deviation.scores > 1)),
     }
     if names:
         fault = faults[names[0]]
         fields |= {"fault": fault.name, "explanation": fault.description}
         fields |= {"also_fits": tuple(names[1:]), "stage": first.name if in_stage else fault.stage}
-    elif slip := misreading_of(wrong):
-        fields |= {"fault": slip, "explanation": MISREADINGS[slip].description, "stage": first.name}
-    elif all_types_are_misread(wrong):
-        fields |= ALL_TYPES
+    else:
+        fields |= causes.reading_fault(wrong, first.name)
     return fields

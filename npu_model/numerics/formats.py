@@ -1,24 +1,105 @@
-"""Rounding to any binary format in any mode. It works in float64, where each step is exact."""
+"""Binary float formats as data, and rounding to any of them in any mode.
+
+Rounding works in float64, where each of its steps is exact.
+"""
 
 import dataclasses
 import functools
+import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
 from npu_model.arguments import one_of, whole_number
-from npu_model.numerics import conversions
+from npu_model.numerics import guarded
 from npu_model.numerics.arithmetic import EXACT, FLOAT64
-from npu_model.numerics.float_formats import Format, as_format
-from npu_model.numerics.guards import pin, with_tangent_of
+from npu_model.numerics.guarded import pin, with_tangent_of
 
+TYPE_NAMES = (
+    "float64",
+    "float32",
+    "float16",
+    "bfloat16",
+    "float8_e3m4",
+    "float8_e4m3",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e4m3b11fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float6_e2m3fn",
+    "float6_e3m2fn",
+    "float4_e2m1fn",
+)
+ALIASES = {"exact": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 MODES = ("ties_even", "ties_away", "towards_zero", "up", "down", "to_odd", "stochastic")
 FormatLike = DTypeLike | tuple[int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """The values that a format holds. All have a sign and subnormals."""
+
+    name: str
+    mantissa_bits: int
+    least_exponent: int  # of a normal value
+    largest: float
+    overflow: str  # what a larger value becomes: "inf", "nan" or "largest"
+    negative_zero: bool
+
+    @property
+    def fits_float32(self) -> bool:
+        return self.mantissa_bits <= 23 and self.largest < 2.0**128
+
+
+def as_format(value: DTypeLike | tuple[int, int]) -> Format:
+    """A type or its name, "hf32", "exact", "e6m9", or `(exponent bits, mantissa bits)`.
+
+    Example:
+        >>> [as_format(x).largest for x in ("float8_e4m3fn", "e4m3", (5, 10))]
+        [448.0, 240.0, 65504.0]
+    """
+    if isinstance(value, tuple) and len(value) == 2:
+        return _with_widths(*value)
+    if isinstance(value, str):
+        name = ALIASES.get(value.lower(), value.lower())
+    else:
+        name = np.dtype(value).name if isinstance(value, type | np.dtype) else ""
+    if name == "hf32":
+        return dataclasses.replace(_with_widths(8, 10), name=name)
+    if widths := re.fullmatch(r"e(\d{1,3})m(\d{1,3})", name):
+        return _with_widths(*map(int, widths.groups()))
+    if name not in TYPE_NAMES:
+        raise ValueError(
+            f"format must be one of exact, hf32, {', '.join(TYPE_NAMES)}, or widths such as "
+            f"'e6m9' or (6, 9); got {value!r}"
+        )
+    return _of_type(name)
+
+
+def _with_widths(exponent_bits: object, mantissa_bits: object) -> Format:
+    """Laid out as in IEEE 754: the top exponent holds infinity and NaN."""
+    exponent = whole_number("a format's exponent bits", exponent_bits, least=2, most=11)
+    mantissa = whole_number("a format's mantissa bits", mantissa_bits, least=0, most=52)
+    bias = 2 ** (exponent - 1) - 1
+    largest = (2 - 2.0**-mantissa) * 2.0**bias
+    return Format(f"e{exponent}m{mantissa}", mantissa, 1 - bias, largest, "inf", True)
+
+
+@functools.cache
+def _of_type(name: str) -> Format:
+    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    infinity, zero = np.array([np.inf, -0.0]).astype(dtype).astype(np.float64)
+    overflow = "inf" if np.isinf(infinity) else "nan" if np.isnan(infinity) else "largest"
+    largest, signed = float(info.max), bool(np.signbit(zero))
+    return Format(name, int(info.nmant), int(info.minexp), largest, overflow, signed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,20 +178,20 @@ def round_to_format(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _round(x: Array, words: Array, target: Format, mode: str, saturate: bool) -> Array:
-    rounded = nearby(to_wide(lax.stop_gradient(x)), target, mode, words, saturate=saturate)
+    rounded = round_wide(to_wide(lax.stop_gradient(x)), target, mode, words, saturate=saturate)
     return with_tangent_of(from_wide(rounded, x.dtype), x)
 
 
 def to_wide(x: Array) -> Array:
     """A value of the working type in float64, subnormals included."""
-    return x if x.dtype == np.float64 else conversions.to_float64(pin(x), keep_subnormals=True)
+    return x if x.dtype == np.float64 else guarded.to_float64(pin(x), keep_subnormals=True)
 
 
 def from_wide(x: Array, dtype: np.dtype[Any]) -> Array:
-    return x if dtype == np.float64 else conversions.from_float64(x, keep_subnormals=True)
+    return x if dtype == np.float64 else guarded.from_float64(x, keep_subnormals=True)
 
 
-def nearby(x: Array, target: Format, mode: str, words: Array, *, saturate: bool) -> Array:
+def round_wide(x: Array, target: Format, mode: str, words: Array, *, saturate: bool) -> Array:
     """The value of `target` that `mode` picks for float64 `x`. `words` seed a stochastic one."""
     if target.name == "float64":
         return x

@@ -1,4 +1,4 @@
-"""What every kernel package checks alike: arrays, types, flags and the names of stages."""
+"""What every kernel package checks alike: arrays, types, flags and sizes."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -8,11 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from npu_model.arguments import one_of
-from npu_model.numerics.float_formats import ALIASES
+from npu_model.numerics import Arithmetic
+from npu_model.numerics.formats import ALIASES
+from npu_model.numerics.guarded import NARROW_TYPES
 
 DTYPES = ("float16", "bfloat16", "float32")
 # NumPy would read "f16" as a float of 16 bytes.
 _SHORT_NAMES = ALIASES | {"f16": "float16", "f32": "float32"}
+# The limit on a call's inputs and on a dump. Judging a dumped value takes about 200 bytes.
+MAX_VALUES = 2**27
+
+
+def check_size(what: str, values: int) -> None:
+    if values > MAX_VALUES:
+        raise ValueError(
+            f"{what} may hold at most {MAX_VALUES:,} values; got {values:,}: use a part"
+        )
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -45,6 +56,19 @@ def float_operand(name: str, value: Any) -> Any:
             f"{array.dtype}"
         )
     return array
+
+
+def as_operand(array: Any, arithmetic: Arithmetic) -> Any:
+    """A real array in 16 bits if it has them, and otherwise in the working type."""
+    return array if array.dtype in NARROW_TYPES else in_working_type(array, arithmetic)
+
+
+def in_working_type(array: Any, arithmetic: Arithmetic) -> Any:
+    """A NumPy array is converted on the host, which compiles nothing."""
+    if isinstance(array, jax.Array):
+        return array if array.dtype == arithmetic.dtype else arithmetic.widen(array)
+    with np.errstate(over="ignore"):
+        return np.asarray(array, arithmetic.dtype)
 
 
 def type_name(name: str, dtype: Any) -> str:

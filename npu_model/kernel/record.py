@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from npu_model.arguments import one_of
 from npu_model.chips import Chip
-from npu_model.faults import Fault
-from npu_model.guide import Guide
+from npu_model.kernel.faults import Fault
+from npu_model.kernel.guide import Guide
 from npu_model.tile import Program
 
 Inputs = Mapping[str, Any]
-# A user's kernel may list tilings without end.
+# At most this many are read, since a user's kernel may list tilings without end.
 MAX_TILINGS = 20_000
 
 
@@ -69,7 +69,7 @@ class Kernel:
         tilings: `(problem, chip)`: the tilings that fit, the default first. A tiling is a frozen
             dataclass, or None if the kernel has no such choice.
         cases: Functions that return example inputs. The first is the commands' default.
-        faults: Known wrong versions and calling slips.
+        faults: Known ways to get the kernel, or a call to it, wrong.
         outputs: The names of the outputs, the main one first.
         problem_of: `(inputs)`: checks the inputs and returns their sizes as a frozen dataclass.
         run_stages: `(**inputs, names, given, tiling, arithmetic)`: a dict of intermediates.
@@ -83,7 +83,7 @@ class Kernel:
             together do that work.
         size_aliases: Short names for the problem's fields on the command line.
         chip: The chip that the commands use if they are given none.
-        guide: For the built-in kernels, to tell `diagnose` their places and rivals. Not public.
+        guide: For the built-in kernels, what `diagnose` needs to know about them. Not public.
         cases_for: `(problem, tiling)`: inputs that test a kernel of these sizes, by name, each with
             a line on what it covers. Without it, `golden` writes `cases`.
 
@@ -146,6 +146,18 @@ def version_of(kernel: Kernel, variant: str | None) -> Version:
     if not kernel.variants:
         raise ValueError(f"{kernel.name} has no variants; got {variant!r}")
     return Version(*kernel.variants[one_of("variant", variant, kernel.variants)])
+
+
+def variant_arguments(kernel: Kernel, variant: Any) -> Inputs:
+    """The reference's keywords for a named version or a record of algorithm choices."""
+    if variant is None or isinstance(variant, str):
+        return version_of(kernel, variant).reference
+    return {"variant": variant}
+
+
+def known_names(kernel: Kernel) -> list[str]:
+    """What a dump may hold, in the order of the computation."""
+    return list(dict.fromkeys([*(kernel.stages if kernel.run_stages else ()), *kernel.outputs]))
 
 
 def named_outputs(kernel: Kernel, results: Any) -> dict[str, Any]:

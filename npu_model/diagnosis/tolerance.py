@@ -6,13 +6,13 @@ and each span is judged alone, so that one wrong row or tile is not averaged awa
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from npu_model.compare.metrics import float_info, ulp
-from npu_model.guide import Values
+from npu_model.kernel.guide import Values
 
 SPAN = 64
 # In units of the expected error: the limits on a span's rms, on one value, and on a row's mean.
@@ -20,8 +20,14 @@ SPAN_LIMIT, VALUE_LIMIT, GAIN_LIMIT = 3.0, 10.0, 1.25
 # The rms and the mean of n values may exceed their limits by this over sqrt(n).
 SCATTER = 7.0
 # Intermediates differ more between correct implementations than results do.
-STAGE_LENIENCE = 4.0
+STAGE_MARGIN = 4.0
 _HUGE = 1e12
+# Fewer rows than this could have a common factor by chance.
+_LEAST_ROWS = 8
+# An Exp and a Div that are each an ulp off could make a factor this near to 1.
+_LEAST_ULPS = 2
+# Two sizes or scatters count as different if one is this many times the other.
+_RATIO = 3
 
 
 def _starts(size: int) -> Values:
@@ -54,10 +60,10 @@ def smoothed(squares: Values, live: Values, samples: int) -> Values:
     shares = np.divide(squares, by_span, out=np.zeros_like(squares), where=by_span > 0)
     counts = span_sums(live, axis=1)
     factors = span_sums(shares, axis=1) / np.maximum(counts, 1)
-    # A column counts as quiet only on many samples, and with a margin.
-    quiet = np.where(counts * samples >= 16, np.minimum(4 * factors, 1), 1)
+    # A column may get a lower variance than its span only on many samples, and with a margin.
+    least = np.where(counts * samples >= 16, np.minimum(4 * factors, 1), 1)
     variances: Values = np.maximum(
-        by_span * per_value(np.maximum(factors, quiet), rows, 1), squares / 4
+        by_span * per_value(np.maximum(factors, least), rows, 1), squares / 4
     )
     return variances
 
@@ -70,7 +76,7 @@ class Sample(NamedTuple):
     weights: Values | float
 
 
-class Marks(NamedTuple):
+class Deviation(NamedTuple):
     """How wrong an array is.
 
     Attributes:
@@ -83,14 +89,14 @@ class Marks(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Yardstick:
+class Tolerance:
     """The error to expect of each value of one array.
 
     Attributes:
         own: The reference on the real inputs.
         dtype: The type in which the array is stored.
         judged: False for the values that may hold anything.
-        lenience: A factor on all limits.
+        margin: A factor on all limits.
         variance: Of each value's error, from the samples so far.
         allowance: An error that is not counted at all.
     """
@@ -98,7 +104,7 @@ class Yardstick:
     own: Sample
     dtype: np.dtype[Any]
     judged: Values
-    lenience: float
+    margin: float
     variance: Values | float = 0.0
     allowance: Values | float = 0.0
 
@@ -126,7 +132,7 @@ class Yardstick:
     @functools.cached_property
     def sigma(self) -> Values:
         sigma: Values = np.fmax(np.sqrt(self.variance), self.rounding_of(self.truth))
-        return sigma * self.lenience
+        return sigma * self.margin
 
     def in_range(self, x: Values) -> Values:
         """Overflow and saturation are both right, so infinity counts as the largest value."""
@@ -139,7 +145,7 @@ class Yardstick:
         rms: Values = np.maximum(ulp(x, self.dtype) / 12**0.5, 2.0**-126)
         return rms
 
-    def widened(self, samples: Sequence[Sample], allowance: Values | float = 0.0) -> "Yardstick":
+    def widened(self, samples: Sequence[Sample], allowance: Values | float = 0.0) -> "Tolerance":
         """The same, but no stricter than the errors of `samples`, which one implementation made."""
         squares = np.zeros_like(self.truth)
         for values, truth, weights in samples:
@@ -153,7 +159,7 @@ class Yardstick:
             allowance=np.fmax(self.allowance, allowance),
         )
 
-    def marks(self, observed: Values, excused: Values | bool = False) -> Marks:
+    def deviation(self, observed: Values, excused: Values | bool = False) -> Deviation:
         """Each span's distance from the truth or from the reference, whichever is nearer.
 
         Args:
@@ -166,7 +172,7 @@ class Yardstick:
             np.where(hidden, _HUGE, self.errors(observed, centre, self.sigma))
             for centre in (self.truth, self.reference)
         )
-        return Marks(first, np.minimum(self.scores(first), self.scores(second)))
+        return Deviation(first, np.minimum(self.scores(first), self.scores(second)))
 
     def errors(self, observed: Values, centre: Values, sigma: Values) -> Values:
         """Positive where `observed` is too large in magnitude. A stray NaN is a huge error."""
@@ -180,25 +186,76 @@ class Yardstick:
         limits = np.maximum(SPAN_LIMIT, GAIN_LIMIT + SCATTER / np.sqrt(counts))
         by_span = np.sqrt(span_sums(errors**2) / counts) / limits
         by_value = span_maxima(abs(errors)) / VALUE_LIMIT
-        # A gain shows only in sums over many values. It is laid to the spans that share in it.
-        pulls, strengths = (
-            span_sums(x * self.strength) for x in (errors.clip(-VALUE_LIMIT, VALUE_LIMIT), 1)
+        # A wrong factor shows only in the mean error of a whole row or array. Only the spans
+        # whose own mean error is over the limit are marked for it.
+        error_sums, weight_sums = (
+            span_sums(x * self.sensitivity) for x in (errors.clip(-VALUE_LIMIT, VALUE_LIMIT), 1)
         )
-        by_gain = np.maximum(*(self._gain(pulls, strengths, axes) for axes in (2, (0, 1, 2))))
-        by_gain = np.where(abs(pulls) >= GAIN_LIMIT * strengths, by_gain * (pulls != 0), 0)
+        by_gain = np.maximum(
+            *(self._gain(error_sums, weight_sums, axes) for axes in (2, (0, 1, 2)))
+        )
+        by_gain = np.where(
+            abs(error_sums) >= GAIN_LIMIT * weight_sums, by_gain * (error_sums != 0), 0
+        )
         scores: Values = np.maximum(np.maximum(by_span, by_value), by_gain)
         return scores
 
     @functools.cached_property
-    def strength(self) -> Values:
-        """How clearly each value would show a wrong factor."""
+    def sensitivity(self) -> Values:
+        """How clearly each value would show a wrong factor: its size in expected errors."""
         return np.where(self.live, abs(self.truth) / self.sigma, 0)
 
-    def _gain(self, pulls: Values, strengths: Values, axes: int | tuple[int, ...]) -> Values:
-        """The mean error along `axes`, weighted by `strength`, as a multiple of its limit."""
-        pull, total, squares = (
-            x.sum(axes, keepdims=True) for x in (pulls, strengths, span_sums(self.strength**2))
+    def _gain(self, error_sums: Values, weight_sums: Values, axes: int | tuple[int, ...]) -> Values:
+        """The mean error along `axes`, weighted by `sensitivity`, as a multiple of its limit."""
+        error_sum, total, squares = (
+            x.sum(axes, keepdims=True)
+            for x in (error_sums, weight_sums, span_sums(self.sensitivity**2))
         )
         limit = GAIN_LIMIT * total + SCATTER * np.sqrt(squares)
-        gain: Values = abs(pull) / np.where(limit > 0, limit, 1)
+        gain: Values = abs(error_sum) / np.where(limit > 0, limit, 1)
         return gain
+
+
+def is_beyond_order(values: Values, tolerance: Tolerance, others: Iterable[Values]) -> bool:
+    """Whether `values` have a common factor that no correct order of sums would give them.
+
+    Another order errs by as much as a factor of a few ulps does, but differently in each row. An
+    fp32 dump that repeats the reference's own error in every row has the reference's order, so
+    other orders do not excuse it.
+
+    Args:
+        values: The dump.
+        tolerance: The reference's.
+        others: What other correct implementations give. Some inputs bias a sum the same way in
+            every row, as when one large term swallows the small ones; these then show it.
+    """
+    if tolerance.dtype != np.float32:
+        return False
+    own, info = tolerance.reference, float_info(tolerance.dtype)
+    normal = tolerance.numbers & (abs(own) >= float(info.tiny)) & (abs(own) < float(info.max))
+    gains = _row_gains(values, own, normal)
+    if len(gains) < _LEAST_ROWS or not _LEAST_ULPS * float(info.eps) < abs(gains.mean()) < 1:
+        return False
+    gain, scatter = gains.mean(), gains.std()
+    seen = values[normal]
+    if (abs(seen - (1 + gain) * own[normal]) > ulp(seen, tolerance.dtype)).any():
+        return False
+    # Where the reference errs alike in all rows, so would any other order.
+    if not _row_gains(tolerance.truth, own, normal).std() > _RATIO * scatter:
+        return False
+    return not any(_is_like(_row_gains(x, own, normal), gains) for x in others)
+
+
+def _is_like(theirs: Values, gains: Values) -> bool:
+    """Whether another implementation's bias is about as large as the dump's, and as steady."""
+    bias, gain = abs(theirs.mean()), abs(gains.mean())
+    unsteadiness = max(gains.std() / gain, 0.1)
+    return not (_RATIO * bias < gain or theirs.std() > _RATIO * unsteadiness * bias)
+
+
+def _row_gains(values: Values, own: Values, usable: Values) -> Values:
+    """Each row's mean ratio to the reference, less 1."""
+    counts = usable.sum(axis=2)
+    sums = np.divide(values, own, out=np.zeros_like(own), where=usable).sum(axis=2)
+    gains: Values = sums[counts > 0] / counts[counts > 0] - 1
+    return gains

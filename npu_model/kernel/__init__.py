@@ -1,0 +1,33 @@
+"""What all kernels share: the `Kernel` record, stages, faults, and what `diagnose` needs."""
+
+from npu_model.kernel.faults import Fault
+from npu_model.kernel.record import (
+    MAX_TILINGS,
+    Inputs,
+    Kernel,
+    Misfit,
+    Sample,
+    Version,
+    as_inputs,
+    as_kernel,
+    known_names,
+    named_outputs,
+    variant_arguments,
+    version_of,
+)
+
+__all__ = [
+    "MAX_TILINGS",
+    "Fault",
+    "Inputs",
+    "Kernel",
+    "Misfit",
+    "Sample",
+    "Version",
+    "as_inputs",
+    "as_kernel",
+    "known_names",
+    "named_outputs",
+    "variant_arguments",
+    "version_of",
+]
