@@ -1,4 +1,4 @@
-"""Writes files and folders whole or not at all."""
+"""Writes files and folders whole or not at all: as a hidden draft, which is then renamed."""
 
 import contextlib
 import os
@@ -104,7 +104,7 @@ def _draft_of(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _writing(path: PathLike) -> Iterator[None]:
-    """Names `path` in an error, in place of a draft or of a file within one."""
+    """Makes an OSError name `path` rather than its draft, which the user never sees."""
     try:
         yield
     except OSError as error:

@@ -26,11 +26,11 @@ from npu_model.reports import Report, Section, as_plain, fields_text, size_text
 from npu_model.sim import executor
 from npu_model.sim.estimate import Estimate, estimate
 
-# Input values up to which intermediates are kept. They take about 50 bytes for each.
+# Intermediates take about 50 bytes for each input value, so they are kept only up to this many.
 MAX_VALUES_BY_STAGE = 2**25
 MAX_VALUES = 2**28
 SITES_SHOWN = 4
-# A budget of the casts alone is kept if it comes this close to the measured error.
+# The quick budget covers only casts. It is used if it is this close to the measured error.
 EXPLAINED_WITHIN = 0.1
 
 
@@ -150,6 +150,16 @@ def _outputs_source(result: Replay) -> str:
     return f"the executed program ({verdict} the reference)"
 
 
+def count_values(inputs: Inputs) -> int:
+    """How many values the inputs hold, or an error if they are too many to run."""
+    if (values := sum(np.size(x) for x in inputs.values())) > MAX_VALUES:
+        raise ValueError(
+            f"inputs may hold at most {MAX_VALUES:,} values; got {values:,}: use a part of "
+            "them, or use estimate, which needs sizes only"
+        )
+    return values
+
+
 def replay(
     kernel: Kernel,
     inputs: Inputs,
@@ -180,11 +190,7 @@ def replay(
     chip, version = get_chip(chip), version_of(as_kernel(kernel), variant)
     arithmetic = chip.arithmetic if arithmetic is None else arithmetic
     problem = kernel.problem_of(as_inputs(inputs))
-    if (values := sum(np.size(x) for x in inputs.values())) > MAX_VALUES:
-        raise ValueError(
-            f"inputs may hold at most {MAX_VALUES:,} values; got {values:,}: replay a part of "
-            "them, or use estimate, which needs sizes only"
-        )
+    values = count_values(inputs)
     tiling = next(iter(kernel.tilings(problem, chip))) if tiling is None else tiling
     if isinstance(arithmetic, Changed):
         if execute:

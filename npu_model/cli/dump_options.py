@@ -25,12 +25,16 @@ _TEST_KIT = re.compile(r"(output|golden|xpu_golden)_\d+")
 
 
 class Files(NamedTuple):
+    """Where the arrays are: --inputs, --observed and --array."""
+
     inputs: Path | None
     observed: Sequence[Path]
     arrays: Sequence[str]
 
 
 class Call(NamedTuple):
+    """The other options, which say how the kernel was called."""
+
     case: str | None
     sizes: Sequence[str]
     arguments: Sequence[str]
@@ -42,31 +46,31 @@ class Call(NamedTuple):
 def diagnose_files(kernel: Kernel, files: Files, call: Call) -> tuple[Diagnosis, list[str]]:
     """The diagnosis, and a note on each input that was filled in or left unused."""
     known = known_names(kernel)
-    usual = next(iter(kernel.cases.values()))() if kernel.cases else {}
+    example = next(iter(kernel.cases.values()))() if kernel.cases else {}
 
     def is_result(name: str) -> bool:
         # The gated delta rule's beta is both an input and a stage; the input wins.
-        return kernel.guide.stage_of(name) in known and name not in usual
+        return kernel.guide.stage_of(name) in known and name not in example
 
-    said = dict(map(_named, files.arrays))
-    named = _located(said, [files.inputs, *files.observed])
+    given = dict(map(_named, files.arrays))
+    named = _located(given, [files.inputs, *files.observed])
     results = {name: named.pop(name) for name in list(named) if is_result(name)}
     if not (files.observed or results):
         raise ValueError(f"give the results: --observed PATH, or --array {kernel.outputs[0]}=FILE")
-    like = _inputs_of_size(kernel, usual, call.sizes)
+    sized = _inputs_of_size(kernel, example, call.sizes)
     taken = {str(entry.path) for entry in results.values()}
-    arrays, unread = _input_arrays(kernel, files.inputs, named, call.case, like)
+    arrays, unread = _input_arrays(kernel, files.inputs, named, call.case, sized)
     arrays = {n: x for n, x in arrays.items() if n not in taken and not is_result(n)}
-    # Lengths, axes and switches are part of a size. Real numbers, such as a scale, are not.
+    # --size also gives lengths, axes and switches, but not real numbers such as a scale.
     implied = {
-        n: x for n, x in like.items() if x is not None and np.asarray(x).dtype.kind in "iubU"
+        n: x for n, x in sized.items() if x is not None and np.asarray(x).dtype.kind in "iubU"
     }
     arrays = implied | arrays | dict(map(_argument, call.arguments))
-    if unread := [name for name in unread if _input_called(name, usual) not in (None, *arrays)]:
-        model = np.asarray(usual[_input_called(unread[0], usual) or ""])
+    if unread := [name for name in unread if _input_called(name, example) not in (None, *arrays)]:
+        model = np.asarray(example[_input_called(unread[0], example) or ""])
         raise ValueError(
             f"{files.inputs} holds {listing(unread)} as raw values; give the problem's --size, "
-            f"such as --size '{fields_text(kernel.problem_of(usual))}', or each one's type and "
+            f"such as --size '{fields_text(kernel.problem_of(example))}', or each one's type and "
             f"shape, such as --array {unread[0]}={unread[0]}:{model.dtype}:"
             + ",".join(map(str, model.shape))
         )
@@ -75,13 +79,13 @@ def diagnose_files(kernel: Kernel, files: Files, call: Call) -> tuple[Diagnosis,
     tiling = call.tiling.only(kernel, kernel.problem_of(inputs), chip)
     diagnoser = Diagnoser(kernel, inputs, tiling=tiling, arithmetic=call.arithmetic)
     observed, resolution = load_observed(diagnoser, files.observed, results)
-    if unused := _unused(files, said, [*arrays, *inputs, *observed]):
+    if unused := _unused(files, given, [*arrays, *inputs, *observed]):
         notes.append(f"Not used: {listing(unused)}. To use one, add --array NAME={unused[0]}.")
     return diagnoser.diagnose(observed, resolution=resolution), notes
 
 
 def _unused(files: Files, named: Mapping[str, Named], read: Sequence[str]) -> list[str]:
-    """An input under a name of the user's own would otherwise be missed, and look like a bug."""
+    """The arrays that were not read. One may be an input under another name, so they are listed."""
     listings = {path: dumps.list_arrays(path) for path in dict.fromkeys(files.observed)}
     if len(listings) == 1 and not files.observed[0].is_dir() and len(*listings.values()) == 1:
         listings = {}  # A lone array is the main output.
@@ -92,13 +96,13 @@ def _unused(files: Files, named: Mapping[str, Named], read: Sequence[str]) -> li
     return [name for name in held if name not in used and not _TEST_KIT.fullmatch(name)]
 
 
-def _inputs_of_size(kernel: Kernel, usual: Inputs, sizes: Sequence[str]) -> dict[str, Any]:
-    """Inputs whose types and shapes stand for those of raw files."""
+def _inputs_of_size(kernel: Kernel, example: Inputs, sizes: Sequence[str]) -> dict[str, Any]:
+    """Inputs of the given --size, from which raw files take their types and shapes."""
     if not sizes:
         return {}
-    if not usual:
+    if not example:
         raise ValueError(f"--size changes the sizes of a built-in case, and {kernel.name} has none")
-    return typical_inputs(kernel, resized(kernel, kernel.problem_of(usual), sizes))
+    return typical_inputs(kernel, resized(kernel, kernel.problem_of(example), sizes))
 
 
 def _input_called(name: str, inputs: Inputs) -> str | None:
@@ -108,7 +112,7 @@ def _input_called(name: str, inputs: Inputs) -> str | None:
 
 
 def _located(named: Mapping[str, Named], paths: Sequence[Path | None]) -> dict[str, Named]:
-    """Checks that each source is a file or an array of `paths`, and finds a picked call's log."""
+    """Checks that each source is a file or an array in `paths`. `desc_7[0]` gets its log's path."""
     if all(entry.path.exists() for entry in named.values()):
         return dict(named)
     held = {name: path for path in dict.fromkeys(paths) if path for name in dumps.list_arrays(path)}
@@ -125,7 +129,7 @@ def _located(named: Mapping[str, Named], paths: Sequence[Path | None]) -> dict[s
 
 
 def _input_arrays(
-    kernel: Kernel, path: Path | None, named: Mapping[str, Named], case: str | None, like: Inputs
+    kernel: Kernel, path: Path | None, named: Mapping[str, Named], case: str | None, sized: Inputs
 ) -> tuple[dict[str, Any], list[str]]:
     """The arrays by name, and the names of the raw files whose type and shape nothing gives."""
     if path is None and not named:
@@ -136,18 +140,20 @@ def _input_arrays(
         raise ValueError("--case is for a folder written by golden, or in place of the inputs")
 
     def form_of(name: str) -> dumps.Form:
-        said = named[name].form if name in named else dumps.Form()
-        if (own := _input_called(name, like)) is None or like[own] is None:
-            return said
-        model = np.asarray(like[own])
-        dtype, shape = said.dtype or model.dtype, said.shape or model.shape
-        return dumps.Form(dtype, shape, said.layout, said.row_pitch)
+        given = named[name].form if name in named else dumps.Form()
+        if (own := _input_called(name, sized)) is None or sized[own] is None:
+            return given
+        model = np.asarray(sized[own])
+        dtype, shape = given.dtype or model.dtype, given.shape or model.shape
+        return dumps.Form(dtype, shape, given.layout, given.row_pitch)
 
     held = {} if path is None else dumps.list_arrays(path)
     rename = {str(entry.path): name for name, entry in named.items() if str(entry.path) in held}
     raw = [name for name, kind in held.items() if kind == "raw" and name not in (*rename, *named)]
     # Any other raw file is a result, whose type and shape the reference gives.
-    forms = {n: form_of(n) for n in [*rename.values(), *(n for n in raw if _input_called(n, like))]}
+    forms = {
+        n: form_of(n) for n in [*rename.values(), *(n for n in raw if _input_called(n, sized))]
+    }
     arrays: dict[str, Any] = {}
     if path is not None:
         only = [n for n, kind in held.items() if kind != "raw" and not _TEST_KIT.fullmatch(n)]

@@ -76,7 +76,7 @@ class Job:
         return "\n".join([f"{self.kernel.name}: {fields_text(self.problem)}", *tilings])
 
     def to_dict(self, configs: Mapping[str, Config], results: Mapping[str, Any]) -> dict[str, Any]:
-        """One config's result. Several stand under "variants", each as it would alone."""
+        """The result as JSON data. Several go under "variants", each in the form that one has."""
         common = {
             "kernel": self.kernel.name,
             "chip": self.chip.name,
@@ -100,7 +100,7 @@ def prepare(
     sizes: Sequence[str] | None = None,
     needs_values: bool = False,
 ) -> Job:
-    """Without `needs_values`, `sizes` change the problem and leave the inputs as they were."""
+    """Loads the kernel and its inputs. `sizes` make new inputs only if `needs_values` is set."""
     if sizes and needs_values and (path or case):
         raise ValueError("--size makes inputs of its own; leave out --inputs and --case")
     chip = None if chip_name is None else get_chip(chip_name)
@@ -182,6 +182,7 @@ class TilingOptions(NamedTuple):
     scheduler: str | None
 
     def only(self, kernel: Kernel, problem: Any, chip: Chip) -> Any:
+        """The one tiling that the options ask for."""
         choices = {field: [name] for field, name in self._choices().items()}
         tiling, *more = _chosen_tilings(kernel, problem, chip, self.pairs, choices).values()
         if more:
@@ -189,7 +190,7 @@ class TilingOptions(NamedTuple):
         return tiling
 
     def matching(self, kernel: Kernel, problem: Any, chip: Chip) -> Iterator[Any]:
-        """`only`, and then the kernel's other tilings that have the fields asked for."""
+        """The result of `only`, then the kernel's other tilings that have the fields asked for."""
         yield (first := self.only(kernel, problem, chip))
         fields = [*_parse_overrides("--tiling", self.pairs, first), *self._choices()]
         for tiling in kernel.tilings(problem, chip):

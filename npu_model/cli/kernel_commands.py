@@ -62,7 +62,7 @@ def replay(
         text = f"{job.heading(configs)}\n\n{render(replaying.replays_side_by_side(results))}"
     notes = job.notes
     if variant and not execute:
-        notes = [*notes, "The error is the reference's. A bug shows only with --execute."]
+        notes = [*notes, "The error is the reference's. A fault shows only with --execute."]
     differs = any(any((result.differing or {}).values()) for result in results.values())
     return answer(
         text,
@@ -172,7 +172,7 @@ def tune(
     scheduler: options.Scheduler = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many tilings to list.")] = 10,
     variant: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A variant of the kernel, as in estimate.")
+        str | None, typer.Option(metavar="NAME", help="Another form of the kernel, as in estimate.")
     ] = None,
     error: Annotated[
         bool, typer.Option("--error", help="Add each listed tiling's error on the inputs.")

@@ -54,9 +54,9 @@ Variants = Annotated[
         "--variant",
         metavar="NAME",
         help="Another form of the kernel; give several to compare them. gdr: vector-only, batched, "
-        "repaired (the default), or a real bug put back: cast-in-place, scratch-overflow, "
+        "repaired (the default), or a known fault put back: cast-in-place, scratch-overflow, "
         "missing-flags, row-overrun, stale-upper. matmul-leaky-relu: fused (the default), unfused, "
-        "mode-0, mode-1, mode-4, kfc, or a bug: no-signal-back, unequal-counts, idle-skips-wait, "
+        "mode-0, mode-1, mode-4, kfc, or a fault: no-signal-back, unequal-counts, idle-skips-wait, "
         "tail-offset.",
     ),
 ]

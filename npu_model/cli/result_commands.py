@@ -93,9 +93,11 @@ def diagnose(
       npu-model diagnose --probe probe
     """
     path, further = (paths[0], paths[1:]) if paths else (None, [])
-    of_tiling = chip, tiling, template, scheduler
-    of_one_call = any((further, inputs, observed, array, size, argument, arithmetic, *of_tiling))
-    if (probe is None) == (kernel is None) or (probe and (of_one_call or case or plot)):
+    tiling_options = chip, tiling, template, scheduler
+    describes_a_call = any(
+        (further, inputs, observed, array, size, argument, arithmetic, *tiling_options)
+    )
+    if (probe is None) == (kernel is None) or (probe and (describes_a_call or case or plot)):
         raise ValueError("give a KERNEL and its dump, or --probe FOLDER alone")
     output.check_paths(None, plot, inputs, path)
     from npu_model.cli.dump_options import Call, Files, diagnose_files
@@ -114,7 +116,7 @@ def diagnose(
     report: Report
     notes: list[str]
     if path is not None and (path / MANIFEST).exists():
-        if of_one_call:
+        if describes_a_call:
             raise ValueError(
                 f"{path} has a manifest, so give only --case, --plot or --json with it"
             )
@@ -126,7 +128,7 @@ def diagnose(
         chosen = with_overrides("--arithmetic", arithmetic, EXACT)
         call = Call(case, size or (), argument or (), chip, asked, chosen)
         found, notes = diagnose_files(record, files, call)
-        # The text has the diagnosis's own notes already.
+        # The diagnosis prints its own notes, so only JSON needs them added.
         report, notes = found, [*notes, *(found.notes if as_json else ())]
     if plot:
         found.save_plot(plot)
@@ -167,8 +169,8 @@ def golden(
       npu-model golden softmax --size shape=8,4000,32 --size dtype=bfloat16 --out cases --format npy
       npu-model golden --probe --out probe
     """
-    of_a_kernel = size, chip, tiling, template, scheduler, arithmetic
-    if probe == (kernel is not None) or (probe and any(of_a_kernel)):
+    kernel_options = size, chip, tiling, template, scheduler, arithmetic
+    if probe == (kernel is not None) or (probe and any(kernel_options)):
         raise ValueError("give a KERNEL, or --probe with only --out and --format")
     from npu_model.cli.job import TilingOptions, prepare, with_overrides
     from npu_model.golden import write_cases, write_probe
@@ -246,7 +248,7 @@ def compare(
 
     sizes = None if shape is None else _sizes(shape)
     files = {"actual": actual, "golden": golden} | ({"benchmark": benchmark} if benchmark else {})
-    sources = {role: one_source(text, None) for role, text in files.items()}
+    sources = {role: one_source(text) for role, text in files.items()}
     types = {"actual": dtype, "golden": golden_dtype or dtype, "benchmark": dtype}
     arrays, notes = read_alike(sources, types, sizes, {"actual": (layout, row_pitch)})
     result = report(**arrays)

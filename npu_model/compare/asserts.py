@@ -115,7 +115,7 @@ def assert_within_rounding(
 
 def _leaves(**trees: Any) -> Iterator[tuple[str, list[Values]]]:
     """Matching leaves as host arrays, each under the first tree's name and its path."""
-    import jax  # Here, so that comparing two files does not load it.
+    import jax  # Imported late, so that comparing two files does not load jax.
 
     first = next(iter(trees))
     flat: dict[str, Any] = {name: jax.tree.flatten_with_path(tree) for name, tree in trees.items()}

@@ -27,7 +27,7 @@ _WORDS = {True: "pass", False: "FAIL", None: "n/a"}
 
 
 class Element(NamedTuple):
-    """One place in the two arrays."""
+    """The two arrays' values at one index."""
 
     at: tuple[int, ...]
     actual: float
@@ -42,9 +42,9 @@ class Comparison(Report):
     """The error of an array. An ulp is the spacing of the array's type at the golden value.
 
     Attributes:
-        shape: Of both arrays.
+        shape: The shape of both arrays.
         dtype: The name of the array's type.
-        golden_dtype: That of the golden's.
+        golden_dtype: The name of the golden's type.
         differing: How many values are not the golden rounded once to the array's type.
         non_finite: How many of those have a NaN or an infinity on either side. The means and
             maxima leave out all such places, and are NaN if that leaves nothing.
@@ -160,6 +160,8 @@ def report(
 
 @dataclasses.dataclass
 class _Peak:
+    """The largest value seen so far, and its flat index."""
+
     value: float = 0.0
     at: int | None = None
 
@@ -169,6 +171,8 @@ class _Peak:
 
 
 class _Scan:
+    """Gathers a report's statistics block by block."""
+
     def __init__(self) -> None:
         self.seen = self.finite = self.differing = self.non_finite = 0
         self.ulp_sum = 0.0

@@ -32,26 +32,19 @@ from npu_model.dumps.forms import (
 from npu_model.dumps.guards import MAX_UNPACKED_BYTES, checked_members, first_bytes, reading
 from npu_model.files import PathLike, atomic_writer
 
+NPY_MAGIC = b"\x93NUMPY"
+
+_MAX_HEADER_BYTES = 10_000
+_HOW_TO_SAVE = "save the inputs with numpy.savez(path, name=array, ...)"
 _TYPES_BY_SIZE = {
     2: "float16 or bfloat16",
     4: "float32 or int32",
     8: "float64 or int64",
     1: "int8 or uint8",
 }
-
-NPY_MAGIC = b"\x93NUMPY"
-
-_MAX_HEADER_BYTES = 10_000
-
-_HOW_TO_SAVE = "save the inputs with numpy.savez(path, name=array, ...)"
-
 _SAFETENSORS_TYPES = (
-    "F16",
-    "BF16",
-    "F32",
-    "F64",
-    "BOOL",
-    *(f"{s}{n}" for s in "IU" for n in (8, 16, 32, 64)),
+    *("F16", "BF16", "F32", "F64", "BOOL"),
+    *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)),
 )
 
 
@@ -79,7 +72,7 @@ def _in_native_order(array: Values) -> Values:
 
 
 def _advice(size: int, form: Form) -> str:
-    """The readings that would fit `size` bytes, the nearest to `form` first."""
+    """Lists the types and shapes that would fit `size` bytes, the closest to `form` first."""
     if size == 0:
         return "The file is empty."
     counts = {itemsize: size // itemsize for itemsize in _TYPES_BY_SIZE if size % itemsize == 0}
@@ -187,6 +180,6 @@ def save(path: PathLike, array: ArrayLike) -> None:
     values = values.astype(as_dtype(values.dtype).newbyteorder("<"), order="C", copy=False)
     with atomic_writer(path) as file:
         if suffix == ".npy":
-            # numpy.save does not notice if a full disk cuts its last block short.
+            # Not numpy.save, which does not notice if a full disk cuts its last block short.
             formats.write_array_header_1_0(file, formats.header_data_from_array_1_0(values))
         file.write(values.reshape(-1).view(np.uint8).data)

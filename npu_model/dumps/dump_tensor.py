@@ -31,7 +31,7 @@ MAX_CHARACTERS = 2**23
 
 _MAX_AXES = 8
 _SEPARATORS = "[],"
-# A line may start or end within a number, so any piece of one will do.
+# A wrapped line may start or end in the middle of a number, so this matches any part of one.
 _PIECE = r"\s*+[-+\d.einfa]*+\s*+"
 _PIECES = re.compile(rf"(?:{_PIECE}[\[\],])++{_PIECE}", re.IGNORECASE | re.ASCII)
 _LONE_NUMBER = re.compile(r"\s*+(?:-?\d++\.?\d*+|-?nan|-?inf)\s*+", re.ASCII)
@@ -137,7 +137,7 @@ def _record(lines: Sequence[str], core: str) -> DumpTensor:
 
 
 def _without_prefix(lines: Sequence[str]) -> list[str]:
-    """Strips what a logger puts before each line, taken to be the header's but for its digits."""
+    """Strips a logger's prefix from each line. It is the header line's, with any digits."""
     found = _HEADER.search(lines[0])
     assert found
     prefix = lines[0][: found.start()].strip()
@@ -154,7 +154,8 @@ def _read_values(lines: Iterable[str], dtype: np.dtype[Any], *, counted: bool) -
     Args:
         lines: The log, from before the opening bracket.
         dtype: The type to round to.
-        counted: Whether the caller will notice values that were lost with a skipped line.
+        counted: Whether the caller checks the number of values. If not, a skipped line that seems
+            to hold some is an error.
     """
     text = " ".join(_joined(lines, counted).split())
     for mark in _SEPARATORS:
@@ -162,7 +163,7 @@ def _read_values(lines: Iterable[str], dtype: np.dtype[Any], *, counted: bool) -
     text = text.replace(",]", "]").replace("][", "],[").rstrip(",")
     shape = _shape(text)
     tokens = re.findall(r"[^\[\],]+", text)
-    # Where a shape has more places than there are values, the rest print as "-".
+    # If a shape has more elements than were dumped, DumpTensor prints "-" for the rest.
     while tokens and tokens[-1] == "-":
         tokens.pop()
     if "..." in tokens:
@@ -176,6 +177,7 @@ def _read_values(lines: Iterable[str], dtype: np.dtype[Any], *, counted: bool) -
 
 
 def _joined(lines: Iterable[str], counted: bool) -> str:
+    """The lines that hold values, from the opening bracket to the one that closes it."""
     kept: list[str] = []
     depth = size = 0
     for line in lines:
@@ -202,7 +204,7 @@ def _holds_values(line: str) -> bool:
 
 
 def _check_breaks(lines: list[str]) -> None:
-    """Only a line that ran into the terminal's edge may end within a number."""
+    """Only a line that the terminal wrapped, which is as long as any, may end within a number."""
     width = max(map(len, lines))
     for line, following in itertools.pairwise(lines):
         broken = line.strip()[-1] not in _SEPARATORS and following.strip()[0] not in _SEPARATORS

@@ -15,7 +15,8 @@ from npu_model.files import PathLike
 MAX_UNPACKED_BYTES = 2**32
 MAX_ARRAYS = 2**16
 
-# Real values hardly compress, so only a small file may grow much.
+# Against zip bombs: real data hardly compresses, so a file may unpack to over _SMALL_BYTES only if
+# that is within _MAX_GROWTH times its size.
 _SMALL_BYTES, _MAX_GROWTH = 2**29, 100
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, SyntaxError, tokenize.TokenError)
@@ -67,7 +68,7 @@ def checked_members(archive: zipfile.ZipFile, limit: int) -> list[zipfile.ZipInf
     size = sum(member.file_size for member in members)
     require_within(size, limit, "bytes once unpacked")
     require_plausible(size, str(archive.filename))
-    # Python bounds what one read unpacks only for these two.
+    # With other methods, zipfile does not limit how much one read unpacks.
     if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
         raise ValueError("it is compressed by a method other than deflate; zip it again plainly")
     return [member for member in members if not is_hidden(member.filename)]

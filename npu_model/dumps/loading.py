@@ -88,7 +88,8 @@ def list_arrays(path: PathLike, *, case: str | None = None) -> dict[str, str]:
     return {name: source.format for name, source in find_sources(Path(path), case).items()}
 
 
-def one_source(path: PathLike, name: str | None) -> Source:
+def one_source(path: PathLike, name: str | None = None) -> Source:
+    """The array called `name`, or else the only one that `path` holds."""
     if name is not None:
         return named_source(Path(path), name)
     sources = find_sources(Path(path), None)
@@ -114,7 +115,7 @@ def _read_as(
             return array
         if fits(array.size, form, array.itemsize):
             arranged = arrange(array, form)
-            # A tile that takes several DumpTensor calls is cut anywhere.
+            # A tile may be printed in several DumpTensor calls, so a log's shape means little.
             if (
                 not form.is_plain
                 or source.format == "text"

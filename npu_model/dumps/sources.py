@@ -36,7 +36,7 @@ _BY_SUFFIX = {
     **dict.fromkeys(TEXT_SUFFIXES, "text"),
 }
 
-SUFFIXES = (".bin", ".npy", ".npz", ".pt", ".pth", ".safetensors")
+_SUFFIXES = (".bin", ".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 _TEST_KIT = re.compile(
     r"(?P<case>.+?)(?P<mode>(?:_(?:fail|dyn|cst|bin|geir))*)"
@@ -147,7 +147,7 @@ def _named_files(folder: Path, case: str | None) -> list[tuple[str, Path]]:
     if case is not None and case not in cases:
         raise ValueError(f"it has no case {case!r}; its cases are: {listing(cases) or 'none'}")
     kept = {p: m for p, m in matches.items() if case in (None, m["case"])}
-    # The dumps made on a failure are second copies of the others.
+    # On a failure, ops-test-kit dumps the arrays a second time. Only those copies are kept.
     failed = {found["name"] for found in kept.values() if "_fail" in found["mode"]}
     named = [(path.stem, path) for path in paths if path not in matches] + [
         (found["name"], path)
@@ -156,7 +156,7 @@ def _named_files(folder: Path, case: str | None) -> list[tuple[str, Path]]:
         and ("_fail" in found["mode"] or found["name"] not in failed)
     ]
     if not named:
-        raise ValueError(f"it holds no {', '.join(SUFFIXES)} file; name the folder that has them")
+        raise ValueError(f"it holds no {', '.join(_SUFFIXES)} file; name the folder that has them")
     return named
 
 
@@ -165,4 +165,4 @@ def _is_dump(path: Path) -> bool:
         return False
     if path.suffix.lower() in TEXT_SUFFIXES:
         return path.is_file() and starts_with_dump_tensors(path)
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in _SUFFIXES

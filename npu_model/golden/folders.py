@@ -23,7 +23,7 @@ from npu_model.reports import Report, Section, as_plain
 from npu_model.testing import Case
 
 KIND = "golden"
-# How many cases a kernel has, roughly: they are made one at a time, to bound the memory.
+# For the progress bar. Cases are made one at a time to save memory, so their count is unknown.
 _USUAL_CASES = 10
 
 

@@ -42,12 +42,12 @@ class Experiment(NamedTuple):
 
 
 def _each(field: str) -> list[dict[str, Any]]:
-    """The modelled choices. "native" and "none" describe no chip."""
+    """A field's choices, apart from "native" and "none", which describe no chip."""
     return [{field: choice} for choice in CHOICES[field] if choice not in ("native", "none")]
 
 
 def _times_identity(arithmetic: Arithmetic, a: Values, b: Values) -> Any:
-    # Step by step, so that the candidates share what is compiled.
+    # Without jit, which would compile once for each of the many candidates.
     with jax.disable_jit():
         return arithmetic.round_to_hf32(a)
 

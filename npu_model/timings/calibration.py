@@ -1,13 +1,13 @@
 """`calibrate`: a chip whose constants are fitted to timings, and how well they carry over."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from npu_model.chips import Chip, get_chip
+from npu_model.files import PathLike
 from npu_model.progress import track
 from npu_model.reports import Report, Section
 from npu_model.sim.ranges import range_factors
@@ -90,9 +90,7 @@ class Calibration(Report):
         ]
 
 
-def calibrate(
-    chip: Chip | str, measurements: Iterable[Measurement] | str | os.PathLike[str]
-) -> Chip:
+def calibrate(chip: Chip | str, measurements: Iterable[Measurement] | PathLike) -> Chip:
     """`chip` with its launch and memory constants fitted to timings.
 
     Each constant is held near its present value, the more loosely the better the model fits. With
@@ -113,9 +111,7 @@ def calibrate(
     return calibration_of(chip, measurements).chip
 
 
-def calibration_of(
-    chip: Chip | str, measurements: Iterable[Measurement] | str | os.PathLike[str]
-) -> Calibration:
+def calibration_of(chip: Chip | str, measurements: Iterable[Measurement] | PathLike) -> Calibration:
     start = get_chip(chip)
     cases, skipped = _cases(start, rows_of(measurements))
     constants = {name: start[name] for name in fitted_names(start)}

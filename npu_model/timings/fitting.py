@@ -30,7 +30,7 @@ FITTED = (
     *("misaligned_share", "line_bytes_per_cycle", "mmad_latency_cycles", "register_work_share"),
 )
 FARTHEST = 10  # a constant stays within this factor of where it starts
-# Other pipes' published times include waiting.
+# The pipes whose measured times are fitted. Those of the others include waiting.
 SCORED_PIPES = ("M", "V")
 
 # The prior's standard deviation of log(constant / start): for assumed constants, and for others.
@@ -62,7 +62,8 @@ class TimedRow:
         described = [pipe for pipe in SCORED_PIPES if self.row.params and pipe in self.row.pipes_us]
         chip, launched = get_chip(self.chip, **constants), launched_cores(self.row, self.chip)
         run = Run(self.program, chip, pipes=tuple(described), launched=launched)
-        # A path through shortened loops is scaled to its own time, and may overstate another's.
+        # A path through shortened loops was extrapolated under the constants of its own run. Drop
+        # any that now claims to be longer than the true time.
         now = Constants(np, vector_of(run.chip))
         self.paths = [path for path in self.paths if path.time_us(now) <= _SLACK * run.time_us]
         self.paths.append(run.path)
@@ -128,14 +129,14 @@ def fit(cases: Sequence[TimedRow], start: Chip) -> dict[str, float]:
     def errors(shift: Floats) -> Floats:
         return np.log(surrogate.times(prior * np.exp(shift)) / surrogate.measured)
 
-    # A source's times scatter by an amount of their own, and so do its pipes'.
+    # The noise is estimated for each source, apart for its total times and its pipes' times.
     kind = [(cases[c].row.source, n < len(cases)) for n, c in enumerate(surrogate.case)]
-    # Its rows that the model cannot tell apart, such as five versions of a kernel, count as one.
+    # A source's rows with one modelled time, such as five versions of a kernel, count as one.
     alike = list(zip(kind, surrogate.times(prior).round(9), strict=True))
     weight = 1 / (_ROWS_PER_SAMPLE * _sum_by(alike, np.ones(len(kind))))
 
     def residuals(shift: Floats, noise: Floats) -> Floats:
-        # Their squares are the absolute errors, rounded off near 0, so odd rows cannot dominate.
+        # The squares of these are absolute errors, smoothed near 0, so outliers cannot dominate.
         error = errors(shift)
         absolute = error / (error**2 + (noise / 3) ** 2) ** 0.25
         return np.concatenate([absolute * np.sqrt(2 * weight / noise), shift / spread])
@@ -153,7 +154,7 @@ def fit(cases: Sequence[TimedRow], start: Chip) -> dict[str, float]:
 
 
 def _scatter(errors: Floats, kind: Sequence[Hashable]) -> Floats:
-    """Each kind's mean error. One average row is added, so that a few rows prove little."""
+    """Each kind's mean error, pulled towards the overall mean by adding one average row."""
     total, rows = _sum_by(kind, errors), _sum_by(kind, np.ones(len(kind)))
     scatter: Floats = np.maximum((total + errors.mean()) / (rows + 1), _MIN_NOISE)
     return scatter

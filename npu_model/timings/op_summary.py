@@ -134,9 +134,8 @@ def _tensors(row: Row, side: str) -> list[_Tensor]:
 
 
 def _broadcast(shapes: list[list[int]]) -> list[int]:
-    return [max(sizes) for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)][
-        ::-1
-    ]
+    from_last_axis = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return [max(sizes) for sizes in from_last_axis][::-1]
 
 
 def _delta_rule(shapes: list[list[int]]) -> dict[str, int]:

@@ -1,13 +1,13 @@
 """`predict`: the model's time for each row of a table, beside the measured one."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from npu_model.chips import Chip, get_chip
+from npu_model.files import PathLike
 from npu_model.progress import track
 from npu_model.reports import Report, Section
 from npu_model.sim.constants import vector_of
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _HEADER = ("row", "op", "predicted", "of it, launch", "likely range", "measured", "ratio", "model")
 
-_BAND = 1.25
+_BAND = 1.25  # the plot shades ratios within this factor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +136,7 @@ class Predictions(Report):
 
 
 def predict(
-    measurements: Iterable[Measurement] | str | os.PathLike[str], *, chip: Chip | str | None = None
+    measurements: Iterable[Measurement] | PathLike, *, chip: Chip | str | None = None
 ) -> Predictions:
     """Models each row of a table. One that cannot be modelled keeps its place, with the reason.
 
@@ -162,10 +162,8 @@ def _predicted(row: Measurement, chip: Chip | None) -> Prediction:
     pipes = tuple(pipe for pipe in isa.PIPES if pipe in row.pipes_us)
     launched = launched_cores(row, chip)
     runs = [Run(program, chip, pipes=pipes, launched=launched) for program in programs]
-    time_us, constants = (
-        sum(run.time_us for run in runs) / len(runs),
-        Constants(np, vector_of(chip)),
-    )
+    time_us = sum(run.time_us for run in runs) / len(runs)
+    constants = Constants(np, vector_of(chip))
     by_pipe = {
         p: sum(float(r.at_work(p).time_us(constants)) for r in runs) / len(runs) for p in pipes
     }
@@ -193,7 +191,7 @@ def error_text(ratios: Sequence[float]) -> list[str]:
     return [f"{error:.1%}" for error in errors_of(ratios)]
 
 
-def save_predictions(predictions: Predictions, path: str | os.PathLike[str]) -> None:
+def save_predictions(predictions: Predictions, path: PathLike) -> None:
     """Draws predicted against measured times."""
     from npu_model.plots import save_figure
 

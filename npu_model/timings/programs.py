@@ -5,17 +5,18 @@ import dataclasses
 import importlib
 import os
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from npu_model.chips import Chip
+from npu_model.files import PathLike
 from npu_model.sim.support import suitable_chip
 from npu_model.tile import Program
 from npu_model.timings.measurement import Measurement, chip_named
 from npu_model.timings.table import read_table
 
-# By name, as the command line loads kernels: this package imports none of them.
+# The module that builds each operator's program. It is imported by name when a row needs it,
+# because npu_model must not depend on a kernel package.
 _BUILDERS = {
     **dict.fromkeys(("matmul", "matmul_act"), "streamk_jax.timed"),
     "softmax": "softmax_jax.timed",
@@ -24,15 +25,11 @@ _BUILDERS = {
 }
 
 
-class Modelled(NamedTuple):
-    """A row's chip, and the programs whose mean time is its time."""
+def modelled(row: Measurement, chip: Chip | None = None) -> tuple[Chip, tuple[Program, ...]]:
+    """A row's chip, and the programs whose mean time is its time.
 
-    chip: Chip
-    programs: tuple[Program, ...]
-
-
-def modelled(row: Measurement, chip: Chip | None = None) -> Modelled:
-    """Raises ValueError or TypeError, with the reason, for a row that cannot be modelled."""
+    Raises ValueError or TypeError, with the reason, for a row that cannot be modelled.
+    """
     if row.flaw:
         raise ValueError(row.flaw)
     if row.op not in _BUILDERS:
@@ -43,7 +40,7 @@ def modelled(row: Measurement, chip: Chip | None = None) -> Modelled:
         rows.append(dataclasses.replace(row, shape=row.shape | swapped))
     builder = importlib.import_module(_BUILDERS[row.op])
     programs = tuple(builder.program_for(each, chip) for each in rows)
-    return Modelled(suitable_chip(programs[0], chip), programs)
+    return suitable_chip(programs[0], chip), programs
 
 
 def launched_cores(row: Measurement, chip: Chip) -> int:
@@ -52,7 +49,7 @@ def launched_cores(row: Measurement, chip: Chip) -> int:
     return min(row.cores or 0, most)
 
 
-def rows_of(measurements: Iterable[Measurement] | str | os.PathLike[str]) -> list[Measurement]:
+def rows_of(measurements: Iterable[Measurement] | PathLike) -> list[Measurement]:
     if isinstance(measurements, str | os.PathLike):
         return read_table(measurements)
     rows = list(measurements) if isinstance(measurements, Iterable) else [measurements]

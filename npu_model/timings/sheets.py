@@ -114,7 +114,7 @@ def _records(lines: list[str], first: int, separator: str) -> Iterator[list[str]
         for cells in reader:
             stop = first + reader.line_num
             if stop - start > 1:
-                # A stray quote would swallow the next rows without a word.
+                # Checked strictly, since a stray quote would silently swallow the next rows.
                 own = lines[start:stop]
                 list(csv.reader(own, delimiter=separator, skipinitialspace=True, strict=True))
             yield cells
@@ -172,7 +172,7 @@ def is_absent(text: str) -> bool:
 
 
 def decimal_mark(numbers: Collection[str], separator: str) -> str:
-    """The mark by which "1,234" and "1.234" are read, or "" if the table does not tell."""
+    """The table's decimal mark, from the numbers that allow only one; "" if that is unclear."""
     proved = {next(iter(found)) for text in numbers if len(found := _readings(text)) == 1}
     if proved:
         return proved.pop() if len(proved) == 1 else ""
@@ -210,7 +210,8 @@ class Row:
             return None
         found = _readings(text)
         if len(set(found.values())) > 1:
-            # Programs write a point whatever the locale, so a point never proves to group digits.
+            # "1.234" or "1,234". A point is never read as a thousands mark, since programs write
+            # decimal points in any locale.
             mark = self._decimal or "."
             if mark not in text and not (self._decimal == "." and "," in text):
                 self.refuse(names[0], "written without a mark between thousands", text)

@@ -62,6 +62,8 @@ def _second_operand(out: Sequence[int], shape: Sequence[int], inputs: int) -> tu
 
 
 class _Elementwise:
+    """The buffers and queues of an elementwise kernel, and the loops that use them."""
+
     def __init__(
         self, b: Builder, row: Measurement, out: Sequence[int], second: Sequence[int], inputs: int
     ) -> None:
@@ -111,9 +113,7 @@ class _Elementwise:
             with contextlib.ExitStack() as held:
                 operands = [
                     held.enter_context(self._loaded(slot, tensor[first + at], 1, length))
-                    for slot, tensor in zip(
-                        range(len(self._loads)), (self._x, self._other), strict=False
-                    )
+                    for slot, tensor in enumerate((self._x, self._other)[: len(self._loads)])
                 ]
                 with self._stored(first + at, 1, length, operands[0]) as y:
                     self._compute(y, operands, length)

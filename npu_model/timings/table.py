@@ -6,6 +6,7 @@ import os
 import re
 from typing import Any
 
+from npu_model.files import PathLike
 from npu_model.tile.isa import PIPES
 from npu_model.timings import op_summary
 from npu_model.timings.measurement import Measurement
@@ -35,7 +36,7 @@ _SHAPES = {
 _FORMS = ("a whole number above 0", "a list of sizes above 0", "a list of lists of sizes above 0")
 
 
-def read_table(path: str | os.PathLike[str]) -> list[Measurement]:
+def read_table(path: PathLike) -> list[Measurement]:
     """Every row of a table of timings, in order. A row that cannot be used has a `flaw`.
 
     Args:

@@ -98,7 +98,7 @@ class Ranking(Report, list[Candidate]):
         if self.default and self.default.tiling != tiling:
             own, default = fields_of(tiling), fields_of(self.default.tiling)
             others = {name: value for name, value in default.items() if own.get(name) != value}
-            lines.append(f"The default has {_text(others)} instead.")
+            lines.append(f"The default has {fields_text(others)} instead.")
         return [Section("\n".join(lines))]
 
     def _summary(self) -> list[str]:
@@ -137,7 +137,7 @@ class Ranking(Report, list[Candidate]):
                 "default" if is_default else "" if candidate.estimate else "~",
             )
             rows.append(row)
-        title = f"Fastest first. All have {_text(shared)}" if shared else "Fastest first"
+        title = f"Fastest first. All have {fields_text(shared)}" if shared else "Fastest first"
         return Section(title, ("rank", "us", *errors, "limit", *memories, *varying, ""), rows)
 
     def _misfits(self) -> Section:
@@ -146,7 +146,10 @@ class Ranking(Report, list[Candidate]):
         for misfit in self.misfits:
             kinds[re.sub(r"\b\d+\b", "", misfit.reason)].append(misfit)
         rows = [
-            (_text(first.choice) + (f" and {len(more):,} like it" if more else ""), first.reason)
+            (
+                fields_text(dict(first.choice)) + (f" and {len(more):,} like it" if more else ""),
+                first.reason,
+            )
             for first, *more in kinds.values()
         ]
         return Section("What does not fit", ("choice", "why"), rows)
@@ -157,7 +160,3 @@ def fields_of(tiling: Any) -> dict[str, Any]:
         return {}
     plain = as_plain(tiling)
     return plain if isinstance(plain, dict) else {"tiling": tiling}
-
-
-def _text(choice: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in choice.items())

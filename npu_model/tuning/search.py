@@ -38,7 +38,7 @@ _FAR = 100.0
 
 
 class Search:
-    """The candidates found so far, under their tilings' places in the list."""
+    """The state of a search. Its dicts are keyed by a tiling's index in `tilings`."""
 
     def __init__(
         self, kernel: Kernel, problem: Any, chip: Chip, variant: str | None, tilings: Sequence[Any]
@@ -100,7 +100,7 @@ class Search:
         return samples
 
     def _screen(self, samples: dict[int, Sample], budget: float) -> tuple[Floats, Floats]:
-        """Each tiling's floor and likely time. One that the budget does not reach has no floor."""
+        """Each tiling's lower bound and likely time. The bound is 0 if the budget ran out first."""
         floors_us, shares = np.zeros(len(self._tilings)), np.ones(len(self._tilings))
         sharing: dict[tuple[Any, Any], list[int]] = {}
         for index, sample in samples.items():
@@ -149,12 +149,12 @@ def _work_of(run: Estimate) -> float:
 
 
 def _argmin(scores: Floats, among: NDArray[np.bool_]) -> int:
-    """The first of the lowest. Rounded, so that the last bits of linear algebra break no tie."""
+    """The index of the first lowest score, rounded so that machines agree on what is a tie."""
     return int(np.where(among, np.log(scores).round(9), np.inf).argmin())
 
 
 def _ranked_time(forecast_us: float, simulated_us: Sequence[float]) -> float:
-    """A forecast, moved behind the best simulated time and any that it does not clearly beat."""
+    """A forecast, raised to rank after the best simulated time and any not clearly slower."""
     near_us = (us for us in simulated_us if us * (1 - _CLEAR_GAIN) <= forecast_us)
     return max(float(forecast_us), math.nextafter(max(near_us, default=simulated_us[0]), math.inf))
 
@@ -181,7 +181,7 @@ def screened(sample: Sample, run: Estimate) -> Screened:
 
 
 def with_inputs_in_l2(program: Program) -> Program:
-    """A sample runs alone, so it would miss L2 on what other cores fetch in the whole problem."""
+    """Marks the inputs as warm. In the whole problem, other cores would have fetched them."""
     old = program.recording
     new = {b: dataclasses.replace(b, l2="warm") if b.role == "input" else b for b in old.buffers}
     sites = tuple(

@@ -6,8 +6,6 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from npu_model.arguments import whole_number
 from npu_model.chips import Chip, get_chip
 from npu_model.compare.metrics import nrmse
@@ -22,7 +20,7 @@ from npu_model.kernel import (
     version_of,
 )
 from npu_model.progress import track
-from npu_model.replaying import MAX_VALUES
+from npu_model.replaying import count_values
 from npu_model.reports import fields_text
 from npu_model.tuning.ranking import Candidate, Ranking
 from npu_model.tuning.search import Search
@@ -79,7 +77,7 @@ def tune(
     listed = _listed(kernel.tilings(problem, chip) if tilings is None else tilings)
     search = Search(kernel, problem, chip, variant, listed)
     if tilings is None:
-        # What stops the default is the problem's fault, and would stop every other tiling too.
+        # If the default tiling is refused, the problem itself is bad, so that error is raised.
         search.simulate(0, strict=True)
         search.misfits += itertools.starmap(Misfit, kernel.misfits(problem, chip))
     if exhaustive or len(listed) <= SMALL_SPACE or kernel.sample is None:
@@ -126,8 +124,7 @@ def _check_inputs(kernel: Kernel, problem: Any, inputs: Inputs) -> None:
         raise ValueError(
             f"inputs must be those of the problem, {fields_text(problem)}; got {fields_text(own)}"
         )
-    if (values := sum(np.size(x) for x in inputs.values())) > MAX_VALUES:
-        raise ValueError(f"inputs may hold at most {MAX_VALUES:,} values; got {values:,}")
+    count_values(inputs)
 
 
 def _with_errors(

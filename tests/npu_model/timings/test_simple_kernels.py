@@ -28,7 +28,7 @@ def test_each_operator_and_broadcast(op, dtype, out_dtype, shapes, params):
     row = Measurement(
         op=op, dtype=dtype, out_dtype=out_dtype, shape={"inputs": shapes}, params=params
     )
-    (program,) = modelled(row, CHIP).programs
+    _, (program,) = modelled(row, CHIP)
     narrow = {"bfloat16": ml_dtypes.bfloat16}
     given, wanted = (narrow.get(type_of(name), type_of(name)) for name in (dtype, out_dtype))
     rng = np.random.default_rng(0)
