@@ -68,7 +68,11 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
 def discard_drafts() -> None:
     """Removes whatever is half written, for a process that is about to exit without unwinding."""
     for draft in list(_drafts):
-        _discard(draft)
+        # Moved first, or another thread could put a half-deleted folder in its final place.
+        moved = draft.with_suffix(".old.part")
+        with contextlib.suppress(OSError):
+            draft.rename(moved)
+        _discard(moved)
 
 
 def _discard(draft: Path) -> None:
