@@ -12,38 +12,151 @@ Row i of E is what token i finds missing from the state, and row i of U what it 
 K and Q are stacked wherever both meet the same matrix. That saves a product, and leaves the
 state one reader, after which XLA can update it in place.
 
-Only `advance`, `write` and `retreat` must run in order. The rest can take many chunks at once.
+The products are arranged for a CPU. `parallel.py` arranges the same formulas for a GPU or TPU.
 """
 
 from functools import reduce
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import Precision
 from jaxtyping import Array, Float
 
-from gdr_jax.fast.products import (
-    add_outer_products,
-    dot,
-    dot_transposed,
-    dot_transposed_large,
-    halves,
-    stack,
-)
 from gdr_jax.fast.tokens import Tokens, row_sums
-from gdr_jax.fast.triangles import (
-    Decays,
-    Square,
-    find_coupling,
-    find_decays,
-    gate_gradient,
-    identity_minus,
-    lower,
-)
 
 State = Float[Array, "... Dk Dv"]
 Rows = Float[Array, "... C Dv"]
+Square = Float[Array, "... C C"]
+
+# Its exp is 0 in every float type. Unlike -inf, it can be multiplied by a mask's zeros.
+LOWEST_GATE = -1e4
+# A loop that adds more outer products than this runs out of vector registers.
+MOST_FUSED_ROWS = 16
+
+
+def dot(a: Array, b: Array, precision: Precision) -> Array:
+    """`a b`."""
+    return _contract(a, b, b.ndim - 2, precision)
+
+
+def dot_transposed(a: Array, b: Array, precision: Precision) -> Array:
+    """`a b^T`, without the copy that XLA makes of a transposed batch."""
+    return _contract(a, b, b.ndim - 1, precision)
+
+
+def dot_transposed_large(a: Array, b: Array, precision: Precision) -> Array:
+    """`a b^T` where b is the larger. A CPU repacks the right operand, so b goes on the left."""
+    return _as_written(dot_transposed(b, a, precision)).mT
+
+
+def _as_written(x: Array) -> Array:
+    """Keeps XLA from folding a transpose into the product beside it, which picks a slower one."""
+    fixed: Array = jax.lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+    return fixed
+
+
+def _contract(a: Array, b: Array, b_axis: int, precision: Precision) -> Array:
+    batch = tuple(range(a.ndim - 2))
+    return jax.lax.dot_general(a, b, (((a.ndim - 1,), (b_axis,)), (batch, batch)), precision)
+
+
+def add_outer_products(
+    base: Float[Array, "... M N"],
+    a: Float[Array, "... C M"],
+    b: Float[Array, "... C N"],
+    precision: Precision,
+) -> Float[Array, "... M N"]:
+    """`base + a^T b`.
+
+    XLA's CPU backend cannot accumulate a product into an array. A few rows are faster as plain
+    multiplications, which it fuses into one pass over `base`.
+    """
+    rows = a.shape[-2]
+    if rows > MOST_FUSED_ROWS:
+        return base + dot(_as_written(a.mT), b, precision)
+    terms = [base, *(a[..., i, :, None] * b[..., i, None, :] for i in range(rows))]
+    # Two sums, so that one need not wait for the other's last addition.
+    middle = len(terms) // 2
+    return reduce(jnp.add, terms[:middle]) + reduce(jnp.add, terms[middle:])
+
+
+def stack(top: Array, bottom: Array) -> Array:
+    return jnp.concatenate([top, bottom], axis=-2)
+
+
+def halves(x: Array) -> tuple[Array, Array]:
+    """The reverse of `stack`."""
+    size = x.shape[-2] // 2
+    return x[..., :size, :], x[..., size:, :]
+
+
+class Decays(NamedTuple):
+    """How much survives between two points of a chunk."""
+
+    between: Square  # D
+    from_start: Float[Array, "... C 1"]  # e
+    to_end: Float[Array, "... C 1"]  # f
+    whole: Float[Array, "... 1 1"]  # e_C
+
+
+def _masked(x: Square, mask: np.ndarray) -> Square:
+    return jnp.where(np.expand_dims(mask, tuple(range(x.ndim - 2))), x, 0)
+
+
+def lower(x: Square, diagonal: int = 0) -> Square:
+    return _masked(x, np.tri(x.shape[-1], k=diagonal, dtype=bool))
+
+
+def find_decays(g: Float[Array, "... C"]) -> Decays:
+    # Each span is summed from its own gates. A difference of running sums would lose every
+    # small gate that follows a large one.
+    size = g.shape[-1]
+    gates = jnp.maximum(g, LOWEST_GATE)
+    up_to_row = lower(jnp.broadcast_to(gates[..., None, :], (*g.shape, size)))
+    after_column = np.tri(size, k=-1, dtype=g.dtype)
+    between = lower(jnp.exp(jnp.matmul(up_to_row, after_column, precision=Precision.HIGHEST)))
+    from_start = between[..., :1] * jnp.exp(gates[..., :1, None])
+    return Decays(between, from_start, between[..., -1, :, None], from_start[..., -1:, :])
+
+
+def gate_gradient(d_spans: Square, d_prefixes: Float[Array, "... C"]) -> Float[Array, "... C"]:
+    """Gives each gate the gradients of the exponents of D and e that contain it.
+
+    Adding only those keeps dg accurate under strong decay, where the usual difference of row
+    and column sums is all rounding error.
+    """
+    before_column = np.tri(d_spans.shape[-1], k=-1, dtype=d_spans.dtype).T
+    opened = jnp.matmul(d_spans, before_column, precision=Precision.HIGHEST)
+    return row_sums(lower(opened + d_prefixes[..., None]).mT)
+
+
+def identity_minus(x: Square) -> Square:
+    return jnp.broadcast_to(np.eye(x.shape[-1], dtype=x.dtype), x.shape) - x
+
+
+def find_coupling(a: Square, beta: Float[Array, "... C 1"], precision: Precision) -> Square:
+    """W such that `I - W B` inverts `I + A B` and `I - B W` inverts `I + B A`.
+
+    Only the strictly lower part of `a` is read. The two passes need one inverse each, and W
+    gives both without dividing by beta.
+
+    It merges diagonal blocks of doubling size, so every intermediate is part of the answer.
+    The shorter `(I - X)(I + X^2)(I + X^4)...` passes through huge powers when keys are alike,
+    and loses all its digits.
+    """
+    size = a.shape[-1]
+
+    def joins(width: int) -> Square:
+        block = np.arange(size) // width
+        return _masked(a, (block[:, None] == block + 1) & (block % 2 == 0))
+
+    w = joins(1)
+    for level in range(1, (size - 1).bit_length()):
+        left, right = identity_minus(w * beta.mT), identity_minus(beta * w)
+        w += dot(dot(left, joins(2**level), precision), right, precision)
+    return w
 
 
 class Chunk(NamedTuple):

@@ -11,9 +11,8 @@ from jaxtyping import Array, Int
 from gdr_jax.fast import parallel, serial
 from gdr_jax.fast.operands import Method, Operands, Results, Saved
 from gdr_jax.fast.packing import documents_from_ids, find_spoiled
-from gdr_jax.fast.schedule import Schedule, choose_span_length
-from gdr_jax.fast.slicing import with_bfloat16_as_bits
-from gdr_jax.fast.tokens import keep
+from gdr_jax.fast.schedule import Schedule, choose_span_length, with_bfloat16_as_bits
+from gdr_jax.fast.tokens import Tokens, keep
 
 # For the forward and the backward pass. Short chunks waste the least arithmetic, but the backward
 # pass goes over each chunk's state several times. A tile should stay in cache, yet be large
@@ -60,10 +59,15 @@ def _forward_and_saved(operands: Operands, options: Options) -> tuple[Results, S
     on_cpu = partial(serial.forward_pass, method=options.method, schedule=schedule)
 
     def elsewhere(operands: Operands) -> tuple[Results, Saved]:
-        size = _accelerator_chunk(operands, options)
-        results, errors = parallel.forward_pass(operands, options.method, size)
+        size, dtype = _accelerator_chunk(operands, options), operands.tokens.v.dtype
+        if not options.custom_vjp:
+            # Autodiff would round a 16-bit key's gradient once for each product that it enters.
+            tokens = Tokens(*(x.astype(operands.scale.dtype) for x in operands.tokens))
+            operands = operands._replace(tokens=tokens)
+        (out, states), errors = parallel.forward_pass(operands, options.method, size)
         # Nothing reads these checkpoints, but every platform must return the same shapes.
-        return results, Saved(errors, serial.empty_checkpoints(operands, schedule))
+        checkpoints = serial.empty_checkpoints(operands, schedule)
+        return (out.astype(dtype), states), Saved(errors, checkpoints)
 
     found: tuple[Results, Saved] = jax.lax.platform_dependent(
         operands, cpu=partial(with_bfloat16_as_bits, on_cpu), default=elsewhere

@@ -18,14 +18,12 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.lax import Precision
 from jaxtyping import Array, Float, Int
 
+from gdr_jax.fast.chunk import LOWEST_GATE, Rows, Square, halves, stack
 from gdr_jax.fast.operands import Method, Operands, Results
-from gdr_jax.fast.products import halves, stack
 from gdr_jax.fast.schedule import current_state, plan_windows, replace_state
 from gdr_jax.fast.tokens import L2_NORM_EPSILON, Tokens, keep
-from gdr_jax.fast.triangles import LOWEST_GATE, Square
 
 Vector = Float[Array, "... C"]
-Rows = Float[Array, "... C Dv"]
 Tree = TypeVar("Tree")
 
 GRAM_CHANNELS = 32
@@ -406,7 +404,9 @@ def backward_pass(
         d_updates = _column_dots(inverse, d_direct, precision)
         d_reads = _on_rows(read_factors, stack(d_updates, d_out.astype(d_next.dtype)))
         d_writers, d_whole = _row_dots(errors, d_next, precision), (state * d_next).sum((-2, -1))
-        return _write(d_next, whole, kq, d_reads, precision), Feedback(d_updates, d_writers, d_whole)
+        return _write(d_next, whole, kq, d_reads, precision), Feedback(
+            d_updates, d_writers, d_whole
+        )
 
     d_states, feedback = chunking.scan(
         retreat,

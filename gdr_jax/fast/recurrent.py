@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.lax import Precision
 from jaxtyping import Array, Int
 
+from gdr_jax.fast.chunk import dot, halves, stack
 from gdr_jax.fast.operands import Operands
 from gdr_jax.fast.packing import documents_from_ids, ids_from_offsets
-from gdr_jax.fast.products import dot, halves, stack
 from gdr_jax.fast.schedule import current_state, replace_state
 from gdr_jax.fast.tokens import Tokens, keep, normalize_and_scale, repeat_key_heads
 
