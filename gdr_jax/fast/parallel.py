@@ -189,24 +189,23 @@ def _gate_gradient(d_spans: Square, d_prefixes: Vector) -> Vector:
     return _row_major(_lower(opened + d_prefixes[..., None]).sum(-2))
 
 
-def _merge_blocks(a: Float[Array, "... C C M"], beta: Float[Array, "... C M"]) -> Array:
-    """W from those of the two diagonal blocks. C is a power of two, and M is a batch axis."""
-    half = a.shape[-2] // 2
+def _merge_blocks(a: Float[Array, "blocks B C C M"], beta: Float[Array, "blocks B C M"]) -> Array:
+    """Each block's W from those of its two diagonal blocks. C is a power of two."""
+    half = a.shape[2] // 2
     if not half:
         return jnp.zeros_like(a)
 
     def times(x: Array, y: Array) -> Array:
-        return (x[..., None, :] * y[..., None, :, :, :]).sum(-3)
+        return _row_major((_row_major(x)[:, :, :, :, None] * _row_major(y)[:, :, None]).sum(3))
 
-    beta = jnp.stack(halves(beta))
-    first, second = _merge_blocks(
-        jnp.stack([a[..., :half, :half, :], a[..., half:, half:, :]]), beta
-    )
+    early, late = np.s_[:half], np.s_[half:]
+    diagonal = jnp.concatenate([a[:, :, early, early], a[:, :, late, late]])
+    first, second = jnp.split(_merge_blocks(diagonal, jnp.concatenate(halves(beta))), 2)
     eye = (_below_diagonal(first.shape[:-1]) == 0).astype(a.dtype)[..., None]
-    left, right = eye - second * beta[1, ..., None, :, :], eye - beta[0, ..., None, :] * first
-    corner = times(times(left, a[..., half:, :half, :]), right)
+    left, right = eye - second * beta[:, :, None, late], eye - beta[:, :, early, None] * first
+    corner = times(times(left, a[:, :, late, early]), right)
     rows = ([first, jnp.zeros_like(corner)], [corner, second])
-    return jnp.concatenate([jnp.concatenate(row, -2) for row in rows], -3)
+    return _row_major(jnp.concatenate([jnp.concatenate(row, 3) for row in rows], 2))
 
 
 def _find_coupling(a: Square, beta: Vector) -> Square:
@@ -223,7 +222,7 @@ def _find_coupling(a: Square, beta: Vector) -> Square:
         x = jnp.pad(x, [(0, 0)] * 2 + [(0, spare)] * (x.ndim - 2))
         return _row_major(jnp.moveaxis(x, 1, -1))
 
-    w = _row_major(_merge_blocks(batch_last(a), batch_last(beta)))
+    (w,) = _merge_blocks(batch_last(a)[None], batch_last(beta)[None])
     w = _row_major(jnp.moveaxis(w[:, :size, :size], -1, 1))
     return _row_major(jnp.moveaxis(w.reshape(rows, key_heads, group, chunks, size, size), 3, 0))
 
