@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.lax import Precision
 from jaxtyping import Array, Float, Int
 
@@ -29,17 +31,37 @@ Tree = TypeVar("Tree")
 GRAM_CHANNELS = 32
 
 
+# The identity, which fixes an array's order in memory. It is a primitive because whether XLA can
+# be asked for that is known only when the program is lowered.
+_row_major_p = Primitive("row_major")
+
+
+def _lower_row_major(context: Any, value: Any) -> Any:
+    module = context.module_context
+    devices = getattr(module.axis_context, "num_devices", 1)
+    # `jax.export` refuses the constraint, and off a TPU older releases gather a sharded operand.
+    gathers = jax.__version_info__ < (0, 11, 2) and devices > 1 and "tpu" not in module.platforms
+    if module.lowering_parameters.for_export or gathers:
+        return [value]
+    layout = Layout(tuple(range(context.avals_in[0].ndim)))
+    constrain = partial(with_layout_constraint, layouts=layout)
+    return mlir.lower_fun(constrain, multiple_results=False)(context, value)
+
+
+_row_major_p.def_impl(lambda x: x)
+_row_major_p.def_abstract_eval(lambda x: x)
+ad.deflinear2(_row_major_p, lambda cotangent, _: [_row_major_p.bind(cotangent)])
+batching.defvectorized(_row_major_p)
+mlir.register_lowering(_row_major_p, _lower_row_major)
+
+
 def _row_major(tree: Tree) -> Tree:
-    """Fixes the arrays' order in memory.
+    """Keeps the arrays' axes in memory in the order that they are written in.
 
     Left alone, the TPU compiler may put the chunk or the group on the lanes. Every slice of a
     scan then cuts across them, or an array is padded to 64 times its size.
     """
-
-    def fix(x: Array) -> Any:
-        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))  # type: ignore[no-untyped-call]
-
-    fixed: Tree = jax.tree.map(fix, tree)
+    fixed: Tree = jax.tree.map(_row_major_p.bind, tree)
     return fixed
 
 
@@ -190,7 +212,7 @@ def _gate_gradient(d_spans: Square, d_prefixes: Vector) -> Vector:
 
 
 def _merge_blocks(a: Float[Array, "blocks B C C M"], beta: Float[Array, "blocks B C M"]) -> Array:
-    """Each block's W from those of its two diagonal blocks. C is a power of two."""
+    """Each block's W from those of its two diagonal blocks. C is a power of two, M any batch."""
     half = a.shape[2] // 2
     if not half:
         return jnp.zeros_like(a)
@@ -232,7 +254,7 @@ def _gram(kq: Array, k: Array, precision: Precision) -> Array:
 
     A mask picks the channels, since a slice of them would be copied to another layout.
     """
-    if k.dtype.itemsize == 2:  # each product is exact, and short enough for most sums to be
+    if k.dtype.itemsize == 2:  # rounding the results to 16 bits then loses far more
         return _row_dots(kq, k, precision)
     block = jax.lax.broadcasted_iota(np.int32, k.shape, k.ndim - 1) // GRAM_CHANNELS
     parts = (keep(block == n, k) for n in range(-(-k.shape[-1] // GRAM_CHANNELS)))
@@ -240,7 +262,7 @@ def _gram(kq: Array, k: Array, precision: Precision) -> Array:
 
 
 class Chunks(NamedTuple):
-    """All that does not depend on the state. Q is without the scale."""
+    """All that does not depend on the state. Q is without the scale here."""
 
     tokens: Tokens
     kq: Float[Array, "... 2*C Dk"]  # k over q, as they came

@@ -66,6 +66,20 @@ def random_case(
     return {name: np.asarray(x, np.float32) for name, x in case.items()}
 
 
+def long_case(packing):
+    """Several spans and a short last chunk. Boundaries fall inside spans and on their edges."""
+    if packing == "cu_seqlens":
+        offsets = np.int32([0, 70, 70, 304, 305, 590])
+        return random_case(rows=1, length=601, states=5) | {packing: offsets}
+    case = random_case(length=601, correlation=0.9, decay="none")
+    if packing == "segment_ids":
+        ids = np.repeat([0, 1, 2, 0, 2, 3], [9, 295, 1, 70, 26, 200])
+        case[packing] = np.int32([ids, ids[::-1]])
+        for name in ("q", "k", "v", "g", "beta", "d_out"):
+            case[name][case[packing] == 0] = np.nan
+    return case
+
+
 def arguments(case):
     """The case without its output gradients."""
     return {name: x for name, x in case.items() if name not in ("d_out", "d_state")}

@@ -1,4 +1,4 @@
-"""Every way of walking over a call gives the same answer, and the CPU's stays small."""
+"""Every way in which a CPU walks over a call gives the same answer, in little memory."""
 
 import functools
 
@@ -13,29 +13,13 @@ from gdr_jax.fast import chunk_gated_delta_rule, chunked
 from gdr_jax.fast.schedule import choose_span_length, plan_windows
 from tests.gdr_jax import oracle
 from tests.gdr_jax.fast.cases import (
-    accelerator_rule,
     assert_close,
-    assert_matches_oracle,
     compiled,
+    long_case,
     outputs_and_gradients,
-    random_case,
 )
 
 slow = pytest.mark.slow
-
-
-def long_case(packing):
-    """Several spans and a short last chunk. Boundaries fall inside spans and on their edges."""
-    if packing == "cu_seqlens":
-        offsets = np.int32([0, 70, 70, 304, 305, 590])
-        return random_case(rows=1, length=601, states=5) | {packing: offsets}
-    case = random_case(length=601, correlation=0.9, decay="none")
-    if packing == "segment_ids":
-        ids = np.repeat([0, 1, 2, 0, 2, 3], [9, 295, 1, 70, 26, 200])
-        case[packing] = np.int32([ids, ids[::-1]])
-        for name in ("q", "k", "v", "g", "beta", "d_out"):
-            case[name][case[packing] == 0] = np.nan
-    return case
 
 
 @pytest.mark.parametrize(
@@ -47,31 +31,6 @@ def test_many_tiles_and_spans_match_the_recurrence(packing, monkeypatch):
     # Not `compiled`, and at a size of its own: nothing else may see this program.
     results = jax.jit(functools.partial(outputs_and_gradients, chunk_gated_delta_rule))(case)
     assert_close(results, oracle.gated_delta_rule(**case))
-
-
-@pytest.mark.parametrize(
-    "packing", ["segment_ids", *(pytest.param(p, marks=slow) for p in (None, "cu_seqlens"))]
-)
-def test_the_accelerators_schedule_matches_the_recurrence(packing):
-    assert_matches_oracle(accelerator_rule, long_case(packing), use_qk_l2norm_in_kernel=True)
-
-
-@slow
-def test_the_accelerators_schedule_takes_whole_chunks_in_bfloat16():
-    case = random_case(length=128)
-    case |= {name: case[name].astype(jnp.bfloat16) for name in ("q", "k", "v", "d_out")}
-    results = compiled(accelerator_rule)(case)
-    assert {results[name].dtype for name in "oqkv"} == {np.dtype(jnp.bfloat16)}
-    assert_close(results, oracle.gated_delta_rule(**case), 2**-9)  # one bfloat16 rounding
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_both_passes_lower_for_accelerators_with_all_chunks_at_once(platform):
-    exported = jax.export.export(compiled(chunk_gated_delta_rule), platforms=[platform])
-    program = exported(random_case(length=320)).mlir_module()
-    assert "5x2x4x64x64xf32" in program  # chunks, rows, heads and a chunk's square
-    assert "x8x8xf32" not in program
-    assert program.count("stablehlo.while") == 3  # the state, its replay and its gradient
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 16, 64, 500])
