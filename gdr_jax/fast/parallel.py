@@ -48,10 +48,10 @@ def _lower_row_major(context: Any, value: Any) -> Any:
     return mlir.lower_fun(constrain, multiple_results=False)(context, value)
 
 
-_row_major_p.def_impl(lambda x: x)
-_row_major_p.def_abstract_eval(lambda x: x)
-ad.deflinear2(_row_major_p, lambda cotangent, _: [_row_major_p.bind(cotangent)])
-batching.defvectorized(_row_major_p)
+_row_major_p.def_impl(lambda x: x)  # type: ignore[no-untyped-call]
+_row_major_p.def_abstract_eval(lambda x: x)  # type: ignore[no-untyped-call]
+ad.deflinear2(_row_major_p, lambda cotangent, _: [_row_major_p.bind(cotangent)])  # type: ignore[no-untyped-call]
+batching.defvectorized(_row_major_p)  # type: ignore[no-untyped-call]
 mlir.register_lowering(_row_major_p, _lower_row_major)
 
 
