@@ -7,7 +7,7 @@ import timeit
 
 from timing import minimum_cpu_ms, pin_to_one_core, print_table, processor_name
 
-ALL_CORES = "--all-cores" in sys.argv
+ALL_CORES = "--all-cores" in sys.argv or "--two-devices" in sys.argv
 CORE = None if ALL_CORES else pin_to_one_core()
 
 import gdr_rivals as rivals  # noqa: E402
@@ -73,6 +73,21 @@ def training_runs(case, which, chunk_sizes):
     return runs
 
 
+def device_runs(case, which):
+    """The heads on one CPU device, and shared between two. The inputs are in place beforehand."""
+    inputs, heads = make_inputs(case), jax.P(None, None, "heads")
+
+    def on_devices(count):
+        mesh = jax.make_mesh((count,), ("heads",), devices=jax.devices()[:count])
+        rule = jax.shard_map(our_rule, mesh=mesh, in_specs=(*[heads] * 5, jax.P()), out_specs=heads)
+        tokens, d_out = jax.device_put(inputs[:2], jax.NamedSharding(mesh, heads))
+        return JaxRival(rule, which, inputs._replace(tokens=tokens, d_out=d_out))
+
+    runs = {OURS: on_devices(2)}
+    add_peers(runs, case, {"one device": lambda: {f"{OURS} on one device": on_devices(1)}})
+    return runs
+
+
 def decoding_runs(case):
     inputs = make_inputs(case)
     runs = {OURS: rivals.decoder(rivals.our_step, inputs)}
@@ -97,6 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--case", action="append", choices=[*CASES, "all"], help="default: main")
     parser.add_argument("--all-cores", action="store_true", help="wall time, on an idle machine")
+    parser.add_argument("--two-devices", action="store_true", help="wall time against one device")
     parser.add_argument("--length", type=int, help="tokens in a row, in place of the case's")
     parser.add_argument("--chunks", type=int, nargs="+", default=[8, 16, 32, 64], help="MaxText's")
     parser.add_argument("--rounds", type=int, default=7, help="timed turns (default 7)")
@@ -104,11 +120,16 @@ def main():
     options = parser.parse_args()
 
     jax.config.update("jax_platforms", "cpu")
+    if options.two_devices:
+        jax.config.update("jax_num_cpu_devices", 2)
     where = f"{os.cpu_count()} cores" if CORE is None else f"core {CORE}"
     print(f"{processor_name()}, {where}, jax {jax.__version__}\n")
     names = options.case or ["main"]
     for name in CASES if "all" in names else names:
         case = CASES[name]
+        if case.length == 1 and options.two_devices:
+            print(f"{name} is left out: --two-devices times the chunked call")
+            continue
         if case.length == 1:
             print(case)
             report(f"{rivals.DECODED_TOKENS} tokens", decoding_runs(case), options.rounds)
@@ -116,7 +137,10 @@ def main():
         case = case._replace(length=options.length or case.length)
         print(case)
         for which in PASSES[:1] if options.forward_only else PASSES:
-            report(which, training_runs(case, which, options.chunks), options.rounds)
+            if options.two_devices:
+                report(f"{which}, two devices", device_runs(case, which), options.rounds)
+            else:
+                report(which, training_runs(case, which, options.chunks), options.rounds)
 
 
 if __name__ == "__main__":
