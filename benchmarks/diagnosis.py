@@ -11,7 +11,7 @@ from timing import print_table, processor_name
 import gdr_jax
 import softmax_jax
 import streamk_jax
-from gdr_jax.cases import random_inputs
+from gdr_jax.diagnosis.cases import random_inputs
 from npu_model import diagnose
 from npu_model.diagnosis.verdicts import Diagnoser
 from npu_model.kernel import named_outputs

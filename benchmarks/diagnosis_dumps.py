@@ -12,7 +12,7 @@ import numpy as np
 import gdr_jax
 import softmax_jax
 import streamk_jax
-from gdr_jax.variant import VECTOR_ONLY
+from gdr_jax.exact.plan import VECTOR_ONLY
 from npu_model import Arithmetic, get_chip, intermediates
 from npu_model.kernel import named_outputs
 

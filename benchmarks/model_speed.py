@@ -17,7 +17,7 @@ def main():
 
     import gdr_jax
     import npu_model
-    from gdr_jax.cases import random_inputs
+    from gdr_jax.diagnosis.cases import random_inputs
     from npu_model.sim import clocks
     from npu_model.sim.timing import Timer
 

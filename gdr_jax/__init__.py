@@ -4,15 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gdr_jax import stages
-from gdr_jax.cases import random_inputs
+from gdr_jax.definition import Problem
+from gdr_jax.diagnosis.cases import random_inputs
 from gdr_jax.exact import reference
+from gdr_jax.exact.plan import Variant
 from gdr_jax.fast import chunk_gated_delta_rule, recurrent_gated_delta_rule
-from gdr_jax.host import default_tiling
 from gdr_jax.kernel import KERNEL
-from gdr_jax.problem import Problem
 from gdr_jax.program import build_program
-from gdr_jax.tiling import Tiling
-from gdr_jax.variant import Variant
+from gdr_jax.tiling.host import default_tiling
+from gdr_jax.tiling.tiles import Tiling
 
 if TYPE_CHECKING:
     from gdr_jax import nnx as nnx

@@ -1,17 +1,16 @@
 """The gated delta rule's `Kernel` record."""
 
-from gdr_jax.cases import CASES
-from gdr_jax.coverage import cases_for
-from gdr_jax.definition import float64_outputs
-from gdr_jax.exact import STAGES, reference, run_stages
-from gdr_jax.faults import FAULTS
-from gdr_jax.guide import DeltaRuleGuide
-from gdr_jax.host import DEFAULT_CHIP, misfits, tilings
-from gdr_jax.inputs import complete_inputs, problem_of
+from gdr_jax.definition import complete_inputs, float64_outputs, problem_of
+from gdr_jax.diagnosis.cases import CASES, cases_for
+from gdr_jax.diagnosis.faults import FAULTS
+from gdr_jax.diagnosis.guide import DeltaRuleGuide
+from gdr_jax.exact import STAGES, reference
+from gdr_jax.exact.plan import VECTOR_ONLY
 from gdr_jax.program import build_program
-from gdr_jax.program.revisions import BUGS, REVISIONS
-from gdr_jax.variant import VECTOR_ONLY
+from gdr_jax.program.chunk import PROGRAM_FAULTS, REVISIONS
+from gdr_jax.tiling.host import DEFAULT_CHIP, misfits, tilings
 from npu_model.kernel import Kernel, Version
+from npu_model.kernel.faults import stage_runner
 
 KERNEL = Kernel(
     name="gdr",
@@ -25,13 +24,13 @@ KERNEL = Kernel(
     faults=FAULTS,
     outputs=("out", "final_state"),
     problem_of=problem_of,
-    run_stages=run_stages,
+    run_stages=stage_runner(FAULTS),
     variants={
         **{
             name: Version({"revision": name}, {} if revision.batched else {"variant": VECTOR_ONLY})
             for name, revision in REVISIONS.items()
         },
-        **{bug.replace("_", "-"): Version({"bugs": [bug]}) for bug in BUGS},
+        **{name.replace("_", "-"): Version({"bugs": [name]}) for name in PROGRAM_FAULTS},
     },
     complete_inputs=complete_inputs,
     cases_for=cases_for,

@@ -1,13 +1,13 @@
 """Softmax as the Ascend 950's SoftmaxV2 computes it, down to the order of each sum."""
 
 from softmax_jax import trees
-from softmax_jax.cases import random_inputs
-from softmax_jax.host import default_tiling
+from softmax_jax.definition import Problem
+from softmax_jax.diagnosis.cases import random_inputs
+from softmax_jax.exact import softmax
 from softmax_jax.kernel import KERNEL
-from softmax_jax.problem import Problem
 from softmax_jax.program import build_program
-from softmax_jax.reference import softmax
-from softmax_jax.tiling import Tiling
+from softmax_jax.tiling.host import default_tiling
+from softmax_jax.tiling.tiles import Tiling
 from softmax_jax.trees import bin_fold_sum
 
 __all__ = [

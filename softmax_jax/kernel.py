@@ -1,16 +1,14 @@
 """Softmax's `Kernel` record."""
 
 from npu_model.kernel import Kernel
-from softmax_jax.cases import CASES
-from softmax_jax.coverage import cases_for
-from softmax_jax.definition import float64_outputs
-from softmax_jax.faults import FAULTS
-from softmax_jax.guide import SoftmaxGuide
-from softmax_jax.host import DEFAULT_CHIP, misfits, tilings
-from softmax_jax.inputs import complete_inputs, problem_of
+from npu_model.kernel.faults import stage_runner
+from softmax_jax.definition import complete_inputs, float64_outputs, problem_of
+from softmax_jax.diagnosis.cases import CASES, cases_for
+from softmax_jax.diagnosis.faults import FAULTS
+from softmax_jax.diagnosis.guide import SoftmaxGuide
+from softmax_jax.exact import STAGES, softmax
 from softmax_jax.program import build_program
-from softmax_jax.reference import run_stages, softmax
-from softmax_jax.stages import STAGES
+from softmax_jax.tiling.host import DEFAULT_CHIP, misfits, tilings
 
 KERNEL = Kernel(
     name="softmax",
@@ -24,7 +22,7 @@ KERNEL = Kernel(
     faults=FAULTS,
     outputs=("y",),
     problem_of=problem_of,
-    run_stages=run_stages,
+    run_stages=stage_runner(FAULTS),
     complete_inputs=complete_inputs,
     cases_for=cases_for,
     guide=SoftmaxGuide,

@@ -1,4 +1,4 @@
-"""The templates' sums along an axis. For one x they differ in nothing else.
+"""The templates' sums along an axis. They are what the kernel's reference runs.
 
 Each takes float32, float16 or bfloat16 values, adds them in the arithmetic's working type, and
 returns that type without the axis. An empty axis sums to 0; infinities and NaN follow IEEE 754.
@@ -13,13 +13,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from npu_model.arguments import whole_number
+from npu_model.kernel.operands import as_operand, float_operand
+from npu_model.kernel.stages import Recorder
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import working_types
-from softmax_jax import orders
-from softmax_jax.adding import summed
-from softmax_jax.inputs import operand
-from softmax_jax.problem import checked_axis, collapse
-from softmax_jax.templates import MAX_BIN, TEMPLATES
+from softmax_jax.definition import checked_axis, collapse
+from softmax_jax.exact import bin_fold
+from softmax_jax.tiling.tiles import MAX_BIN, TEMPLATES
 
 __all__ = [
     "ar_full_load_sum",
@@ -59,7 +59,7 @@ def bin_fold_sum(
         298
     """
     size = whole_number("bin_size", bin_size, least=1, most=MAX_BIN)
-    return _checked_sum(orders.nlast, x, axis, arithmetic, bin_size=size)
+    return _checked_sum(bin_fold.nlast, x, axis, arithmetic, bin_size=size)
 
 
 def nlast_reduce_sum(
@@ -82,7 +82,7 @@ def nlast_reduce_sum(
         >>> float(nlast_reduce_sum(np.float32([2**24, 1, -(2**24)]), 0))
         1.0
     """
-    return _checked_sum(orders.nlast, x, axis, arithmetic, most=MAX_BIN)
+    return _checked_sum(bin_fold.nlast, x, axis, arithmetic, most=MAX_BIN)
 
 
 def ara_full_load_sum(
@@ -105,7 +105,7 @@ def ara_full_load_sum(
         >>> float(ara_full_load_sum(np.float32([2**24, 1, -(2**24), 1]), 0))
         2.0
     """
-    return _checked_sum(orders.ara_full_load, x, axis, arithmetic)
+    return _checked_sum(bin_fold.ara_full_load, x, axis, arithmetic)
 
 
 def ar_recompute_sum(
@@ -130,7 +130,7 @@ def ar_recompute_sum(
         1000.0
     """
     size = whole_number("bin_size", bin_size, least=1)
-    return _checked_sum(orders.library, x, axis, arithmetic, bin_size=size)
+    return _checked_sum(bin_fold.library, x, axis, arithmetic, bin_size=size)
 
 
 def ar_full_load_sum(
@@ -154,7 +154,7 @@ def ar_full_load_sum(
         1.0
     """
     most = TEMPLATES["ar_full_load"].max_r
-    return _checked_sum(orders.ar_full_load, x, axis, arithmetic, most=most)
+    return _checked_sum(bin_fold.ar_full_load, x, axis, arithmetic, most=most)
 
 
 def ar_small_r_sum(
@@ -174,11 +174,11 @@ def ar_small_r_sum(
         >>> float(ar_small_r_sum(np.float32([2**24, 1, -(2**24), 1]), 0))
         2.0
     """
-    return _checked_sum(orders.far_pairs, x, axis, arithmetic, most=TEMPLATES["ar_small_r"].max_r)
+    return _checked_sum(bin_fold.far_pairs, x, axis, arithmetic, most=TEMPLATES["ar_small_r"].max_r)
 
 
 def _checked_sum(
-    order: orders.Order,
+    order: bin_fold.Order,
     x: Any,
     axis: int,
     arithmetic: Arithmetic,
@@ -187,7 +187,7 @@ def _checked_sum(
     most: int | None = None,
 ) -> Array:
     with working_types(arithmetic):
-        x = operand("x", x, arithmetic)
+        x = as_operand(float_operand("x", x), arithmetic)
         axis = checked_axis(axis, x.shape)
         length = collapse(x.shape, axis)[1]
         if most is not None and length > most:
@@ -197,12 +197,12 @@ def _checked_sum(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _sum(x: Array, axis: int, order: orders.Order, bin_size: int, arithmetic: Arithmetic) -> Array:
+def _sum(
+    x: Array, axis: int, order: bin_fold.Order, bin_size: int, arithmetic: Arithmetic
+) -> Array:
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     if not x.size:
         return jnp.zeros(shape, np.dtype(x.dtype))
-
-    def tree(add: orders.Add, values: Array) -> Array:
-        return orders.neighbours(add, orders.bin_sums(add, values, bin_size, order))
-
-    return summed(arithmetic, tree, x.reshape(collapse(x.shape, axis))).reshape(shape)
+    rows = x.reshape(collapse(x.shape, axis))
+    total = bin_fold.bin_fold_sum(rows, bin_size, order, arithmetic, arithmetic, Recorder())
+    return total.reshape(shape)

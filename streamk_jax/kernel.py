@@ -3,18 +3,23 @@
 import dataclasses
 
 from npu_model.kernel import Kernel, Version
-from streamk_jax.cases import CASES, FUSED_CASES
-from streamk_jax.coverage import cases_for
-from streamk_jax.defaults import DEFAULT_CHIP
-from streamk_jax.definition import float64_matmul, float64_matmul_leaky_relu
-from streamk_jax.faults import FAULTS, FUSED_FAULTS
-from streamk_jax.guide import LeakyReluGuide, MatmulGuide
-from streamk_jax.inputs import complete_fused_inputs, complete_inputs, fused_problem_of, problem_of
+from npu_model.kernel.faults import stage_runner
+from streamk_jax.definition import (
+    complete_fused_inputs,
+    complete_inputs,
+    float64_matmul,
+    float64_matmul_leaky_relu,
+    fused_problem_of,
+    problem_of,
+)
+from streamk_jax.diagnosis.cases import CASES, FUSED_CASES, cases_for
+from streamk_jax.diagnosis.faults import FAULTS, FUSED_FAULTS
+from streamk_jax.diagnosis.guide import LeakyReluGuide, MatmulGuide
+from streamk_jax.exact import FUSED_STAGES, STAGES, matmul, matmul_leaky_relu
 from streamk_jax.program import build_program
-from streamk_jax.program.variants import BUGS, HAND_OVERS
-from streamk_jax.reference import matmul, matmul_leaky_relu
-from streamk_jax.stages import FUSED_STAGES, STAGES, run_fused_stages, run_stages
-from streamk_jax.tuning import misfits, sample, tilings
+from streamk_jax.program.hand_over import HAND_OVERS, PROGRAM_FAULTS
+from streamk_jax.tiling.host import DEFAULT_CHIP
+from streamk_jax.tiling.tuning import misfits, sample, tilings
 
 KERNEL = Kernel(
     name="matmul",
@@ -29,7 +34,7 @@ KERNEL = Kernel(
     faults=FAULTS,
     outputs=("c",),
     problem_of=problem_of,
-    run_stages=run_stages,
+    run_stages=stage_runner(FAULTS),
     complete_inputs=complete_inputs,
     cases_for=cases_for,
     guide=MatmulGuide,
@@ -47,12 +52,12 @@ FUSED_KERNEL = dataclasses.replace(
     faults=FUSED_FAULTS,
     outputs=("y",),
     problem_of=fused_problem_of,
-    run_stages=run_fused_stages,
+    run_stages=stage_runner(FUSED_FAULTS),
     complete_inputs=complete_fused_inputs,
     guide=LeakyReluGuide,
     variants={
         **{name: Version({"hand_over": name}) for name in HAND_OVERS},
-        **{bug.replace("_", "-"): Version({"bugs": [bug]}) for bug in BUGS},
+        **{name.replace("_", "-"): Version({"bugs": [name]}) for name in PROGRAM_FAULTS},
     },
     chip="910B3",
 )

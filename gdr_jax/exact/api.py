@@ -1,27 +1,23 @@
-"""The two entry points: the kernel's outputs, and any of its intermediates."""
+"""`reference`, and the checked call behind it."""
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from gdr_jax.exact.chunk import Settings
-from gdr_jax.exact.hooks import Call, Hooks, Results
-from gdr_jax.exact.layout import AXES, STAGES, intermediate_shape
-from gdr_jax.exact.loop import compute, compute_with_local_x64
-from gdr_jax.exact.mistakes import MISTAKES
-from gdr_jax.exact.plan import Plan, fixed_paths, make_plan
-from gdr_jax.host import check_tiling, default_tiling
-from gdr_jax.inputs import Lengths, problem_of
-from gdr_jax.problem import Problem
-from gdr_jax.tiling import CHUNK, Tiling
-from gdr_jax.variant import Variant, overridden
-from npu_model.kernel.faults import Fault, find_mistake
-from npu_model.kernel.operands import given_stages, real_array, stage_names
+from gdr_jax.definition import Lengths, Problem, problem_of
+from gdr_jax.exact import loop
+from gdr_jax.exact.loop import AXES, STAGES, Operands, Settings, intermediate_shape
+from gdr_jax.exact.plan import Plan, Variant, fixed_paths, make_plan, paths_by_rows
+from gdr_jax.tiling.host import check_tiling, default_tiling
+from gdr_jax.tiling.tiles import Tiling
+from npu_model.kernel.operands import as_operand, in_working_type, real_array
+from npu_model.kernel.stages import Call, Layout, Recorder, Results
 from npu_model.numerics import EXACT, Arithmetic
-from npu_model.numerics.arithmetic import as_arithmetic, working_types
+from npu_model.numerics.arithmetic import as_arithmetic
 
 AS_THE_KERNEL = Variant()
 
@@ -79,7 +75,7 @@ def reference(
         >>> out.ravel().tolist(), state.item()
         ([0.5, 0.75, 0.875], 0.875)
     """
-    results = run_stages(
+    results = make_call(
         query,
         key,
         value,
@@ -91,51 +87,69 @@ def reference(
         tiling=tiling,
         variant=variant,
         arithmetic=arithmetic,
-        names=("out", "final_state"),
-    )
+    ).run()
     return results["out"], results["final_state"]
 
 
-def run_stages(
-    query: Float[ArrayLike, "T H Dk"],
-    key: Float[ArrayLike, "T H Dk"],
-    value: Float[ArrayLike, "T Hv Dv"],
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class DeltaRuleCall(Call):
+    """A call of `reference`.
+
+    An intermediate is [N, Hv, ...], for the N chunks of all sequences: beta, G and E are [64]; Kb,
+    Kg and Kc [64, Dk]; D, A, T and M [64, 64]; Vb, Vn and O [64, Dv]; S [Dk, Dv]. Padding and the
+    unused triangles of A, T and M are 0, and are ignored in a given array. That of D is 1, as in
+    the kernel. `state_f32` is `final_state` before its rounding.
+    """
+
+    problem: Problem
+    tiling: Tiling
+    variant: Variant
+    operands: Operands
+    plan: Plan
+    local_x64: bool  # the working type is wider than the caller's x64 flag allows
+    advance: Callable[..., loop.Stepped] = loop.advance
+
+    @property
+    def stages(self) -> Collection[str]:
+        return STAGES
+
+    def layouts(self) -> Mapping[str, Layout]:
+        return {
+            name: Layout(
+                f"chunks, Hv, {', '.join(axes)}",
+                intermediate_shape(name, self.problem),
+                advice=", with tails padded to 64 rows",
+            )
+            for name, axes in AXES.items()
+        }
+
+    def compute(self, record: Recorder) -> Results:
+        settings = Settings(self.arithmetic, self.variant, fixed_paths(self.plan), self.advance)
+        compute = loop.compute_with_local_x64 if self.local_x64 else loop.compute
+        results: Results = compute(settings, self.operands, record, self.plan)
+        return results
+
+
+def make_call(
+    query: Any,
+    key: Any,
+    value: Any,
     *,
-    beta: Float[ArrayLike, "T Hv"],
-    initial_state: Float[ArrayLike, "B Hv Dv Dk"],
-    actual_seq_lengths: Lengths,
-    g: Float[ArrayLike, "T Hv"] | None = None,
-    scale: Float[ArrayLike, ""] = 1.0,
+    beta: Any,
+    initial_state: Any,
+    actual_seq_lengths: Any,
+    g: Any = None,
+    scale: Any = 1.0,
     tiling: Tiling | None = None,
     variant: Variant = AS_THE_KERNEL,
     arithmetic: Arithmetic = EXACT,
-    names: Iterable[str] | None = None,
-    given: Mapping[str, ArrayLike] | None = None,
-    recomputed: bool = False,
-    fault: str | Fault | None = None,
-) -> dict[str, Array]:
-    """Runs `reference`, whose arguments it shares, and returns intermediates by name.
-
-    An intermediate is [N, Hv, ...] in the working type, for the N chunks of all sequences:
-    beta, G and E are [64]; Kb, Kg and Kc [64, Dk]; D, A, T and M [64, 64]; Vb, Vn and O [64, Dv];
-    S [Dk, Dv]. Padding and the unused triangles of A, T and M are 0; that of D is 1, as in the
-    kernel. `state_f32` is `final_state` before its rounding.
-
-    Args:
-        names: Keys of `KERNEL.stages`; None for all.
-        given: Arrays in that layout, which later stages read in place of the named
-            intermediates. Their padding and the unused triangles of A, T and M are ignored.
-        recomputed: Return a given intermediate as its stage computes it, not as given. With
-            all of a dump given, one run then judges each stage on the dump's own inputs.
-        fault: One of `KERNEL.faults`, or its name, to get that fault's wrong results.
-
-    Returns:
-        The arrays, in the order of `names`.
+) -> DeltaRuleCall:
+    """Checks the arguments of `reference`.
 
     Example:
         >>> ones = np.ones((3, 1, 1), np.float16)
-        >>> t = run_stages(ones, ones, ones, beta=ones[..., 0] / 2, actual_seq_lengths=[3],
-        ...     initial_state=np.zeros((1, 1, 1, 1), np.float16), names=["T"])["T"]
+        >>> t = make_call(ones, ones, ones, beta=ones[..., 0] / 2, actual_seq_lengths=[3],
+        ...     initial_state=np.zeros((1, 1, 1, 1), np.float16)).stage("T")
         >>> t.shape, t[0, 0, 2, :4].tolist()
         ((1, 1, 64, 64), [-0.25, -0.5, 1.0, 0.0])
     """
@@ -147,50 +161,17 @@ def run_stages(
     check_tiling(problem, tiling)
     if not isinstance(variant, Variant):
         raise TypeError(f"variant must be a gdr_jax.Variant; got {variant!r}")
-    wanted, hooks = stage_names(names, STAGES), _hooks(fault, problem, tiling)
-    paths = [overridden(hooks.paths(problem, tiling, n), variant) for n in range(CHUNK + 1)]
     callers_float = jax.dtypes.canonicalize_dtype(np.float64)
-    wider = as_arithmetic(arithmetic).dtype.itemsize > callers_float.itemsize
-
-    def run(call: Call, plan: Plan) -> Results:
-        computed, in_loop = tuple(sorted(set(wanted))), hooks.in_loop()
-        settings = Settings(
-            arithmetic, variant, fixed_paths(plan), in_loop, computed, bool(recomputed)
-        )
-        results: Results = (compute_with_local_x64 if wider else compute)(settings, call, plan)
-        return results
-
-    with working_types(arithmetic):
-        operands = {name: _operand(name, x, arithmetic) for name, x in arrays.items()}
-        call = Call(**operands, given=_checked_given(given, problem, arithmetic))
-        results = hooks.around(run, call, make_plan(problem, paths), arithmetic)
-    return {name: results[name] for name in wanted}
-
-
-def _operand(name: str, value: Any, arithmetic: Arithmetic) -> Any:
-    """`value` as fp16 or in the working type; on the host if it is there, to compile nothing."""
-    array = real_array(name, value)
-    if array.dtype == np.float16:
-        return array
-    if isinstance(array, jax.Array):
-        return array if array.dtype == arithmetic.dtype else arithmetic.widen(array)
-    return np.asarray(array, arithmetic.dtype)
-
-
-def _checked_given(
-    given: Mapping[str, ArrayLike] | None, problem: Problem, arithmetic: Arithmetic
-) -> dict[str, Array]:
-    checked = {}
-    for name, value in given_stages(given, AXES).items():
-        shape = intermediate_shape(name, problem)
-        checked[name] = _operand(f"given[{name!r}]", value, arithmetic)
-        if checked[name].shape != shape:
-            raise ValueError(
-                f"given[{name!r}] must be [chunks, Hv, {', '.join(AXES[name])}] = {shape}, with "
-                f"tails padded to 64 rows; got {checked[name].shape}"
-            )
-    return checked
-
-
-def _hooks(fault: str | Fault | None, problem: Problem, tiling: Tiling) -> Hooks:
-    return Hooks() if fault is None else find_mistake(fault, MISTAKES).recipe(problem, tiling)
+    local_x64 = as_arithmetic(arithmetic).dtype.itemsize > callers_float.itemsize
+    operands = {name: as_operand(real_array(name, x), arithmetic) for name, x in arrays.items()}
+    operands["scale"] = in_working_type(operands["scale"], arithmetic)
+    return DeltaRuleCall(
+        arithmetic=arithmetic,
+        names=("out", "final_state"),
+        problem=problem,
+        tiling=tiling,
+        variant=variant,
+        operands=Operands(**operands),
+        plan=make_plan(problem, paths_by_rows(problem, tiling, variant)),
+        local_x64=local_x64,
+    )

@@ -4,14 +4,11 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable
 
-from gdr_jax.host import check_tiling, default_tiling
-from gdr_jax.problem import Problem, check_problem
-from gdr_jax.program import coefficients, inverse, loads, output, scores, state_update, values
-from gdr_jax.program.chunk import Chunk
-from gdr_jax.program.memory import Memory
-from gdr_jax.program.revisions import revision_with
-from gdr_jax.program.state_transfers import store_state
-from gdr_jax.tiling import CHUNK, Tiling, work_split
+from gdr_jax.definition import Problem, check_problem
+from gdr_jax.program import loads, scores, state, values
+from gdr_jax.program.chunk import Chunk, Memory, revision_with
+from gdr_jax.tiling.host import check_tiling, default_tiling
+from gdr_jax.tiling.tiles import CHUNK, Tiling, work_split
 from npu_model.arguments import ceil_div
 from npu_model.chips import Chip, get_chip
 from npu_model.tile import Builder, Program
@@ -37,8 +34,8 @@ def build_program(
         revision: "vector-only" is the first one, with a call for each row. "batched" adds the
             cube and whole-tile calls, with the vendor's own synchronisation. "repaired" is that
             with its known hazards removed.
-        bugs: Real bugs to put back: "cast_in_place", "scratch_overflow", "missing_flags",
-            "row_overrun" or "stale_upper".
+        bugs: Faults of the shipped kernel to put back: "cast_in_place", "scratch_overflow",
+            "missing_flags", "row_overrun" or "stale_upper".
 
     Returns:
         A program from the arguments of `reference` to `out` and `final_state`.
@@ -86,20 +83,20 @@ def _phases(cube: bool) -> list[tuple[str, Phase]]:
     late_scores = [] if cube else [("scores", scores.query_scores_by_dots)]
     return [
         ("load_k", loads.load_key),
-        ("coefficients", coefficients.load_coefficients),
-        ("k_beta", coefficients.scale_key),
-        ("decay", coefficients.build_decay),
+        ("coefficients", loads.load_coefficients),
+        ("k_beta", loads.scale_key),
+        ("decay", loads.build_decay),
         ("load_q", loads.cache_scaled_query),
         ("scores", scores.scores_on_cube if cube else scores.key_scores_by_dots),
-        ("inverse", inverse.invert),
+        ("inverse", scores.invert),
         *late_scores,
         ("k_cumdecay", values.solve_keys),
         ("v_beta", loads.load_scaled_value),
         ("v_new", values.correct_values_on_cube if cube else values.correct_values_by_rows),
-        ("output", output.output_on_cube if cube else output.output_by_rows),
-        ("store_output", output.store_output),
-        ("state", state_update.update_state_on_cube if cube else state_update.update_state_by_rows),
-        ("store_state", store_state),
+        ("output", values.output_on_cube if cube else values.output_by_rows),
+        ("store_output", values.store_output),
+        ("state", state.update_state_on_cube if cube else state.update_state_by_rows),
+        ("store_state", state.store_state),
     ]
 
 

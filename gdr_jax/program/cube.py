@@ -1,9 +1,9 @@
-"""The road of a cube product: fp16 parts out to GM, back through L1 and L0, and L0C to UB."""
+"""A product on the cube: its fp16 parts go to GM, then to L1 and L0, and its result to UB."""
 
 from typing import NamedTuple
 
 from gdr_jax.program.chunk import Chunk
-from gdr_jax.tiling import CHUNK
+from gdr_jax.tiling.tiles import CHUNK
 from npu_model.tile import Tensor
 
 _FRACTAL_ELEMENTS = 256

@@ -1,4 +1,4 @@
-"""The decay coefficients of a chunk."""
+"""The decay coefficients of a chunk: the Hillis-Steele scan, and the masked decay matrix."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,25 +35,24 @@ def prefix_sum(
     return arithmetic.chain("sum", orders[one_of("method", method, orders)], _running_sum, g)
 
 
-def _running_sum(g: Array) -> Array:
-    return jnp.where(jnp.tri(len(g), dtype=bool), g[None], 0).sum(axis=1)
+def _hillis_steele(arithmetic: Arithmetic, g: Array) -> Array:
+    i, d = np.arange(len(g)), 1
+    while d < len(g):
+        g = jnp.where(i >= d, arithmetic.add(g, jnp.roll(g, d)), g)  # G[i] += G[i - d]
+        d *= 2
+    return g
 
 
 def _serial(arithmetic: Arithmetic, g: Array) -> Array:
-    zero = jnp.zeros((), g.dtype)
-    return lax.scan(lambda total, x: (arithmetic.add(total, x),) * 2, zero, g)[1]
+    def add_term(total: Array, term: Array) -> tuple[Array, Array]:
+        total = arithmetic.add(total, term)
+        return total, total
+
+    return lax.scan(add_term, jnp.zeros((), g.dtype), g)[1]
 
 
-def _hillis_steele(arithmetic: Arithmetic, g: Array) -> Array:
-    def add_partners(sums: Array, distance: Array) -> tuple[Array, None]:
-        partner = jnp.arange(len(g), dtype=np.int32) - distance
-        partners = sums.at[partner].get(mode="clip", wrap_negative_indices=False)
-        return jnp.where(partner >= 0, arithmetic.add(sums, partners), sums), None
-
-    if len(g) < 2:
-        return g
-    distances = jnp.asarray([2**k for k in range((len(g) - 1).bit_length())], np.int32)
-    return lax.scan(add_partners, g, distances)[0]
+def _running_sum(g: Array) -> Array:
+    return jnp.where(jnp.tri(len(g), dtype=bool), g[None], 0).sum(axis=1)
 
 
 @stage
@@ -76,7 +75,8 @@ def decay_matrix(
         >>> decay_matrix(np.array([0.0, -200.0])).tolist()
         [[1.0, 1.0], [0.0, 1.0]]
     """
-    spans = arithmetic.sub(g_cumsum[:, None], g_cumsum)
-    # The two terms of G[i] - G[i] would swallow a small gradient before they cancel.
-    spans = jnp.where(jnp.eye(len(spans), dtype=bool), lax.stop_gradient(spans), spans)
-    return arithmetic.exponential(jnp.tril(spans))
+    differences = arithmetic.sub(g_cumsum[:, None], g_cumsum)
+    # The gradient of G[i] - G[i] is +x and -x, which would round a small gradient of G[i] away.
+    diagonal = jnp.eye(len(g_cumsum), dtype=bool)
+    differences = jnp.where(diagonal, lax.stop_gradient(differences), differences)
+    return arithmetic.exponential(jnp.tril(differences))

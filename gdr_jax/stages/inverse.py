@@ -58,29 +58,24 @@ def block_inverse(
     size = len(a)
     padded = max(FRACTAL, 1 << (size - 1).bit_length())
     a = jnp.pad(jnp.tril(a, -1), (0, padded - size))
-    return invert_blocks(a, Cube(arithmetic, split))[:size, :size]
+    return unit_lower(invert_blocks(a, Cube(arithmetic, split)))[:size, :size]
 
 
-def invert_blocks(a: Float[Array, "C C"], cube: Cube) -> Float[Array, "C C"]:
-    """Works in place as the kernel does, so it reads whatever lies above the diagonal blocks."""
-    size = FRACTAL
-    t = _substitute(_diagonal_blocks(a, size), cube.arithmetic, from_identity=True)
-    while size < len(a):
-        pairs, t00, t11 = _diagonal_blocks(a, 2 * size), t[0::2], t[1::2]
-        a01, a10 = pairs[:, :size, size:], pairs[:, size:, :size]
-        inner = cube.product((cube.compensated(a10, "A10"), cube.compensated(t00, "T00")))
-        t10 = cube.product((cube.compensated(t11, "T11"), cube.compensated(inner, "A10T00")))
-        t, size = jnp.block([[t00, a01], [t10, t11]]), 2 * size
-    return unit_lower(t[0])
+def invert_blocks(a: Float[Array, "... C C"], cube: Cube) -> Float[Array, "... C C"]:
+    """The recursion of `block_inverse`. As the kernel works in place, A01 stays where it is."""
+    if a.shape[-1] == FRACTAL:
+        return _substitute(a, cube.arithmetic, from_identity=True)
+    (a00, a01), (a10, a11) = (jnp.split(rows, 2, axis=-1) for rows in jnp.split(a, 2, axis=-2))
+    # Both halves at once, so that each size of block is compiled once.
+    t00, t11 = jnp.unstack(invert_blocks(jnp.stack([a00, a11], axis=-3), cube), axis=-3)
+    a10_t00 = cube.product((cube.compensated(a10, "A10"), cube.compensated(t00, "T00")))
+    t10 = cube.product((cube.compensated(t11, "T11"), cube.compensated(a10_t00, "A10T00")))
+    return jnp.block([[t00, a01], [t10, t11]])
 
 
 def unit_lower(t: Float[Array, "C C"]) -> Float[Array, "C C"]:
     """`t` with ones on the diagonal and zeros above it."""
     return jnp.where(jnp.tri(len(t), k=-1, dtype=bool), t, jnp.eye(len(t), dtype=t.dtype))
-
-
-def _diagonal_blocks(a: Array, size: int) -> Array:
-    return jnp.stack([a[i : i + size, i : i + size] for i in range(0, len(a), size)])
 
 
 def _substitute(a: Array, arithmetic: Arithmetic, *, from_identity: bool) -> Array:

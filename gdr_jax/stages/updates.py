@@ -26,7 +26,7 @@ def scores(
     split: bool = True,
     arithmetic: Arithmetic = EXACT,
 ) -> tuple[Float[Array, "C C"], Float[Array, "C C"]]:
-    """A and M: how much each token's key and query meet the earlier keys.
+    """A and M: the products of each token's key and query with the earlier keys.
 
     `A = -(Kb K^T) * D` below the diagonal; `M = (Qs K^T) * D` on and below it.
 
@@ -241,7 +241,7 @@ def next_state_of_rows(
     live = index <= last
     state = arithmetic.mul(state, e[last])
     remaining = jnp.where(live, arithmetic.sub(g_cumsum[last], g_cumsum), 0)
-    # As on the diagonal of D: G[last] - G[last] would swallow a small gradient.
+    # As on the diagonal of D, the gradient of G[last] - G[last] would round a small one away.
     remaining = jnp.where(index == last, lax.stop_gradient(remaining), remaining)
     if on_cube:
         cube = Cube(arithmetic, split)

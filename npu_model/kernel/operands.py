@@ -1,13 +1,12 @@
 """What every kernel package checks alike: arrays, types, flags and sizes."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npu_model.arguments import one_of
 from npu_model.numerics import Arithmetic
 from npu_model.numerics.formats import ALIASES
 from npu_model.numerics.guarded import NARROW_TYPES
@@ -106,16 +105,3 @@ def ignored_inputs(names: Iterable[str], known: Collection[str]) -> list[str]:
     """A note on the arrays of a file that the kernel does not take, if there are any."""
     unused = [name for name in names if name not in known]
     return [f"Not inputs, so ignored: {', '.join(unused)}."] if unused else []
-
-
-def stage_names(names: Iterable[str] | None, stages: Collection[str]) -> list[str]:
-    """The stages that `names=` asks for: all of them for None, and one for a string."""
-    listed = stages if names is None else [names] if isinstance(names, str) else names
-    return [one_of("each of names", name, stages) for name in listed]
-
-
-def given_stages(given: Mapping[str, Any] | None, stages: Collection[str]) -> dict[str, Any]:
-    """What `given=` holds, if each of its keys is one of `stages`."""
-    if given is not None and not isinstance(given, Mapping):
-        raise TypeError(f"given must map stage names to arrays; got a {type(given).__name__}")
-    return {one_of("each key of given", name, stages): x for name, x in (given or {}).items()}

@@ -18,9 +18,9 @@ from npu_model.timings.table import read_table
 # The module that builds each operator's program. It is imported by name when a row needs it,
 # because npu_model must not depend on a kernel package.
 _BUILDERS = {
-    **dict.fromkeys(("matmul", "matmul_act"), "streamk_jax.timed"),
-    "softmax": "softmax_jax.timed",
-    "gdr": "gdr_jax.timed",
+    **dict.fromkeys(("matmul", "matmul_act"), "streamk_jax.program.timed"),
+    "softmax": "softmax_jax.program.timed",
+    "gdr": "gdr_jax.program.timed",
     **dict.fromkeys(("add", "mul", "relu", "cast", "load"), "npu_model.timings.simple_kernels"),
 }
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 
 from npu_model.chips import Chip, get_chip
 from npu_model.tile import Builder, Program
-from softmax_jax.host import check_tiling, default_tiling
-from softmax_jax.problem import Problem, check_problem
+from softmax_jax.definition import Problem, check_problem
 from softmax_jax.program.columns import FullLoadColumns, OnlineColumns, RecomputeColumns
 from softmax_jax.program.rows import FullLoadRows, RecomputeRows, SmallRows
 from softmax_jax.program.template import TemplateProgram
-from softmax_jax.tiling import Tiling
+from softmax_jax.tiling.host import check_tiling, default_tiling
+from softmax_jax.tiling.tiles import Tiling
 
 # Recording takes some 20 bytes for each bin.
 MAX_BINS = 2**24

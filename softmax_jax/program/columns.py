@@ -8,10 +8,18 @@ import numpy as np
 
 from npu_model.tile import Tensor
 from npu_model.tile.index import Int
-from softmax_jax.program import sums
-from softmax_jax.program.strips import Strip, apply, cut_up
-from softmax_jax.program.template import TemplateProgram
-from softmax_jax.templates import GROUP, LANES, power_of_two_below
+from softmax_jax.program.template import (
+    Level,
+    Strip,
+    TemplateProgram,
+    add_up,
+    apply,
+    cut_up,
+    far_pairs,
+    fold,
+    neighbours,
+)
+from softmax_jax.tiling.tiles import GROUP, LANES, power_of_two_below
 
 
 class Columns(TemplateProgram):
@@ -120,15 +128,15 @@ class RecomputeColumns(Columns):
         """Like the kernel, it sums all of a tile's columns, stale ones in a tail included."""
         if rows > GROUP:
             main = power_of_two_below(rows)
-            levels = sums.fold(rows, main) + sums.far_pairs(GROUP, groups=main // GROUP)
+            levels = fold(rows, main) + far_pairs(GROUP, groups=main // GROUP)
             self._sum_rows(self.ub["group_sums"], e, levels)
             e, rows = self.ub["group_sums"], main // GROUP
-        self._sum_rows(self.ub["temp"], e, sums.far_pairs(rows))
+        self._sum_rows(self.ub["temp"], e, far_pairs(rows))
 
-    def _sum_rows(self, dst: Tensor, src: Tensor, levels: list[sums.Level]) -> None:
+    def _sum_rows(self, dst: Tensor, src: Tensor, levels: list[Level]) -> None:
         with self.b.routine():
             for column, lanes in cut_up(self.tiling.tile_len):
-                sums.add_up(self, self.strip(dst, column), self.strip(src, column), levels, lanes)
+                add_up(self, self.strip(dst, column), self.strip(src, column), levels, lanes)
 
 
 class FullLoadColumns(Columns):
@@ -143,12 +151,10 @@ class FullLoadColumns(Columns):
                 self.take_max(peak, self.strip(x, column), lanes, r)
                 self.exponentials(self.strip(work, column), self.strip(x, column), peak, lanes, r)
         main = power_of_two_below(r)
-        levels = sums.fold(r, main) + sums.neighbours(max(main, 1))
+        levels = fold(r, main) + neighbours(max(main, 1))
         with b.stage("sum"), b.routine():
             for column, lanes in cut_up(width):
-                sums.add_up(
-                    self, self.one_row("sum", column), self.strip(work, column), levels, lanes
-                )
+                add_up(self, self.one_row("sum", column), self.strip(work, column), levels, lanes)
         with b.stage("output"), self.rows_out(at, 0, r, width) as y, b.routine():
             for column, lanes in cut_up(width):
                 total = self.one_row("sum", column)

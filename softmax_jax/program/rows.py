@@ -8,12 +8,17 @@ from npu_model.tile import Builder, Tensor
 from npu_model.tile.index import Int
 from npu_model.tile.tensor import BLOCK_BYTES, FRACTAL
 from npu_model.tile.vectors import MAX_REPEATS
-from softmax_jax.problem import Problem
-from softmax_jax.program import sums
-from softmax_jax.program.strips import Strip, along_row, apply, cut_up
-from softmax_jax.program.template import TemplateProgram
-from softmax_jax.templates import LANES, LIBRARY_GROUP, power_of_two_below
-from softmax_jax.tiling import Tiling
+from softmax_jax.definition import Problem
+from softmax_jax.program.template import (
+    Strip,
+    TemplateProgram,
+    add_up,
+    along_row,
+    apply,
+    cut_up,
+    far_pairs,
+)
+from softmax_jax.tiling.tiles import LANES, LIBRARY_GROUP, Tiling, power_of_two_below
 
 _BLOCK = BLOCK_BYTES // 4
 
@@ -141,10 +146,10 @@ class RecomputeRows(Rows):
             levels, registers, pitch = [], main // LANES, 1
             while count % _BLOCK == 0 and registers >= LIBRARY_GROUP:
                 registers //= LIBRARY_GROUP
-                levels += sums.far_pairs(LIBRARY_GROUP, groups=registers, pitch=pitch)
+                levels += far_pairs(LIBRARY_GROUP, groups=registers, pitch=pitch)
                 pitch *= LIBRARY_GROUP
-            levels += sums.far_pairs(registers, pitch=pitch)
-            sums.add_up(self, Strip(self.by_lane, 0), Strip(e, LANES), levels, LANES)
+            levels += far_pairs(registers, pitch=pitch)
+            add_up(self, Strip(self.by_lane, 0), Strip(e, LANES), levels, LANES)
             e, count = self.by_lane, LANES
         self.b.whole_reduce_sum(self.single, e, count)
 
@@ -181,7 +186,7 @@ class SmallRows(TemplateProgram):
         with b.stage("sum"), b.routine():
             for column, lanes in self._registers_across(width):
                 strips = Strip(total[column], 0), Strip(e[column], size)
-                sums.add_up(self, *strips, sums.far_pairs(r), lanes)
+                add_up(self, *strips, far_pairs(r), lanes)
         with b.stage("output"), self.stored(at, r, width, (r, pitch)) as y:
             with b.routine():
                 for column, lanes in self._registers_across(width):

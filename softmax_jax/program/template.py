@@ -1,18 +1,64 @@
-"""What the templates share: their tensors, queues and buffers, and the order of their bins."""
+"""What the templates' programs share: their buffers, the order of their bins, and sum trees.
+
+Their vector calls work on strips: rows of at most one register each, at a fixed pitch. A sum tree
+is listed as levels of paired rows, and then run as such calls.
+"""
 
 import abc
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from npu_model.arguments import ceil_div
 from npu_model.tile import Builder, Tensor
-from npu_model.tile.index import Int
-from softmax_jax.problem import Problem
-from softmax_jax.program.strips import Strip, apply
-from softmax_jax.templates import LANES
-from softmax_jax.tiling import Tiling
+from npu_model.tile.index import Index, Int
+from npu_model.tile.tensor import BLOCK_BYTES
+from npu_model.tile.vectors import MAX_REPEATS
+from softmax_jax.definition import Problem
+from softmax_jax.tiling.tiles import LANES, Tiling, power_of_two_below
+
+Level = list[tuple[int, int]]
+"""The second row of each pair is added to the first."""
+
+
+class Strip(NamedTuple):
+    """Rows `pitch` elements apart; 0 gives one row throughout. `spread` repeats its first block."""
+
+    tensor: Tensor
+    pitch: int
+    spread: bool = False
+
+    def row(self, index: Int) -> "Strip":
+        return self._replace(tensor=self.tensor[index * self.pitch])
+
+
+def apply(
+    call: Callable[..., None], lanes: int, rows: Int, *strips: Strip, scalar: float | None = None
+) -> None:
+    """One repeat of `call` for each row, on `lanes` values. The destination comes first."""
+    steps = [strip.pitch * strip.tensor.dtype.itemsize // BLOCK_BYTES for strip in strips]
+    gaps = [int(not strip.spread) for strip in strips]
+    numbers = () if scalar is None else (scalar,)
+    for first, repeats in [(0, rows)] if isinstance(rows, Index) else cut_up(rows, MAX_REPEATS):
+        tensors = (strip.row(first).tensor for strip in strips)
+        call(*tensors, *numbers, lanes, repeats=repeats, repeat_strides=steps, block_strides=gaps)
+
+
+def cut_up(count: int, most: int = LANES) -> Iterator[tuple[int, int]]:
+    """The start and the length of each part of at most `most`, as plain numbers."""
+    return ((start, min(most, count - start)) for start in range(0, count, most))
+
+
+def along_row(count: int) -> Iterator[tuple[int, int, int]]:
+    """A contiguous row as its whole registers and its tail: each one's start, lanes and rows."""
+    whole, rest = divmod(count, LANES)
+    if whole:
+        yield 0, LANES, whole
+    if rest:
+        yield whole * LANES, rest, 1
 
 
 class TemplateProgram(abc.ABC):
@@ -73,7 +119,8 @@ class TemplateProgram(abc.ABC):
             return
         whole, rest = divmod(r - main * size, size)
         index = np.arange(main)
-        # The slot is the number of trailing one bits. It adds a few cycles to a bin's thousands.
+        # The slot is the number of trailing one bits in the bin's index. It changes a bin's time
+        # by a few cycles in thousands, so the bins are timed as alike.
         table = np.stack([index * size, np.bitwise_count(index & ~(index + 1))], axis=1)
         unpaired = whole + (rest > 0)
         for start, stop, fold in ((0, whole, size), (whole, unpaired, rest), (unpaired, main, 0)):
@@ -125,3 +172,59 @@ class TemplateProgram(abc.ABC):
     @property
     def registers(self) -> Strip:
         return Strip(self.values, LANES)
+
+
+def fold(count: int, main: int) -> list[Level]:
+    return [[(row, main + row) for row in range(count - main)]] if 0 < main < count else []
+
+
+def far_pairs(count: int, *, groups: int = 1, pitch: int = 1) -> list[Level]:
+    """Sums each of `groups` runs of `count` rows, which lie `pitch` apart, into its first."""
+    levels, size = [], count
+    while half := power_of_two_below(count):
+        rows = [g * size + row for row in range(count - half) for g in range(groups)]
+        levels.append([(row * pitch, (row + half) * pitch) for row in rows])
+        count = half
+    return levels
+
+
+def neighbours(count: int) -> list[Level]:
+    distances = (1 << level for level in range((count - 1).bit_length()))
+    return [[(row, row + d) for row in range(0, count - d, 2 * d)] for d in distances]
+
+
+def add_up(t: TemplateProgram, dst: Strip, src: Strip, levels: Sequence[Level], lanes: int) -> None:
+    """Runs a tree in registers. The sums of its last level go to the rows of `dst`, in order."""
+    if not levels:
+        t.move(dst, src, lanes)
+    summed: set[int] = set()
+    for depth, level in enumerate(levels, start=1):
+        additions = [
+            (
+                (dst, place) if depth == len(levels) else (t.registers, pair[0]),
+                *((t.registers if row in summed else src, row) for row in pair),
+            )
+            for place, pair in enumerate(level)
+        ]
+        for rows, strips in _evenly_spaced(additions):
+            apply(t.b.add, lanes, rows, *strips)
+        summed.update(row for row, _ in level)
+
+
+def _evenly_spaced(
+    additions: Sequence[Sequence[tuple[Strip, int]]],
+) -> Iterator[tuple[int, list[Strip]]]:
+    """Joins additions whose operands advance by fixed steps into one call's repeats."""
+    steps = [
+        [b - a for (s, a), (other, b) in zip(*pair, strict=True) if s is other and b > a]
+        for pair in itertools.pairwise([[(s.tensor, row) for s, row in x] for x in additions])
+    ]
+    first = 0
+    while first < len(additions):
+        count, step = 1, [1, 1, 1]
+        if first < len(steps) and len(steps[first]) == len(step):
+            step = steps[first]
+            count += len(list(itertools.takewhile(step.__eq__, steps[first:])))
+        operands = zip(additions[first], step, strict=True)
+        yield count, [Strip(s.row(row).tensor, s.pitch * by) for (s, row), by in operands]
+        first += count

@@ -7,16 +7,20 @@ from npu_model.chips import Chip, get_chip
 from npu_model.tile import Builder, Program, Tensor
 from npu_model.tile.index import Int
 from npu_model.tile.tensor import FRACTAL
-from streamk_jax.defaults import default_tiling
-from streamk_jax.k_ranges import CHUNK
-from streamk_jax.problem import FusedProblem, Problem, check_problem
+from streamk_jax.definition import FusedProblem, Problem, check_problem
 from streamk_jax.program.cores import Cores
 from streamk_jax.program.epilogue import Epilogue, Rows
-from streamk_jax.program.hand_over import signal_vector_cores
+from streamk_jax.program.hand_over import (
+    AT_THE_END,
+    HAND_OVERS,
+    PROGRAM_FAULTS,
+    signal_vector_cores,
+)
 from streamk_jax.program.product import Loads, batch_axis
-from streamk_jax.program.variants import AT_THE_END, BUGS, HAND_OVERS
-from streamk_jax.schedules import Schedule, schedule
-from streamk_jax.tiling import Tiling, check_tiling
+from streamk_jax.tiling.host import default_tiling
+from streamk_jax.tiling.schedulers import CHUNK
+from streamk_jax.tiling.schedules import Schedule, schedule
+from streamk_jax.tiling.tiles import Tiling, check_tiling
 
 _OWN_LOADS = Loads()
 _PRODUCTS_DONE, _CUBES_DONE, _SUMS_DONE = 9, 10, 13
@@ -40,7 +44,7 @@ def build_program(
         tiling: None for `default_tiling`.
         hand_over: How sums reach the activation: "fused", "mode-4", "mode-1", "kfc", "mode-0" or
             "unfused". All give the same bits.
-        bugs: Mistakes to put into the hand-over, for `check` to find: "no_signal_back",
+        bugs: Faults to put into the hand-over, for `check` to find: "no_signal_back",
             "unequal_counts", "idle_skips_wait" or "tail_offset".
 
     Returns:
@@ -57,10 +61,10 @@ def build_program(
     check_problem(problem)
     chip = get_chip(chip)
     tiling = default_tiling(problem, chip) if tiling is None else tiling
-    bugs = [one_of("bug", bug, BUGS) for bug in ([bugs] if isinstance(bugs, str) else bugs)]
-    _check(problem, tiling, chip, hand_over, bugs)
+    faults = [one_of("bug", x, PROGRAM_FAULTS) for x in ([bugs] if isinstance(bugs, str) else bugs)]
+    _check(problem, tiling, chip, hand_over, faults)
     plan = schedule(problem.m, problem.n, problem.k, tiling=tiling, batch=problem.batch)
-    return record(problem, chip, plan, hand_over=hand_over, bugs=bugs)
+    return record(problem, chip, plan, hand_over=hand_over, faults=faults)
 
 
 def record(
@@ -69,7 +73,7 @@ def record(
     plan: Schedule,
     *,
     hand_over: str = "fused",
-    bugs: Sequence[str] = (),
+    faults: Sequence[str] = (),
     loads: Loads = _OWN_LOADS,
 ) -> Program:
     b, tiling = Builder(chip), plan.tiling
@@ -86,7 +90,7 @@ def record(
         b.fixed_input("bias", None)
     activate = fused and not at_the_end
     cores = Cores(
-        b, problem, plan, sums, activate=activate, hand_over=hand_over, bugs=bugs, loads=loads
+        b, problem, plan, sums, activate=activate, hand_over=hand_over, faults=faults, loads=loads
     )
     cores.record()
     if at_the_end and plan.tiles:
@@ -101,14 +105,14 @@ def record(
 
 
 def _check(
-    problem: Problem, tiling: Tiling, chip: Chip, hand_over: str, bugs: Sequence[str]
+    problem: Problem, tiling: Tiling, chip: Chip, hand_over: str, faults: Sequence[str]
 ) -> None:
     check_tiling(problem, tiling, chip)
     one_of("hand_over", hand_over, HAND_OVERS)
-    asked = bugs[0] if bugs else hand_over
+    asked = faults[0] if faults else hand_over
     if asked != "fused" and not isinstance(problem, FusedProblem):
         raise ValueError(f"{asked} is a form of the fused kernel; give a FusedProblem")
-    if bugs and hand_over in (*AT_THE_END, "kfc"):
+    if faults and hand_over in (*AT_THE_END, "kfc"):
         raise ValueError(f"bug {asked} needs a hand-over by flags, tile by tile; got {hand_over}")
     if chip.unified and asked not in ("fused", "unfused"):
         raise ValueError(

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from npu_model.tile import Builder, Tensor
 from npu_model.tile.index import Int
 from npu_model.tile.tensor import FLOAT32
-from streamk_jax.k_ranges import CHUNK, Span, chunks_of, sweeps_of
-from streamk_jax.problem import FusedProblem, Problem
+from streamk_jax.definition import FusedProblem, Problem
 from streamk_jax.program.epilogue import Epilogue, Rows
 from streamk_jax.program.hand_over import PARTNERS, HandOver, Messages, signal_vector_cores
 from streamk_jax.program.product import Loads, Product
-from streamk_jax.schedulers import Item
-from streamk_jax.schedules import Schedule
+from streamk_jax.tiling.schedulers import CHUNK, Item, Span, chunks_of, sweeps_of
+from streamk_jax.tiling.schedules import Schedule
 
 _PARTIALS_READY = 8
 
@@ -51,7 +50,7 @@ class Cores:
         *,
         activate: bool,
         hand_over: str,
-        bugs: Collection[str],
+        faults: Collection[str],
         loads: Loads,
     ) -> None:
         self.b, self._problem, self._plan, self._activate = b, problem, plan, activate
@@ -67,7 +66,7 @@ class Cores:
             self._hand_over = (
                 Messages(b, plan.tiling, dtype)
                 if hand_over == "kfc"
-                else HandOver(b, plan.tiling, dtype, hand_over, bugs)
+                else HandOver(b, plan.tiling, dtype, hand_over, faults)
             )
 
     @functools.cached_property

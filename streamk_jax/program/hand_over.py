@@ -1,7 +1,8 @@
-"""How a cube core passes whole tiles to its two vector cores through GM."""
+"""How a cube core passes whole tiles to its two vector cores through GM, and faults in that."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import MappingProxyType
 
 from npu_model.arguments import ceil_div
 from npu_model.tile import Builder, Tensor
@@ -9,7 +10,29 @@ from npu_model.tile.flags import SECOND_VECTOR_CORE
 from npu_model.tile.index import Int
 from npu_model.tile.tensor import DType
 from streamk_jax.program.epilogue import Rows
-from streamk_jax.tiling import Tiling
+from streamk_jax.tiling.tiles import Tiling
+
+HAND_OVERS: Mapping[str, str] = MappingProxyType(
+    {
+        "fused": "tile by tile: mode 2 flags to both vector cores, and back once they have read",
+        "mode-4": "the same with a flag for each vector core; the 950 only",
+        "mode-1": "as fused, but the two vector cores also meet before they signal back",
+        "kfc": "each vector core asks for its tiles by messages, and finishes them alone",
+        "mode-0": "all at once, after every core has finished its products",
+        "unfused": "the same as two launches: a matmul, then an activation",
+    }
+)
+AT_THE_END = ("mode-0", "unfused")
+
+PROGRAM_FAULTS: Mapping[str, str] = MappingProxyType(
+    {
+        "no_signal_back": "a staging buffer is reused without waiting for its readers",
+        "unequal_counts": "the vector cores wait for one tile more than the cube core signals",
+        "idle_skips_wait": "a vector core with no rows in a tile skips its wait",
+        "tail_offset": "the second vector core starts at half of base_m, whatever the tile's rows",
+    }
+)
+
 
 Finish = Callable[[Rows, int, int], None]
 """Finishes rows of a staged tile, given the first one's number and how many there are."""
@@ -24,9 +47,9 @@ class HandOver:
     """Two staging buffers for each cube core. Flags say when one is full, and when it is free."""
 
     def __init__(
-        self, b: Builder, tiling: Tiling, dtype: DType, form: str, bugs: Collection[str]
+        self, b: Builder, tiling: Tiling, dtype: DType, form: str, faults: Collection[str]
     ) -> None:
-        self.b, self._tiling, self._bugs = b, tiling, bugs
+        self.b, self._tiling, self._faults = b, tiling, faults
         self._mode, self._meets = 4 if form == "mode-4" else 2, form == "mode-1"
         shape = (tiling.cores, len(_STAGING), tiling.base_m, tiling.base_n)
         self._staging: Tensor = b.workspace("staging", shape, dtype)
@@ -42,7 +65,7 @@ class HandOver:
         yield
         for _ in _STAGING:
             self._await_free()
-        for partner in PARTNERS if "unequal_counts" in self._bugs else ():
+        for partner in PARTNERS if "unequal_counts" in self._faults else ():
             with self.b.own_vector_core(partner):
                 self.b.cross_core_wait_flag(_FULL, mode=self._mode, pipe="MTE2")
 
@@ -56,11 +79,11 @@ class HandOver:
         signal_vector_cores(self.b, _FULL, self._mode)
         half = ceil_div(rows, 2)
         shares = [(0, half), (half, rows - half)]
-        if "tail_offset" in self._bugs:
+        if "tail_offset" in self._faults:
             shares = [(0, rows // 2), (self._tiling.base_m // 2, rows // 2)]
         for partner, (first, count) in zip(PARTNERS, shares, strict=True):
             with self.b.own_vector_core(partner):
-                if count or "idle_skips_wait" not in self._bugs:
+                if count or "idle_skips_wait" not in self._faults:
                     self.b.cross_core_wait_flag(_FULL, mode=self._mode, pipe="MTE2")
                 finish(staged, first, count)
                 if self._meets:
@@ -73,11 +96,11 @@ class HandOver:
         return Rows(self._staging[(core * len(_STAGING) + turn) * size], self._tiling.base_n)
 
     def _signal_back(self) -> None:
-        if "no_signal_back" not in self._bugs:
+        if "no_signal_back" not in self._faults:
             self.b.cross_core_set_flag(_FREE, mode=self._mode, pipe="MTE2")
 
     def _await_free(self) -> None:
-        for flag in _ids(_FREE, self._mode) if "no_signal_back" not in self._bugs else ():
+        for flag in _ids(_FREE, self._mode) if "no_signal_back" not in self._faults else ():
             self.b.cross_core_wait_flag(flag, mode=self._mode, pipe="FIX")
 
 

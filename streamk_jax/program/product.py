@@ -10,9 +10,9 @@ from npu_model.tile import Builder, Queue, Tensor
 from npu_model.tile.index import Int
 from npu_model.tile.isa import SMALL_MMAD_FRACTALS
 from npu_model.tile.tensor import BLOCK_BYTES, FRACTAL
-from streamk_jax.k_ranges import Span
-from streamk_jax.problem import Problem
-from streamk_jax.tiling import Tiling
+from streamk_jax.definition import Problem
+from streamk_jax.tiling.schedulers import Span
+from streamk_jax.tiling.tiles import Tiling
 
 
 class Loads(NamedTuple):

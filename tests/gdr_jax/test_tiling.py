@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gdr_jax import random_inputs
-from gdr_jax.host import default_tiling, tilings
-from gdr_jax.problem import Problem
-from gdr_jax.tiling import Tiling, work_split
+from gdr_jax.definition import Problem
+from gdr_jax.tiling.host import default_tiling, tilings
+from gdr_jax.tiling.tiles import Tiling, work_split
 from npu_model.chips import chip_names, get_chip
 from tests.datasets import read_text
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from npu_model import get_chip
 from softmax_jax import KERNEL, Problem, default_tiling
-from softmax_jax.host import check_tiling
+from softmax_jax.tiling.host import check_tiling
 from tests.softmax_jax.recorded import TYPES, chip_of, recorded
 
 CHIP = get_chip("950PR")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from jax.experimental import pallas as pl
 
 from streamk_jax import SCHEDULERS, Tiling, schedule
-from streamk_jax.k_ranges import chunks_of, mmads_of
 from streamk_jax.program.cores import items_before_signal
+from streamk_jax.tiling.schedulers import chunks_of, mmads_of
 from tests.streamk_jax.marks import slow_except
 
 TILINGS = st.builds(

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from npu_model.chips import get_chip
 from streamk_jax import SCHEDULERS, Problem, Tiling, default_tiling, host_tiling, schedule
-from streamk_jax.tiling import buffer_bytes, check_tiling
-from streamk_jax.tuning import tilings
+from streamk_jax.tiling.tiles import buffer_bytes, check_tiling
+from streamk_jax.tiling.tuning import tilings
 from tests.streamk_jax.recorded import recorded
 
 SIZES = st.integers(0, 600) | st.integers(0, 9000) | st.integers(1, 24).map(lambda x: 256 * x)

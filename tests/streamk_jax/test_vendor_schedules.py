@@ -7,8 +7,8 @@ import re
 import pytest
 
 from streamk_jax import Tiling, schedule
-from streamk_jax.k_ranges import chunks_of, mmads_of
 from streamk_jax.program.cores import items_before_signal
+from streamk_jax.tiling.schedulers import chunks_of, mmads_of
 from tests.streamk_jax.recorded import recorded, tiling_of
 
 

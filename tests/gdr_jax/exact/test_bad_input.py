@@ -3,12 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gdr_jax.cases import random_inputs
-from gdr_jax.exact import run_stages
-from gdr_jax.inputs import problem_of
-from gdr_jax.problem import Problem
-from gdr_jax.tiling import Tiling
-from gdr_jax.variant import Variant
+from gdr_jax import KERNEL
+from gdr_jax.definition import Problem, problem_of
+from gdr_jax.diagnosis.cases import random_inputs
+from gdr_jax.exact.plan import Variant
+from gdr_jax.tiling.tiles import Tiling
 
 PROBLEM = Problem((4, 6), 2, 4, 70, 3)
 GOOD = random_inputs(PROBLEM)
@@ -52,13 +51,13 @@ BAD = {
 @pytest.mark.parametrize(("change", "error", "message"), BAD.values(), ids=BAD)
 def test_bad_input_gets_one_line_that_says_what_to_change(change, error, message):
     with pytest.raises(error, match=message) as raised:
-        run_stages(**GOOD | change)
+        KERNEL.run_stages(**GOOD | change)
     assert "\n" not in str(raised.value)
 
 
 def test_traced_lengths_are_refused():
     with pytest.raises(TypeError, match="actual_seq_lengths must be static"):
-        jax.jit(run_stages)(**GOOD)
+        jax.jit(KERNEL.run_stages)(**GOOD)
 
 
 @pytest.mark.parametrize("kind", [list, tuple, np.array, jnp.array])

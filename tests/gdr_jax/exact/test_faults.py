@@ -2,12 +2,13 @@ import jax
 import numpy as np
 import pytest
 
-from gdr_jax.cases import random_inputs
-from gdr_jax.exact import STAGES, reference, run_stages
-from gdr_jax.faults import FAULTS
-from gdr_jax.problem import Problem
-from gdr_jax.tiling import Tiling
-from gdr_jax.variant import VECTOR_ONLY
+from gdr_jax import KERNEL
+from gdr_jax.definition import Problem
+from gdr_jax.diagnosis.cases import random_inputs
+from gdr_jax.diagnosis.faults import FAULTS
+from gdr_jax.exact import STAGES, reference
+from gdr_jax.exact.plan import VECTOR_ONLY
+from gdr_jax.tiling.tiles import Tiling
 from npu_model.numerics import FLOAT32
 from tests.gdr_jax.exact.measures import dumped_stages
 from tests.gdr_jax.goldens import load_golden
@@ -19,7 +20,7 @@ DUMPS = {
     "row_overrun": "bug_row_overrun",
     "stale_upper": "bug_stale_upper",
 }
-SLIPS = [name for name in FAULTS if name not in DUMPS]
+OF_CALLS = [name for name in FAULTS if name not in DUMPS]
 INPUTS = random_inputs(Problem((70, 3), 2, 4, 4, 4)) | {"scale": 0.3}
 QUICK = {"variant": VECTOR_ONLY, "arithmetic": FLOAT32}
 
@@ -29,24 +30,24 @@ def first_difference(wrong, right):
 
 
 @pytest.mark.parametrize("name", DUMPS)
-def test_a_bug_equals_the_dump_of_the_faulty_kernel(name):
+def test_a_kernel_fault_equals_the_dump_of_the_faulty_kernel(name):
     inputs, arrays = load_golden(DUMPS[name])
-    wrong = run_stages(**inputs, fault=name)
+    wrong = KERNEL.run_stages(**inputs, fault=name)
     assert_same_bits([wrong["out"], wrong["final_state"]], [arrays["out"], arrays["final_state"]])
     assert_same_bits(*dumped_stages(wrong, arrays))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DUMPS)
-def test_a_bug_starts_at_its_stage(name):
+def test_a_kernel_fault_starts_at_its_stage(name):
     inputs, _ = load_golden(DUMPS[name])
-    wrong, right = run_stages(**inputs, fault=name), run_stages(**inputs)
+    wrong, right = KERNEL.run_stages(**inputs, fault=name), KERNEL.run_stages(**inputs)
     assert first_difference(wrong, right) == FAULTS[name].stage
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DUMPS)
-def test_a_bug_leaves_other_shapes_alone(name):
+def test_a_kernel_fault_leaves_other_shapes_alone(name):
     inputs = random_inputs(Problem((128,), 1, 2, 80, 32))
     wrong = FAULTS[name].outputs(inputs)
     assert_same_bits((wrong["out"], wrong["final_state"]), reference(**inputs))
@@ -64,13 +65,13 @@ def test_stale_data_comes_from_the_same_core_and_v_tile():
     assert (shared[32:, :, 96:] != right[32:, :, 96:]).mean() > 0.9
 
 
-@pytest.mark.parametrize("name", SLIPS)
-def test_a_slip_starts_at_its_stage(name):
-    wrong = run_stages(**INPUTS, **QUICK, fault=FAULTS[name])
-    assert first_difference(wrong, run_stages(**INPUTS, **QUICK)) == FAULTS[name].stage
+@pytest.mark.parametrize("name", OF_CALLS)
+def test_a_calling_fault_starts_at_its_stage(name):
+    wrong = KERNEL.run_stages(**INPUTS, **QUICK, fault=FAULTS[name])
+    assert first_difference(wrong, KERNEL.run_stages(**INPUTS, **QUICK)) == FAULTS[name].stage
 
 
-def mistaken_arguments(x):
+def wrong_arguments(x):
     pieces = np.split(x["g"], [64, 70])
     return {
         "initial_state_transposed": {"initial_state": x["initial_state"].swapaxes(2, 3)},
@@ -86,24 +87,28 @@ def mistaken_arguments(x):
     }
 
 
-@pytest.mark.parametrize("name", mistaken_arguments(INPUTS))
-def test_a_slip_equals_the_mistaken_call(name):
-    mistaken = run_stages(**INPUTS | mistaken_arguments(INPUTS)[name], **QUICK)
-    assert_same_bits(run_stages(**INPUTS, **QUICK, fault=name), mistaken)
+@pytest.mark.parametrize("name", wrong_arguments(INPUTS))
+def test_a_calling_fault_equals_the_wrong_call(name):
+    direct = KERNEL.run_stages(**INPUTS | wrong_arguments(INPUTS)[name], **QUICK)
+    assert_same_bits(KERNEL.run_stages(**INPUTS, **QUICK, fault=name), direct)
 
 
 def test_other_libraries_defaults_are_their_scale_and_their_states():
-    both = run_stages(**INPUTS, **QUICK, fault="other_libraries_defaults")
-    assert_same_bits(both, run_stages(**INPUTS | {"scale": 0.5}, **QUICK, fault="state_transposed"))
+    both = KERNEL.run_stages(**INPUTS, **QUICK, fault="other_libraries_defaults")
+    assert_same_bits(
+        both, KERNEL.run_stages(**INPUTS | {"scale": 0.5}, **QUICK, fault="state_transposed")
+    )
 
 
 def test_offsets_taken_as_lengths_take_the_paths_of_those_lengths():
     # No true chunk is scanned, but the 16 tokens that the offset 16 makes of the third are.
     inputs = random_inputs(Problem((7, 9, 7), 1, 1, 4, 4))
-    wrong = run_stages(**inputs, names="out", fault="offsets_for_lengths", arithmetic=FLOAT32)
+    wrong = KERNEL.run_stages(
+        **inputs, names="out", fault="offsets_for_lengths", arithmetic=FLOAT32
+    )
     states = np.concatenate([inputs["initial_state"], inputs["initial_state"][:1]])
-    mistaken = inputs | {"actual_seq_lengths": [0, 7, 16, 0], "initial_state": states}
-    assert_same_bits(wrong, run_stages(**mistaken, names="out", arithmetic=FLOAT32))
+    direct = inputs | {"actual_seq_lengths": [0, 7, 16, 0], "initial_state": states}
+    assert_same_bits(wrong, KERNEL.run_stages(**direct, names="out", arithmetic=FLOAT32))
 
 
 def test_a_fault_gives_its_outputs_by_name():

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from gdr_jax.exact import chunks, reference, run_stages
-from gdr_jax.host import default_tiling
-from gdr_jax.inputs import problem_of
+from gdr_jax import KERNEL
+from gdr_jax.definition import problem_of
+from gdr_jax.exact import chunks, reference
+from gdr_jax.tiling.host import default_tiling
 from npu_model.numerics import Arithmetic
 from tests.gdr_jax.exact import transcript
 from tests.gdr_jax.exact.measures import arrays_and_lengths, dumped_stages
@@ -35,7 +36,7 @@ def assert_equals_golden(results, inputs, arrays, rule="step16"):
 @pytest.mark.parametrize("name", slow_unless(QUICK))
 def test_outputs_and_stages_equal_the_goldens(name):
     inputs, arrays = load_golden(name)
-    assert_equals_golden(run_stages(**inputs), inputs, arrays)
+    assert_equals_golden(KERNEL.run_stages(**inputs), inputs, arrays)
 
 
 @pytest.mark.slow
@@ -46,7 +47,7 @@ def test_jit_of_vmap_equals_the_goldens_with_x64_on(name, rule):
     inputs, arrays = load_golden(name)
     traced, lengths = arrays_and_lengths(inputs)
     run = functools.partial(
-        run_stages, actual_seq_lengths=lengths, arithmetic=Arithmetic(mmad=rule)
+        KERNEL.run_stages, actual_seq_lengths=lengths, arithmetic=Arithmetic(mmad=rule)
     )
     with jax.enable_x64(True):
         batch = jax.jit(jax.vmap(run))(**jax.tree.map(lambda x: np.stack([0 * x, x]), traced))
@@ -56,7 +57,7 @@ def test_jit_of_vmap_equals_the_goldens_with_x64_on(name, rule):
 @pytest.mark.slow
 def test_inputs_closed_over_as_constants_equal_the_goldens():
     inputs, arrays = load_golden("strong_dk128")
-    assert_equals_golden(jax.jit(lambda: run_stages(**inputs))(), inputs, arrays)
+    assert_equals_golden(jax.jit(lambda: KERNEL.run_stages(**inputs))(), inputs, arrays)
 
 
 class TestVariants(chex.TestCase):

@@ -1,4 +1,4 @@
-"""The layout of `run_stages`, and replacing intermediates with `given`."""
+"""The layout of `KERNEL.run_stages`, and replacing intermediates with `given`."""
 
 import functools
 
@@ -6,17 +6,18 @@ import jax
 import numpy as np
 import pytest
 
-from gdr_jax.cases import random_inputs
-from gdr_jax.exact import STAGES, run_stages
-from gdr_jax.problem import Problem
-from gdr_jax.variant import VECTOR_ONLY
+from gdr_jax import KERNEL
+from gdr_jax.definition import Problem
+from gdr_jax.diagnosis.cases import random_inputs
+from gdr_jax.exact import STAGES
+from gdr_jax.exact.plan import VECTOR_ONLY
 from tests.npu_model.numerics.bits import assert_same_bits
 
 INPUTS = random_inputs(Problem((5, 0, 67), 1, 2, 3, 4))
 INTERMEDIATES = list(STAGES)[:-3]
 ROWS = (5, 64, 3)
 # Vector products compile in half the time, and `given` does not depend on the path.
-run = functools.partial(run_stages, **INPUTS, variant=VECTOR_ONLY)
+run = functools.partial(KERNEL.run_stages, **INPUTS, variant=VECTOR_ONLY)
 
 
 @pytest.fixture(scope="module")

@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from gdr_jax.cases import random_inputs
-from gdr_jax.exact import run_stages
-from gdr_jax.host import default_tiling
-from gdr_jax.problem import Problem
-from gdr_jax.tiling import Tiling
-from gdr_jax.variant import VECTOR_ONLY, Variant
+from gdr_jax import KERNEL
+from gdr_jax.definition import Problem
+from gdr_jax.diagnosis.cases import random_inputs
+from gdr_jax.exact.plan import VECTOR_ONLY, Variant
+from gdr_jax.tiling.host import default_tiling
+from gdr_jax.tiling.tiles import Tiling
 from tests.gdr_jax.exact import transcript
 from tests.gdr_jax.exact.measures import arrays_and_lengths
 from tests.npu_model.numerics.bits import assert_same_bits
@@ -51,14 +51,16 @@ def test_reference_equals_the_transcript(problem, tiling, variant):
             inputs, used.align_k, used.v_step, vector_only=variant == VECTOR_ONLY
         )
         assert_same_bits(
-            run_stages(**inputs, tiling=tiling, variant=variant, names=NAMES), expected
+            KERNEL.run_stages(**inputs, tiling=tiling, variant=variant, names=NAMES), expected
         )
 
 
 def test_vmap_keeps_the_bits():
     cases = [random_inputs(Problem((128,), 1, 1, 16, 16), seed=seed) for seed in (0, 1)]
     batch = jax.tree.map(lambda *xs: np.stack(xs), *(arrays_and_lengths(x)[0] for x in cases))
-    results = jax.vmap(lambda x: run_stages(**x, actual_seq_lengths=[128], names=NAMES))(batch)
+    results = jax.vmap(lambda x: KERNEL.run_stages(**x, actual_seq_lengths=[128], names=NAMES))(
+        batch
+    )
     expected = [transcript.kernel(inputs, 64, 64) for inputs in cases]
     assert_same_bits(results, jax.tree.map(lambda *xs: np.stack(xs), *expected))
 
@@ -66,6 +68,6 @@ def test_vmap_keeps_the_bits():
 def test_the_program_does_not_grow_with_tokens_sequences_or_tail_lengths():
     def equations(lengths):
         inputs = random_inputs(Problem(lengths, 1, 1, 16, 16))
-        return str(jax.make_jaxpr(lambda: run_stages(**inputs))()).count(" = ")
+        return str(jax.make_jaxpr(lambda: KERNEL.run_stages(**inputs))()).count(" = ")
 
     assert equations((*range(1, 64), 4096)) == equations((130, 7))

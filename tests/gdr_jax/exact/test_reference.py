@@ -7,12 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from gdr_jax.cases import CASES, random_inputs
-from gdr_jax.definition import float64_outputs
-from gdr_jax.exact import STAGES, reference, run_stages
-from gdr_jax.inputs import problem_of
-from gdr_jax.problem import Problem
-from gdr_jax.variant import VECTOR_ONLY, Variant
+from gdr_jax import KERNEL
+from gdr_jax.definition import Problem, float64_outputs, problem_of
+from gdr_jax.diagnosis.cases import CASES, random_inputs
+from gdr_jax.exact import STAGES, reference
+from gdr_jax.exact.plan import VECTOR_ONLY, Variant
 from npu_model.numerics import EXACT, FLOAT32, FLOAT64, Arithmetic
 from tests.gdr_jax.exact.measures import MIXED, arrays_and_lengths
 from tests.gdr_jax.oracle import relative_rms
@@ -175,7 +174,7 @@ def test_nan_stays_in_its_own_sequence():
 @pytest.mark.parametrize("lengths", [(), (0, 0)])
 def test_no_tokens_give_empty_outputs_and_zero_states(lengths):
     inputs = random_inputs(Problem(lengths, 1, 2, 4, 3))
-    results = run_stages(**inputs)
+    results = KERNEL.run_stages(**inputs)
     assert list(results) == list(STAGES)
     assert results["Kb"].shape == (0, 2, 64, 4)
     expected = np.zeros((0, 2, 3)), np.zeros((len(lengths), 2, 3, 4))

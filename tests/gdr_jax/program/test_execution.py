@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gdr_jax import KERNEL, Problem, Tiling, build_program, default_tiling, reference
-from gdr_jax.cases import random_inputs
-from gdr_jax.variant import VECTOR_ONLY
+from gdr_jax.diagnosis.cases import random_inputs
+from gdr_jax.exact.plan import VECTOR_ONLY
 from npu_model import Arithmetic, check, estimate, execute, get_chip
 from npu_model.compare.metrics import differing_values, nrmse
 from tests.gdr_jax.exact import transcript

@@ -7,10 +7,10 @@ import json
 
 import pytest
 
-from gdr_jax.host import default_tiling
-from gdr_jax.problem import Problem
+from gdr_jax.definition import Problem
 from gdr_jax.program import build_program
-from gdr_jax.tiling import Tiling
+from gdr_jax.tiling.host import default_tiling
+from gdr_jax.tiling.tiles import Tiling
 from tests.datasets import read_text
 from tests.gdr_jax.program.vendor_form import vendor_rows
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gdr_jax import KERNEL, Problem
-from gdr_jax.cases import random_inputs
+from gdr_jax.diagnosis.cases import random_inputs
 from npu_model.dumps import binary
 
 CLEAN = random_inputs(Problem((5,), 1, 2, 16, 32), state_size=0)

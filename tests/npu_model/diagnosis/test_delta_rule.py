@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from gdr_jax import KERNEL, Problem, default_tiling
-from gdr_jax.cases import random_inputs
-from gdr_jax.exact import run_stages
-from gdr_jax.guide import DeltaRuleGuide
+from gdr_jax.diagnosis.cases import random_inputs
+from gdr_jax.diagnosis.guide import DeltaRuleGuide
 from npu_model import EXACT, diagnose
 from npu_model.diagnosis.verdicts import Diagnoser
 from npu_model.kernel.guide import native
@@ -103,9 +102,9 @@ def test_an_empty_sequences_state_may_hold_anything(packed):
 def test_a_wrong_state_is_not_blamed_on_the_next_chunk(packed):
     _, inputs = packed
     options = {"arithmetic": native(EXACT), "names": ["Vn", "S", "final_state", "out"]}
-    s = np.array(run_stages(**inputs, **options)["S"])
+    s = np.array(KERNEL.run_stages(**inputs, **options)["S"])
     s[0, 1, 3] = 0
-    dump = run_stages(**inputs, **options, given={"S": s})
+    dump = KERNEL.run_stages(**inputs, **options, given={"S": s})
     found = diagnose(WITHOUT_FAULTS, inputs, dump, arithmetic=native(EXACT))
     assert found.findings["Vn"].verdict == "bug"
     assert (found.stage, found.place["index"][:3]) == ("S", (0, 1, 3))

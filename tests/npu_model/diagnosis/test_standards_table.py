@@ -9,7 +9,7 @@ import pytest
 import gdr_jax
 import softmax_jax
 import streamk_jax
-from gdr_jax.cases import random_inputs
+from gdr_jax.diagnosis.cases import random_inputs
 from npu_model import diagnose
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("seed", range(3))]

@@ -14,8 +14,8 @@ from examples import rmsnorm
 from npu_model import EXACT, FLOAT32, Arithmetic, diagnose, intermediates
 from npu_model.diagnosis.error_map import draw
 from npu_model.diagnosis.verdicts import Diagnoser
-from softmax_jax.cases import random_inputs as logits
-from streamk_jax.cases import random_inputs as operands
+from softmax_jax.diagnosis.cases import random_inputs as logits
+from streamk_jax.diagnosis.cases import random_inputs as operands
 
 SOFTMAX, MATMUL = softmax_jax.KERNEL, streamk_jax.KERNEL
 COLUMNS = softmax_jax.Problem((2, 700, 40), 1, "float16")

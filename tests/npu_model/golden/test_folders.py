@@ -10,7 +10,7 @@ import gdr_jax
 import softmax_jax
 import streamk_jax
 from examples import rmsnorm
-from gdr_jax.tiling import CHUNK, chunk_paths
+from gdr_jax.tiling.tiles import CHUNK, chunk_paths
 from npu_model.golden import diagnose_folder, write_cases
 from npu_model.testing import cases, parametrize
 

@@ -15,7 +15,7 @@ from npu_model import ErrorBudget, Rounding, change_sites, estimate, get_chip, i
 from npu_model.compare.metrics import nrmse
 from npu_model.precision.plots import plot_budget, plot_sweep
 from streamk_jax import KERNEL
-from streamk_jax.cases import random_inputs
+from streamk_jax.diagnosis.cases import random_inputs
 
 PROBLEM = streamk_jax.Problem(16, 16, 64, "float16")
 BUDGET = ErrorBudget(

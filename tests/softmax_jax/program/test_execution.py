@@ -6,8 +6,8 @@ import pytest
 from npu_model import check, execute, get_chip
 from npu_model.compare.metrics import differing_values
 from softmax_jax import Problem, build_program, default_tiling, softmax
-from softmax_jax.host import tilings
-from softmax_jax.templates import TEMPLATES
+from softmax_jax.tiling.host import tilings
+from softmax_jax.tiling.tiles import TEMPLATES
 
 SMALL_950 = get_chip("950PR", cube_cores=2)
 TYPES = [("float32",), ("float16",), ("bfloat16",), ("float16", "float32")]

@@ -2,7 +2,7 @@ import pytest
 
 from npu_model import estimate, get_chip
 from streamk_jax import FusedProblem, Problem, build_program
-from streamk_jax.tuning import tilings
+from streamk_jax.tiling.tuning import tilings
 
 
 @pytest.mark.parametrize("chip", ["950PR", "910B1"])

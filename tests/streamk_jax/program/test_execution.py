@@ -16,7 +16,7 @@ from streamk_jax import (
     random_inputs,
     schedule,
 )
-from streamk_jax.program.variants import HAND_OVERS
+from streamk_jax.program.hand_over import HAND_OVERS
 
 CHIPS = {name: get_chip(name, cube_cores=4) for name in ("950PR", "910B3", "310P3")}
 # Nine tiles on four cores: two whole rounds, and one tile cut into three slices.

@@ -1,0 +1,1 @@
+"""How the kernel cuts a problem (`tiles`), and which tiling the vendor picks (`host`)."""

@@ -1,0 +1,1 @@
+"""How a product is cut (`tiles`) and dealt to the cores (`schedules`), and who chooses (`host`)."""
