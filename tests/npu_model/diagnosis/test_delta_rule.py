@@ -83,7 +83,7 @@ def test_each_slip_is_named(packed, name):
     diagnoser, inputs = packed
     dump = KERNEL.faults[name].outputs(inputs, arithmetic=native(EXACT))
     found = diagnoser.diagnose(dump)
-    # Slips that leave only NaN cannot be told apart.
+    # Faults that leave only NaN cannot be told apart.
     named = [found.fault, *found.also_fits] if np.isnan(dump["out"]).all() else [found.fault]
     assert found.verdict == "bug"
     assert name in named

@@ -301,7 +301,7 @@ def test_files_that_are_all_given_the_other_type_are_named(kernel, inputs):
 
 
 @pytest.mark.parametrize(
-    ("slip", "misread"),
+    ("fault", "misread"),
     [
         ("dump_type_misread", lambda c: c.view(ml_dtypes.bfloat16)),
         ("dump_type_misread", lambda c: c.astype(ml_dtypes.bfloat16).view(np.float16)),
@@ -309,10 +309,10 @@ def test_files_that_are_all_given_the_other_type_are_named(kernel, inputs):
         ("dump_transposed", lambda c: c.T.reshape(48, 32)),
     ],
 )
-def test_a_misread_dump_is_named(slip, misread):
+def test_a_misread_dump_is_named(fault, misread):
     diagnoser, _ = matmul_call()
     found = diagnoser.diagnose(misread(right(diagnoser)))
-    assert (found.verdict, found.fault) == ("bug", slip)
+    assert (found.verdict, found.fault) == ("bug", fault)
 
 
 def test_the_error_map_has_the_tiles_borders(tmp_path):

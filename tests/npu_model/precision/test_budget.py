@@ -11,7 +11,16 @@ import pytest
 import gdr_jax
 import softmax_jax
 import streamk_jax
-from npu_model import EXACT, FLOAT64, Rounding, change_sites, error_budget, replay, rounding_sites
+from npu_model import (
+    EXACT,
+    FLOAT64,
+    Arithmetic,
+    Rounding,
+    change_sites,
+    error_budget,
+    replay,
+    rounding_sites,
+)
 from npu_model.compare.metrics import nrmse
 from npu_model.kernel import named_outputs
 from tests.datasets import load_arrays
@@ -193,3 +202,13 @@ def test_replay_shows_the_largest_shares_or_says_why_not():
         replay(
             SOFTMAX, inputs, chip="950PR", arithmetic=change_sites({"y.div": "fp16"}), execute=True
         )
+
+
+def test_a_budget_follows_a_subclass_of_arithmetic():
+    class CoarseExp(Arithmetic):
+        def exponential(self, x):
+            return self.round_to(super().exponential(x), "bfloat16")
+
+    x = np.random.default_rng(0).standard_normal((4, 8), np.float32)
+    budget = error_budget(SOFTMAX, {"x": x}, arithmetic=CoarseExp())
+    assert budget.shares["exponentials.exp"] > 0.99

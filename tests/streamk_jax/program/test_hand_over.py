@@ -16,7 +16,7 @@ def errors(m, chip="910B3", n=32, **options):
 
 
 @pytest.mark.parametrize("chip", ["910B3", "950PR"])
-class TestMistakes:
+class TestFaults:
     def test_a_missing_signal_back_is_a_race_on_the_staging_buffer(self, chip):
         race = next(
             e for e in errors(96, chip, bugs="no_signal_back") if e.kind == "write-after-read"
