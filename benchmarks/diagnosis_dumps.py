@@ -206,4 +206,4 @@ class Subject:
     def inputs(self, seed):
         package = {"gdr": gdr_jax, "softmax": softmax_jax}.get(self.kernel.name, streamk_jax)
         options = self.options[seed % len(self.options)]
-        return package.cases.random_inputs(self.problem, seed=seed, **options)
+        return package.random_inputs(self.problem, seed=seed, **options)
