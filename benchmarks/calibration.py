@@ -16,7 +16,7 @@ from npu_model import estimate, predict
 from npu_model.chips.catalog import documented
 from npu_model.files import atomic_writer
 from npu_model.reports import Section, render
-from npu_model.sim.ranges import likely_range, range_factors
+from npu_model.sim.timing.ranges import likely_range, range_factors
 from npu_model.timings.calibration import calibration_of
 from npu_model.timings.fitting import SCORED_PIPES
 from npu_model.timings.measurement import chip_named

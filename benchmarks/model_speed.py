@@ -18,8 +18,8 @@ def main():
     import gdr_jax
     import npu_model
     from gdr_jax.diagnosis.cases import random_inputs
-    from npu_model.sim import clocks
-    from npu_model.sim.timing import Timer
+    from npu_model.sim.timing import clocks
+    from npu_model.sim.timing.timeline import Timer
 
     problem = gdr_jax.Problem((options.tokens,), options.heads, options.heads, 128, 128)
     inputs = random_inputs(problem)

@@ -32,12 +32,12 @@ from .precision.plots import plot_budget as plot_budget
 from .precision.plots import plot_sweep as plot_sweep
 from .replaying import Replay as Replay
 from .replaying import replay as replay
-from .sim.differentiable import modelled_time as modelled_time
-from .sim.estimate import Estimate as Estimate
-from .sim.estimate import estimate as estimate
-from .sim.executor import execute as execute
+from .sim.execute.executor import execute as execute
 from .sim.hazards import Hazard as Hazard
 from .sim.hazards import check as check
+from .sim.timing.estimate import Estimate as Estimate
+from .sim.timing.estimate import estimate as estimate
+from .sim.timing.sensitivity import modelled_time as modelled_time
 from .tile import Program as Program
 from .timings.calibration import calibrate as calibrate
 from .timings.measurement import Measurement as Measurement

@@ -11,17 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from npu_model.files import PathLike, atomic_writer, picture_format
-from npu_model.sim.clocks import DONE, ISSUED, LEFT
-from npu_model.sim.estimate import Estimate
+from npu_model.ir.arrays import Floats, Ints, ragged_range
+from npu_model.ir.table import core_name
+from npu_model.isa.types import PIPES, VECTOR_UNITS
 from npu_model.sim.hazards.operands import operands_of
 from npu_model.sim.hazards.segments import conflicts, segments_of
 from npu_model.sim.memory_map import MemoryMap
-from npu_model.sim.timing import Timeline, Timer
-from npu_model.sim.trace import stage_spans
-from npu_model.tile import isa
-from npu_model.tile.expansion import Floats, ragged_range
-from npu_model.tile.index import Ints
-from npu_model.tile.table import core_name
+from npu_model.sim.timing.clocks import DONE, ISSUED, LEFT
+from npu_model.sim.timing.estimate import Estimate
+from npu_model.sim.timing.timeline import Timeline, Timer
+from npu_model.sim.timing.trace import stage_spans
 
 _ADDRESS_BINS, _TIME_BINS = _MAP_SHAPE = 600, 1600
 _ROWS_DRAWN_WHOLE = 1_000_000
@@ -123,15 +122,15 @@ class _Canvas:
         rows = np.flatnonzero(self._table.group == group)
         self._rows = self._first_pass(rows)[:_MOST_ROWS_SHOWN]
         # A group's two vector cores have a UB each; the first one's is drawn.
-        first = self._table.static(lambda s: s.unit != isa.VECTOR_UNITS[1], rows=self._rows)
+        first = self._table.static(lambda op: op.unit != VECTOR_UNITS[1], rows=self._rows)
         self._operands = operands_of(self._table, self._rows[first], MemoryMap(self._recording))
         self.end = max(float(timeline.time(DONE)[self._rows].max()), 1.0)
         stages = {stage: number for number, stage in enumerate(self._recording.stages)}
-        self._stage = self._table.static(lambda site: stages.get(site.stage, _EMPTY), int)
+        self._stage = self._table.static(lambda op: stages.get(op.stage, _EMPTY), int)
 
     def _first_pass(self, rows: Ints) -> Ints:
         spans = [part for part, *_ in stage_spans(self._timeline, rows)]
-        stages = [self._table.site_at(part[0]).stage for part in spans]
+        stages = [self._table.op_at(part[0]).stage for part in spans]
         for part, stage in zip(spans, stages, strict=True):
             if stage == self._recording.stages[0] and part[0] - rows[0] >= _LEAST_ROWS_SHOWN:
                 return rows[: int(part[0] - rows[0])]
@@ -152,24 +151,24 @@ class _Canvas:
         issuing, working = rows[timeline.costs.issue[rows] > 0], rows[timeline.costs.busy[rows] > 0]
         issued = timeline.time(ISSUED)[issuing]
         row = np.concatenate([issuing, working])
-        lane = np.concatenate(
-            [self._table.core[issuing] * len(isa.PIPES), self._table.lane[working]]
+        track = np.concatenate(
+            [self._table.core[issuing] * len(PIPES), self._table.core_pipe[working]]
         )
         begin = self._bins(
             np.concatenate([issued - timeline.costs.issue[issuing], timeline.start[working]])
         )
         stop = self._bins(np.concatenate([issued, timeline.time(LEFT)[working]]))
-        lanes, line = np.unique(lane, return_inverse=True)
+        tracks, line = np.unique(track, return_inverse=True)
         owner, offset = ragged_range(stop - begin + 1)
-        grid = np.full((max(len(lanes), 1), _TIME_BINS), _EMPTY)
+        grid = np.full((max(len(tracks), 1), _TIME_BINS), _EMPTY)
         grid[line[owner], begin[owner] + offset] = self._stage[row[owner]]
         chip, labels = self._recording.chip, []
-        for core, pipe in zip(*np.divmod(lanes, len(isa.PIPES)), strict=True):
-            labels.append(("" if chip.unified else f"{core_name(chip, core)}: ") + isa.PIPES[pipe])
-        return grid, labels, np.arange(len(lanes) + 1.0)
+        for core, pipe in zip(*np.divmod(tracks, len(PIPES)), strict=True):
+            labels.append(("" if chip.unified else f"{core_name(chip, core)}: ") + PIPES[pipe])
+        return grid, labels, np.arange(len(tracks) + 1.0)
 
     def writes_to(self, memory: str) -> bool:
-        return any(o.slot == 0 and (o.used & o.where(memory)).any() for o in self._operands)
+        return any((o.used & o.writes & o.where(memory)).any() for o in self._operands)
 
     def memory_map(self, memory: str) -> tuple[Grid, list[str], Floats]:
         """Each buffer is as tall as the root of its size, so that small ones can be seen."""
@@ -199,12 +198,12 @@ class _Canvas:
         for o in reversed(self._operands):
             numbers = np.flatnonzero(o.used & o.where(memory))
             owner, start, stop = segments_of(o.geometry.take(numbers))
-            parts.append((o.rows[numbers[owner]], start, stop, np.full(len(owner), o.slot == 0)))
+            parts.append((o.rows[numbers[owner]], start, stop, o.writes[numbers[owner]]))
         row, start, stop, writes = (np.concatenate(field) for field in zip(*parts, strict=True))
         order = np.argsort(row, kind="stable")
         row, start, stop, writes = row[order], start[order], stop[order], writes[order]
         until = left[row]
-        accumulates = table.static(lambda site: site.instruction.reads_dst, rows=row)
+        accumulates = table.static(lambda op: op.instruction.reads_dst, rows=row)
         pieces = [(row[writes], start[writes], stop[writes], until[writes])]
         for found in conflicts(start, stop, writes):
             read = writes[found.earlier] & (~writes | accumulates)[found.later]

@@ -23,8 +23,8 @@ from npu_model.precision import (
 )
 from npu_model.progress import progress_bar
 from npu_model.reports import Report, Section, as_plain, fields_text, size_text
-from npu_model.sim import executor
-from npu_model.sim.estimate import Estimate, estimate
+from npu_model.sim.execute import executor
+from npu_model.sim.timing.estimate import Estimate, estimate
 
 # Intermediates take about 50 bytes for each input value, so they are kept only up to this many.
 MAX_VALUES_BY_STAGE = 2**25

@@ -11,8 +11,8 @@ from gdr_jax.tiling.host import check_tiling, default_tiling
 from gdr_jax.tiling.tiles import CHUNK, Tiling, work_split
 from npu_model.arguments import ceil_div
 from npu_model.chips import Chip, get_chip
+from npu_model.ir.index import Int
 from npu_model.tile import Builder, Program
-from npu_model.tile.index import Int
 
 Phase = Callable[[Chunk], None]
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from gdr_jax.definition import Problem
 from gdr_jax.tiling.tiles import CHUNK, Paths, Tiling, chunk_paths
 from npu_model.arguments import ceil_div, one_of, round_up
+from npu_model.ir.index import Int
 from npu_model.tile import Builder, Scalar, Tensor
-from npu_model.tile.index import Int
 
 PROGRAM_FAULTS = (
     "cast_in_place",  # beta is widened onto itself

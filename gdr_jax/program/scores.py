@@ -7,8 +7,8 @@ from gdr_jax.program.chunk import FLOATS_PER_BLOCK, FLOATS_PER_REPEAT, Chunk, as
 from gdr_jax.program.cube import Product, stage_split, staged_in
 from gdr_jax.program.loads import caches_query
 from gdr_jax.tiling.tiles import CHUNK
+from npu_model.ir.index import Int
 from npu_model.tile import Scalar, Tensor
-from npu_model.tile.index import Int
 
 _SMALLEST = 16
 

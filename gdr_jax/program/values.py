@@ -15,8 +15,8 @@ from gdr_jax.program.cube import (
 from gdr_jax.program.loads import load_padded_rows
 from gdr_jax.program.state import load_state
 from gdr_jax.tiling.tiles import CHUNK
+from npu_model.ir.index import Int
 from npu_model.tile import Tensor
-from npu_model.tile.index import Int
 
 
 def add_triangle_row(

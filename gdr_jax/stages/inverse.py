@@ -7,8 +7,8 @@ from jaxtyping import Array, Float
 
 from gdr_jax.stages.calling import stage
 from gdr_jax.stages.products import Cube
+from npu_model.isa.types import FRACTAL
 from npu_model.numerics import EXACT, Arithmetic
-from npu_model.tile.tensor import FRACTAL
 
 
 @stage

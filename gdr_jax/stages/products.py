@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from npu_model.isa.types import FRACTAL, REPEAT_BYTES
 from npu_model.numerics import EXACT, Arithmetic, mmad
 from npu_model.numerics.arithmetic import as_arithmetic
-from npu_model.tile.tensor import FRACTAL, REPEAT_BYTES
 
 LANES = REPEAT_BYTES // 4  # fp32 values in one vector repeat
 

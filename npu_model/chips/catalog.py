@@ -1,11 +1,11 @@
-"""Reads the chip files and applies a user's overrides."""
+"""The chips that ship with the library, and a user's changes to their constants."""
 
 import difflib
 import functools
 import math
 import numbers
-import os
 import tomllib
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
@@ -13,6 +13,7 @@ from npu_model.arguments import whole_number
 from npu_model.chips.chip import Chip, Constant, Value
 
 _FAMILY_FILES = ("310p", "a2", "950")
+_A2_FILES = ("common", "vector", "reduce")
 _SHORT_NAMES = {"310P": "310P3", "A2": "910B3", "910B": "910B3", "950": "950PR"}
 _MAX_CORES = 1024
 
@@ -21,21 +22,17 @@ def chip_names() -> tuple[str, ...]:
     return tuple(_catalog())
 
 
-def get_chip(name: str | os.PathLike[str] | Chip, **overrides: Value) -> Chip:
-    """A chip by name, with any of its constants replaced.
+def shipped(name: str) -> Chip | None:
+    """The shipped chip that goes by this name in any spelling, if there is one."""
+    return _catalog().get(_full_name(name))
 
-    Args:
-        name: "310P3", "310P1", "910B1" to "910B4", "910B4-1", "A3" or "950PR", in any letter
-            case; a chip file; or a `Chip`.
-            "310P", "A2" and "950" stand for the 310P3, 910B3 and 950PR.
-        **overrides: New values, under the names that `npu-model chips NAME` lists. Setting
-            `cube_cores` alone keeps the chip's ratio of vector cores to cube cores.
 
-    Example:
-        >>> get_chip("910B3").ub_bytes, get_chip("910B3", cube_cores=4).vector_cores
-        (196608, 8)
-    """
-    chip = name if isinstance(name, Chip) else _look_up(name)
+def _full_name(name: str) -> str:
+    key = name.strip().upper().removeprefix("ASCEND").strip()
+    return _SHORT_NAMES.get(key, key)
+
+
+def with_overrides(chip: Chip, overrides: Mapping[str, Value]) -> Chip:
     if not overrides:
         return chip
     values = {key: _checked(chip, key, value) for key, value in overrides.items()}
@@ -52,29 +49,14 @@ def get_chip(name: str | os.PathLike[str] | Chip, **overrides: Value) -> Chip:
 
 def chip_text(chip: Chip) -> str:
     """Its name, and whether it is no longer the shipped chip of that name."""
-    shipped = _catalog().get(chip.name, chip)
-    changed = sum(c.name not in shipped or shipped[c.name] != c.value for c in chip.constants)
+    base = shipped(chip.name) or chip
+    changed = sum(c.name not in base or base[c.name] != c.value for c in chip.constants)
     return f"{chip.name} with {changed} of its constants changed" if changed else chip.name
 
 
 def documented(name: str) -> Chip:
     """A shipped chip as it was before calibration."""
-    return _documented()[get_chip(name).name]
-
-
-def _look_up(name: str | os.PathLike[str]) -> Chip:
-    name = os.fspath(name) if isinstance(name, os.PathLike) else name
-    if not isinstance(name, str):
-        raise TypeError(f"chip must be a name such as '310P3', or a Chip; got {name!r}")
-    key = name.strip().upper().removeprefix("ASCEND").strip()
-    key = _SHORT_NAMES.get(key, key)
-    if key in _catalog():
-        return _catalog()[key]
-    if key.endswith(".TOML") or os.path.isfile(name):
-        from npu_model.chips.files import load_chip  # which builds on this module
-
-        return load_chip(name)
-    raise ValueError(f"unknown chip {name!r}; use one of {', '.join(chip_names())}, or a chip file")
+    return _documented()[_full_name(name)]
 
 
 def _checked(chip: Chip, name: str, value: Any) -> Any:
@@ -118,6 +100,7 @@ def _catalog() -> dict[str, Chip]:
 @functools.cache
 def _documented() -> dict[str, Chip]:
     common = _read("common")
+    on_a2 = [entry for stem in _A2_FILES for entry in _read(stem)["measured_on_a2"].items()]
 
     def constant(name: str, value: Any, basis: str, source: str) -> Constant:
         value = tuple(value) if isinstance(value, list) else value
@@ -128,7 +111,7 @@ def _documented() -> dict[str, Chip]:
         # Figures measured on A2 are only assumptions on the other families.
         borrowed = {
             name: entry if family["family"] == "A2" else [entry[0], "assumed", f"A2's: {entry[2]}"]
-            for name, entry in common["measured_on_a2"].items()
+            for name, entry in on_a2
         }
         for name, own in family["chips"].items():
             entries = {**own, **family["constants"]}

@@ -1,4 +1,4 @@
-"""Chip files: a calibrated or changed chip, saved as TOML."""
+"""Finds a chip by its name or its file, and saves a calibrated or changed chip as TOML."""
 
 import json
 import os
@@ -7,8 +7,8 @@ import tomllib
 from typing import Any
 
 from npu_model.arguments import one_of, whole_number
-from npu_model.chips.catalog import chip_names, get_chip
-from npu_model.chips.chip import BASES, Chip, Constant
+from npu_model.chips.catalog import chip_names, shipped, with_overrides
+from npu_model.chips.chip import BASES, Chip, Constant, Value
 from npu_model.files import atomic_writer
 
 FORMAT_VERSION = 1
@@ -21,6 +21,35 @@ _KEYS = ("format_version", "base", *_TABLES)
 _ENTRY_KEYS = ("value", "basis", "source")
 
 
+def get_chip(name: str | os.PathLike[str] | Chip, **overrides: Value) -> Chip:
+    """A chip by name, with any of its constants replaced.
+
+    Args:
+        name: "310P3", "310P1", "910B1" to "910B4", "910B4-1", "A3" or "950PR", in any letter
+            case; a chip file; or a `Chip`.
+            "310P", "A2" and "950" stand for the 310P3, 910B3 and 950PR.
+        **overrides: New values, under the names that `npu-model chips NAME` lists. Setting
+            `cube_cores` alone keeps the chip's ratio of vector cores to cube cores.
+
+    Example:
+        >>> get_chip("910B3").ub_bytes, get_chip("910B3", cube_cores=4).vector_cores
+        (196608, 8)
+    """
+    chip = name if isinstance(name, Chip) else _look_up(name)
+    return with_overrides(chip, overrides)
+
+
+def _look_up(name: str | os.PathLike[str]) -> Chip:
+    name = os.fspath(name) if isinstance(name, os.PathLike) else name
+    if not isinstance(name, str):
+        raise TypeError(f"chip must be a name such as '310P3', or a Chip; got {name!r}")
+    if chip := shipped(name):
+        return chip
+    if name.strip().lower().endswith(".toml") or os.path.isfile(name):
+        return load_chip(name)
+    raise ValueError(f"unknown chip {name!r}; use one of {', '.join(chip_names())}, or a chip file")
+
+
 def save_chip(chip: Chip | str, path: str | os.PathLike[str]) -> None:
     """Writes a chip for `get_chip` and `--chip` to read, whole or not at all.
 
@@ -31,8 +60,8 @@ def save_chip(chip: Chip | str, path: str | os.PathLike[str]) -> None:
         ValueError: If the chip could not be read back.
     """
     chip = get_chip(chip)
-    shipped = set(_base(chip.name).constants)
-    changed = {constant.name for constant in chip.constants if constant not in shipped}
+    as_shipped = set(_base(chip.name).constants)
+    changed = {constant.name for constant in chip.constants if constant not in as_shipped}
     if "cube_cores" in changed:
         # Set alone, it would take the vector cores with it.
         changed.add("vector_cores")

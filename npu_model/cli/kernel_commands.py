@@ -100,7 +100,7 @@ def estimate(
     output.check_paths(trace, plot, inputs, chip)
     from npu_model.cli.job import prepare
     from npu_model.replaying import estimates_side_by_side
-    from npu_model.sim.estimate import estimate as estimate_program
+    from npu_model.sim.timing.estimate import estimate as estimate_program
 
     job = prepare(kernel, chip, path=inputs, case=case, sizes=size)
     configs = job.configs(tiling, variant, template=template, scheduler=scheduler)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from npu_model.files import picture_format, require_writable
 
 if TYPE_CHECKING:
-    from npu_model.sim.estimate import Estimate
+    from npu_model.sim.timing.estimate import Estimate
 
 JSON_VERSION = 1
 

@@ -27,7 +27,7 @@ from npu_model.precision.budget import rounding_sites
 from npu_model.precision.stages import intermediates, stage_errors
 from npu_model.progress import track
 from npu_model.reports import Report, Section, fields_text
-from npu_model.sim.estimate import estimate
+from npu_model.sim.timing.estimate import estimate
 
 MAX_POINTS = 100_000
 _RECORDS = ("arithmetic", "tiling", "variant")

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from npu_model.tile import isa
-from npu_model.tile.index import Ints
-from npu_model.tile.table import Table
-from npu_model.tile.tree import Site
-
-NONE = -1
+from npu_model.ir.arrays import NONE, Ints, last_before, ordinals
+from npu_model.ir.routing import SENDING_GROUP
+from npu_model.ir.table import CallTable
+from npu_model.ir.tree import Op
+from npu_model.isa.sync import SET, WAIT
+from npu_model.isa.types import PIPES
 
 
 class Links(NamedTuple):
@@ -29,61 +29,33 @@ class Links(NamedTuple):
     stuck: Ints
 
 
-def ordinals(keys: npt.NDArray[Any]) -> Ints:
-    """How many earlier entries have the same key."""
-    order = np.argsort(keys, kind="stable")
-    result = np.empty(len(keys), np.int64)
-    result[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return result
-
-
-def earlier_with_same(keys: npt.NDArray[Any], *distances: int) -> list[Ints]:
-    """For each distance, the entry that many places back among those with the same key."""
-    order = np.argsort(keys, kind="stable")
-    results = []
-    for distance in distances:
-        later, earlier = order[distance:], order[: max(len(order) - distance, 0)]
-        result = np.full(len(keys), NONE)
-        result[later] = np.where(keys[later] == keys[earlier], earlier, NONE)
-        results.append(result)
-    return results
-
-
-def last_before(keys: npt.NDArray[Any], wanted: npt.NDArray[Any], rows: Ints) -> Ints:
-    """For each of `rows`, the last entry before it whose key is `wanted`, or `NONE`."""
-    order = np.argsort(keys, kind="stable")
-    places = keys[order].astype(np.int64) * len(keys) + order
-    found = np.searchsorted(places, wanted.astype(np.int64) * len(keys) + rows) - 1
-    return np.where((found >= 0) & (keys[order[found]] == wanted), order[found], NONE)
-
-
-def signal_keys(table: Table) -> Ints:
+def signal_keys(table: CallTable) -> Ints:
     """One number for each flag or counter and the group that sends it; `NONE` for other rows."""
     numbers: dict[Any, int] = {None: NONE}
-    signal = table.static(lambda site: numbers.setdefault(site.signal, len(numbers)), np.int64)
+    signal = table.static(lambda op: numbers.setdefault(op.signal, len(numbers)), np.int64)
     sender = table.group
     if (from_afar := table.static(_waits_for_any_group)).any():
-        sender = np.where(from_afar, table.column("immediate"), sender)
+        sender = np.where(from_afar, table.column(SENDING_GROUP), sender)
     return np.where(signal == NONE, NONE, sender * len(numbers) + signal)
 
 
-def _waits_for_any_group(site: Site) -> bool:
-    return bool(site.signal and not site.signal.receivers and site.instruction in isa.WAITS)
+def _waits_for_any_group(op: Op) -> bool:
+    return bool(op.signal and not op.signal.receivers and op.instruction.signal == WAIT)
 
 
-def link(table: Table) -> Links:
+def link(table: CallTable) -> Links:
     source = np.full(len(table), NONE)
     drained = table.static(
-        lambda site: isa.PIPES.index(site.drains) if site.drains in isa.PIPES else NONE, np.int8
+        lambda op: PIPES.index(op.drains) if op.drains in PIPES else NONE, np.int8
     )
     barriers = np.flatnonzero(drained != NONE)
-    lanes = table.core[barriers] * len(isa.PIPES) + drained[barriers]
-    source[barriers] = last_before(table.lane, lanes, barriers)
+    pipes = table.core[barriers] * len(PIPES) + drained[barriers]
+    source[barriers] = last_before(table.core_pipe, pipes, barriers)
 
     # A receiver's k-th wait takes the sender's k-th set.
     keys = signal_keys(table)
-    sets = np.flatnonzero(table.static(lambda site: site.instruction in isa.SETS))
-    waits = np.flatnonzero(table.static(lambda site: site.instruction in isa.WAITS))
+    sets = np.flatnonzero(table.static(lambda op: op.instruction.signal == SET))
+    waits = np.flatnonzero(table.static(lambda op: op.instruction.signal == WAIT))
     sets = sets[np.argsort(keys[sets], kind="stable")]
     turn = ordinals(keys[waits] * (int(table.core.max(initial=0)) + 1) + table.core[waits])
     answer = np.searchsorted(keys[sets], keys[waits]) + turn
@@ -129,12 +101,12 @@ def _merged(core: npt.NDArray[np.int32], source: Ints) -> tuple[Ints, Ints]:
     return np.concatenate(pieces), np.array(stuck, np.int64)
 
 
-def require_progress(table: Table, links: Links) -> None:
+def require_progress(table: CallTable, links: Links) -> None:
     """Refuses a program that would hang."""
     for rows, reason in ((links.unmatched, "is never set"), (links.stuck, "is set only after it")):
         if len(rows):
-            site = table.site_at(rows[0])
+            op = table.op_at(rows[0])
             raise ValueError(
-                f"{table.recording.name} would hang: the flag of {site.instruction.name} at "
-                f"{site.line} {reason}; check() lists every such place"
+                f"{table.recording.name} would hang: the flag of {op.instruction.name} at "
+                f"{op.line} {reason}; check() lists every such place"
             )

@@ -3,14 +3,13 @@
 import numpy as np
 
 from npu_model.arguments import round_up
-from npu_model.tile import isa
-from npu_model.tile.index import Ints
-from npu_model.tile.recording import Recording
-from npu_model.tile.table import Table
-from npu_model.tile.tensor import ALIGNMENT, VECTOR_REGISTERS, Buffer
-from npu_model.tile.tree import OPERANDS, Site
+from npu_model.ir.arrays import Ints
+from npu_model.ir.recording import Recording
+from npu_model.ir.table import CallTable
+from npu_model.ir.tensor import Buffer
+from npu_model.ir.tree import Op
+from npu_model.isa.types import ALIGNMENT, REGISTERS, VECTOR_REGISTERS, VECTOR_UNITS
 
-CELL_BYTES = 2
 # Kernel arguments start on 512 bytes. The gap after each also takes a small overrun harmlessly.
 GUARD_BYTES = 512
 _OF_A_VECTOR_CORE = ("UB", VECTOR_REGISTERS)
@@ -26,7 +25,7 @@ class MemoryMap:
     def __init__(self, recording: Recording) -> None:
         self.shared: dict[Buffer, int] = {}
         self.shared_bytes = 0
-        sizes: dict[object, int] = {"REG": recording.registers.nbytes}
+        sizes: dict[object, int] = {REGISTERS: recording.registers.nbytes}
         for buffer in recording.buffers:
             if buffer.role == "private":
                 sizes[buffer] = buffer.size_bytes
@@ -49,27 +48,24 @@ class MemoryMap:
         """Where a group's memories start. Its registers come first."""
         return self.shared_bytes + self.group_bytes * np.searchsorted(self._groups, group)
 
-    def base(self, table: Table, operand: str, rows: Ints) -> Ints:
+    def base(self, table: CallTable, slot: int, rows: Ints) -> Ints:
         """What to add to an operand's addresses to make them flat."""
-        slot = OPERANDS.index(operand)
-        place = table.static(lambda site: self._place(site, slot), np.int64, rows)
+        place = table.static(lambda op: self._place(op, slot), np.int64, rows)
         own = self.group_start(table.group[rows].astype(np.int64))
         base: Ints = place[:, 0] + place[:, 1] * own
         return base
 
-    def size(self, table: Table, operand: str, rows: Ints) -> Ints:
+    def size(self, table: CallTable, slot: int, rows: Ints) -> Ints:
         """The bytes of the tensor or memory that holds an operand."""
-        slot = OPERANDS.index(operand)
-        return table.static(lambda site: self._place(site, slot)[2], np.int64, rows)
+        return table.static(lambda op: self._place(op, slot)[2], np.int64, rows)
 
-    def _place(self, site: Site, slot: int) -> tuple[int, bool, int]:
-        operand = site.operands[slot]
-        if operand is None:
+    def _place(self, op: Op, slot: int) -> tuple[int, bool, int]:
+        if slot >= len(op.operands):
             return 0, False, 0
-        buffer = operand.buffer
+        buffer = op.operands[slot].buffer
         if buffer in self.shared:
             return self.shared[buffer], False, buffer.size_bytes
         region: object = buffer if buffer.role == "private" else buffer.memory
-        if region in _OF_A_VECTOR_CORE and site.unit == isa.VECTOR_UNITS[1]:
+        if region in _OF_A_VECTOR_CORE and op.unit == VECTOR_UNITS[1]:
             region = f"second {region}"
         return self._offsets[region], True, self._sizes[region]

@@ -3,57 +3,47 @@
 from collections.abc import Iterator
 
 from npu_model.chips import Chip, get_chip
-from npu_model.tile import Program, isa
-from npu_model.tile.recording import Recording
-from npu_model.tile.tensor import BFLOAT16, FLOAT32
-from npu_model.tile.tree import Site
+from npu_model.ir.program import Program
+from npu_model.ir.recording import Recording
+from npu_model.ir.tree import Op
+from npu_model.isa.instruction import signature_text
+from npu_model.isa.types import BFLOAT16, CUBE_ONLY_PIPES, CUBE_UNIT
+
+# The chip constant `bf16` says whose bfloat16 instructions a chip has.
+_FAMILY_BY_BF16 = {"none": "310P", "casts": "A2", "arithmetic": "950"}
 
 
-def as_program(program: Program) -> Program:
-    if not isinstance(program, Program):
-        raise TypeError(
-            f"program must come from Builder.finish or build_program; got {type(program).__name__}"
-        )
-    return program
-
-
-def unsupported(recording: Recording, chip: Chip) -> Iterator[tuple[Site, str]]:
+def unsupported(recording: Recording, chip: Chip) -> Iterator[tuple[Op, str]]:
     """Each recorded call that cannot run on `chip`, with the reason."""
-    for site in recording.sites:
-        if site.timed or site.listed:
-            reason = _missing_path(site, chip) or _missing_sync(site, chip) or _missing(site, chip)
-            if reason:
-                yield site, reason
+    for op in recording.ops:
+        if op.timed or op.listed or op.runs:
+            for check in (_missing_path, _missing_sync, _missing_pipe, _missing_types):
+                if reason := check(op, chip):
+                    yield op, reason
+                    break
 
 
 def require_supported(program: Program, chip: Chip) -> None:
-    for site, reason in unsupported(program.recording, chip):
-        raise ValueError(f"{site.instruction.name} at {site.line} cannot run: {reason}")
+    for op, reason in unsupported(program.recording, chip):
+        raise ValueError(f"{op.call} at {op.line} cannot run: {reason}")
 
 
-def mmad_step(site: Site) -> str:
-    """The chip constant that says how long an Mmad takes for one fractal of each operand."""
-    wide = any(o and o.buffer.memory == "L0A" and o.dtype == FLOAT32 for o in site.operands)
-    kind = site.instruction.cost
-    return f"{'mmad_float32' if wide and kind == 'mmad' else kind}_step_cycles"
-
-
-def _missing_path(site: Site, chip: Chip) -> str | None:
-    if site.path is None:
+def _missing_path(op: Op, chip: Chip) -> str | None:
+    if op.path is None:
         return None
-    pipe = chip.copy_pipe(*site.path)
-    if pipe is None or (site.instruction.name == isa.FIXPIPE.name and pipe != "FIX"):
-        return f"the {chip.name} has no such path from {site.path[0]} to {site.path[1]}"
+    pipe = chip.copy_pipe(*op.path)
+    if pipe is None or op.instruction.pipe not in (None, pipe):
+        return f"the {chip.name} has no such path from {op.path[0]} to {op.path[1]}"
     # Only the 950 joins UB and L1, and there either core may do it.
-    either = chip.unified or set(site.path) == {"UB", "L1"}
-    if not either and (set(site.path) <= {"GM", "UB"}) == (site.unit == isa.CUBE_UNIT):
-        return f"{_kind(site)} cannot copy from {site.path[0]} to {site.path[1]}"
+    either = chip.unified or set(op.path) == {"UB", "L1"}
+    if not either and (set(op.path) <= {"GM", "UB"}) == (op.unit == CUBE_UNIT):
+        return f"{_core(op)} cannot copy from {op.path[0]} to {op.path[1]}"
     return None
 
 
-def _missing_sync(site: Site, chip: Chip) -> str | None:
-    signal = site.signal
-    if signal is None:
+def _missing_sync(op: Op, chip: Chip) -> str | None:
+    signal = op.signal
+    if signal is None or not (op.timed or op.listed):
         return None
     if signal.crosses_cores:
         modes = chip["cross_core_modes"]
@@ -61,38 +51,44 @@ def _missing_sync(site: Site, chip: Chip) -> str | None:
             return None
         has = f"modes {', '.join(map(str, modes))} only" if modes else "no cross-core flags"
         return f"it uses mode {signal.mode} and the {chip.name} has {has}"
-    pair = {signal.source, signal.target}
-    if not chip.unified and site.unit == isa.CUBE_UNIT and "S" in pair:
+    if not chip.unified and op.unit == CUBE_UNIT and "S" in (signal.source, signal.target):
         return f"a cube core of the {chip.name} has no flags with the scalar unit"
     if chip.family == "A2" and signal.kind == "flag" and signal.id > 5:
         return f"event ids 6 and 7 are reserved on the {chip.name}"
     return None
 
 
-def _missing(site: Site, chip: Chip) -> str | None:
-    call = site.instruction
-    if call.name in chip["missing_calls"]:
-        return f"the {chip.name} has no {call.name}"
+def _missing_pipe(op: Op, chip: Chip) -> str | None:
+    if not (op.timed or op.listed):
+        return None
     if chip.unified:
-        if site.pipe == "FIX":
-            return f"the {chip.name} has no FIX pipe"
-    elif site.pipe in ({"V"} if site.unit == isa.CUBE_UNIT else isa.CUBE_ONLY_PIPES):
-        return f"{_kind(site)} has no {site.pipe} pipe"
-    if call.flow == "matrix" and mmad_step(site) not in chip:
-        return f"the {chip.name}'s cube takes no float32; use float16"
-    if any(operand and operand.dtype == BFLOAT16 for operand in site.operands):
-        if call is isa.LEAKY_RELU:
-            return "leaky_relu takes no bfloat16; cast to float32"
-        if chip["bf16"] == "none":
-            return f"the {chip.name} has no bfloat16; use float16"
-        moves = call.meaning is isa.CAST.meaning
-        if chip["bf16"] == "casts" and site.pipe == "V" and not moves:
-            return f"the {chip.name}'s vector unit only casts and moves bfloat16; cast to float32"
-    return None
+        return f"the {chip.name} has no FIX pipe" if op.pipe == "FIX" else None
+    lacking = {"V"} if op.unit == CUBE_UNIT else CUBE_ONLY_PIPES
+    return f"{_core(op)} has no {op.pipe} pipe" if op.pipe in lacking else None
 
 
-def _kind(site: Site) -> str:
-    return "a cube core" if site.unit == isa.CUBE_UNIT else "a vector core"
+def _missing_types(op: Op, chip: Chip) -> str | None:
+    row = op.instruction
+    if row.name in chip["missing_calls"]:
+        return f"the {chip.name} has no {row.name}"
+    if chip.family not in row.signatures:
+        # A user may give a chip one of the calls that it ships without.
+        given = row.name in get_chip(chip.name)["missing_calls"]
+        return None if given else f"the {chip.name} has no {op.call} in this form"
+    if not op.operands:
+        return None
+    signature = row.signature([operand.dtype for operand in op.operands])
+    family = _FAMILY_BY_BF16[chip["bf16"]] if BFLOAT16 in signature else chip.family
+    if signature in row.signatures.get(family, ()):
+        return None
+    if BFLOAT16 in signature and chip["bf16"] == "none":
+        return f"the {chip.name} has no bfloat16; use float16"
+    taken = ", ".join(map(signature_text, row.signatures[chip.family]))
+    return f"the {chip.name}'s {op.call} takes no {signature_text(signature)}; it takes {taken}"
+
+
+def _core(op: Op) -> str:
+    return "a cube core" if op.unit == CUBE_UNIT else "a vector core"
 
 
 def suitable_chip(program: Program, other: Chip | str | None) -> Chip:

@@ -9,24 +9,32 @@ from numpy.typing import DTypeLike
 
 from npu_model.arguments import one_of, round_up, whole_number
 from npu_model.chips import Chip
-from npu_model.tile import isa
-from npu_model.tile.cube import Cube
-from npu_model.tile.program import Program
-from npu_model.tile.queues import Queue, Ring, T
-from npu_model.tile.recording import Recording
-from npu_model.tile.scalars import REGISTER_BYTES
-from npu_model.tile.tensor import (
+from npu_model.ir.lowering import lower
+from npu_model.ir.program import Program
+from npu_model.ir.recording import Recording
+from npu_model.ir.routing import route
+from npu_model.ir.tensor import Buffer, Tensor
+from npu_model.ir.tree import Body
+from npu_model.isa import vector
+from npu_model.isa.types import (
     ALIGNMENT,
+    CUBE_UNIT,
+    PIPES,
     REPEAT_BYTES,
     VECTOR_REGISTERS,
-    Buffer,
-    Tensor,
+    VECTOR_UNITS,
     as_dtype,
 )
-from npu_model.tile.tree import COLUMNS, Body, Node, Site
+from npu_model.tile.copy import CopyCalls
+from npu_model.tile.cube import CubeCalls
+from npu_model.tile.queues import Queue, Ring
+from npu_model.tile.recorder import T, user_line
+from npu_model.tile.reduce import ReduceCalls
+from npu_model.tile.sync import SyncCalls
+from npu_model.tile.vector import VectorCalls
 
 
-class Builder(Cube):
+class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, SyncCalls):
     """Records a kernel, call by call, for one chip.
 
     Calls go to core 0 unless they are inside `core`, `cube_core` or `vector_core`.
@@ -46,6 +54,7 @@ class Builder(Cube):
 
     def __init__(self, chip: Chip | str) -> None:
         super().__init__(chip)
+        self._buffers: list[Buffer] = []
         self._fixed_inputs: dict[str, object] = {}
 
     def input(
@@ -87,14 +96,12 @@ class Builder(Cube):
             memory: "UB", "L1", "L0A", "L0B", "L0C" or "BT", the bias table.
             at: A byte address, to lie over other buffers. By default it follows the last one.
         """
-        self._require_new_name(name)
+        self._take_name(name)
         alignment = ALIGNMENT[one_of("memory", memory, ALIGNMENT)]
         size = whole_number("count", count, least=0) * as_dtype(dtype).itemsize
         if at is None:
             at = self._next_address(memory, alignment)
-        elif whole_number("at", at, least=0) % 2:
-            raise ValueError(f"at must be an even byte address; got {at}")
-        self._buffers.append(Buffer(name, memory, size, at))
+        self._buffers.append(Buffer(name, memory, size, whole_number("at", at, least=0)))
         return Tensor(self._buffers[-1], as_dtype(dtype))
 
     def vector_registers(self, name: str, count: int, dtype: DTypeLike) -> Tensor:
@@ -105,17 +112,21 @@ class Builder(Cube):
         """
         if not self.chip["vector_registers"]:
             return self.buffer(name, count, dtype)
-        self._require_new_name(name)
+        self._take_name(name)
         size = whole_number("count", count, least=0) * as_dtype(dtype).itemsize
         at = self._next_address(VECTOR_REGISTERS, REPEAT_BYTES)
         self._buffers.append(Buffer(name, VECTOR_REGISTERS, size, at))
         return Tensor(self._buffers[-1], as_dtype(dtype))
 
+    def stage(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Labels the calls inside it, for counts, estimates, findings and pictures."""
+        return self._within(stage=str(name))
+
     @contextlib.contextmanager
     def routine(self) -> Iterator[None]:
         """The vector calls inside it form one vector function on the 950. Elsewhere, no effect."""
         if launches := self.chip["vector_registers"] and not self._context.in_routine:
-            self._emit(isa.ROUTINE)
+            self._record(vector.ROUTINE)
         with self._within(in_routine=launches or self._context.in_routine):
             yield
 
@@ -142,8 +153,8 @@ class Builder(Cube):
         A VECIN queue goes from "MTE2" to "V", a VECOUT queue from "V" to "MTE3". With `at`, all
         slots lie at that one address.
         """
-        one_of("producer", producer, isa.PIPES)
-        one_of("consumer", consumer, [pipe for pipe in isa.PIPES if pipe != producer])
+        one_of("producer", producer, PIPES)
+        one_of("consumer", consumer, [pipe for pipe in PIPES if pipe != producer])
         first_id = len(self._buffers)
         slots = [
             self.buffer(
@@ -160,24 +171,24 @@ class Builder(Cube):
         one that has its pipe, and copies and flags between them take the paths the chip has.
         """
         whole_number("the core index", index, least=0, most=self.chip.cube_cores - 1)
-        return self._on(index, None)
+        return self._on(index, CUBE_UNIT if self.chip.unified else None)
 
     def cube_core(self, index: int) -> contextlib.AbstractContextManager[None]:
         """Records for one cube core (AIC). On the 310P it is the same as `core`."""
         whole_number("the cube core index", index, least=0, most=self.chip.cube_cores - 1)
-        return self._on(index, isa.CUBE_UNIT)
+        return self._on(index, CUBE_UNIT)
 
     def vector_core(self, index: int) -> contextlib.AbstractContextManager[None]:
         """Records for one vector core (AIV). Cube core `i` has `2 i` and `2 i + 1`."""
         whole_number("the vector core index", index, least=0, most=self.chip.vector_cores - 1)
         if self.chip.unified:
-            return self._on(index, isa.CUBE_UNIT)
-        return self._on(index // 2, isa.VECTOR_UNITS[index % 2])
+            return self._on(index, CUBE_UNIT)
+        return self._on(index // 2, VECTOR_UNITS[index % 2])
 
     def own_vector_core(self, which: int) -> contextlib.AbstractContextManager[None]:
         """Records for vector core 0 or 1 of the present cube core, also inside its loops."""
         whole_number("which", which, least=0, most=0 if self.chip.unified else 1)
-        return self._within(unit=isa.CUBE_UNIT if self.chip.unified else isa.VECTOR_UNITS[which])
+        return self._within(unit=CUBE_UNIT if self.chip.unified else VECTOR_UNITS[which])
 
     def finish(self, *, name: str = "program", what_if: bool = False, launches: int = 1) -> Program:
         """Ends the recording.
@@ -189,21 +200,17 @@ class Builder(Cube):
         """
         if self._open:
             raise ValueError("a repeat() or each() was left early; remove the break or return")
-        streams = {group: self._closed(group) for group in sorted(self._streams)}
-        registers = np.zeros((self._register_count, REGISTER_BYTES), np.uint8)
-        for bits, register in self._constants.items():
-            registers[register] = np.frombuffer(bits, np.uint8)
+        recorded = {group: Body(nodes) for group, nodes in sorted(self._streams.items())}
+        streams, added = route(lower(recorded, self.chip), self.chip, user_line())
         recording = Recording(
             name=name,
             chip=self.chip,
             what_if=what_if,
             launches=whole_number("launches", launches, least=1),
-            buffers=tuple(self._buffers),
+            buffers=(*self._buffers, *added),
             arguments=dict(self._arguments),
             fixed_inputs=dict(self._fixed_inputs),
-            registers=registers.view(np.uint16).ravel(),
-            sites=_without_idle_routes(self._sites),
-            values=np.array(self._values, np.int64).reshape(-1, len(COLUMNS)).T.copy(),
+            registers=np.array(self._registers, np.uint8),
             streams=streams,
         )
         return Program(recording)
@@ -215,7 +222,7 @@ class Builder(Cube):
     def _global(
         self, name: str, shape: int | Sequence[int], dtype: DTypeLike, role: str, l2: str = "cold"
     ) -> Tensor:
-        self._require_new_name(name)
+        self._take_name(name)
         listed = shape if isinstance(shape, Sequence) else (shape,)
         sizes = tuple(whole_number(f"each size of {name}", size, least=0) for size in listed)
         found = as_dtype(dtype)
@@ -232,44 +239,3 @@ class Builder(Cube):
             )
         with self._within(group=group, unit=unit):
             yield
-
-    def _closed(self, group: int) -> Body:
-        """A group's stream, with its queues' slots free at the start and all pipes drained."""
-        recorded = self._seal(self._streams[group])
-        if recorded.free:
-            raise ValueError("a loop index is used after its loop has ended")
-        opening: list[Node] = []
-        closing: list[Node] = []
-        for (signal, receiver), net in recorded.signals.items():
-            if not signal.kind.endswith("free"):
-                continue
-            sets, waits = isa.SETS[signal.crosses_cores], isa.WAITS[signal.crosses_cores]
-            if receiver == signal.receivers[0]:
-                with self._appending_to(opening, signal.sender):
-                    self._emit(sets, pipe=signal.source, signal=signal)
-            if net == 0:
-                with self._appending_to(closing, receiver):
-                    self._emit(waits, pipe=signal.target, signal=signal)
-        for unit in sorted({unit for unit, _ in recorded.pipe_rows}):
-            with self._appending_to(closing, unit):
-                self._barrier("ALL")
-        return self._seal([*opening, *recorded.nodes, *closing])
-
-    @contextlib.contextmanager
-    def _appending_to(self, nodes: list[Node], unit: int) -> Iterator[None]:
-        self._open.append(nodes)
-        with self._within(unit=unit, listed=False, timed=False):
-            yield
-        self._open.pop()
-
-
-def _without_idle_routes(sites: Sequence[Site]) -> tuple[Site, ...]:
-    """Disarms the builder's own cross-core flags if the cube core turned out to have no work."""
-    if any(site.unit == isa.CUBE_UNIT and site.instruction.flow != "none" for site in sites):
-        return tuple(sites)
-    return tuple(
-        site._replace(instruction=isa.PIPE_BARRIER, signal=None, timed=False)
-        if site.signal and site.signal.kind.startswith("route")
-        else site
-        for site in sites
-    )

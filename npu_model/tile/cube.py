@@ -1,22 +1,18 @@
 """The cube's calls: loading its operands, Mmad, and taking its result out."""
 
+import contextlib
+
 from npu_model.arguments import ceil_div, whole_number
-from npu_model.tile import isa
-from npu_model.tile.index import Int, checked_size
-from npu_model.tile.tensor import (
-    BLOCK_BYTES,
-    FLOAT32,
-    FLOATS,
-    FRACTAL,
-    FRACTAL_BYTES,
-    Access,
-    Tensor,
-    rows_of,
-)
-from npu_model.tile.transfers import RESULT_FRACTAL_BYTES, Transfers, same_type
+from npu_model.ir.index import Int, checked_size
+from npu_model.ir.tensor import Access, Tensor, rows_of
+from npu_model.isa import cube
+from npu_model.isa.instruction import Instruction
+from npu_model.isa.types import BLOCK_BYTES, FLOAT32, FRACTAL, FRACTAL_BYTES, RESULT_FRACTAL_BYTES
+from npu_model.tile.loops import Loops
+from npu_model.tile.recorder import element_bytes
 
 
-class Cube(Transfers):
+class CubeCalls(Loops):
     def load_data(
         self,
         dst: Tensor,
@@ -28,8 +24,8 @@ class Cube(Transfers):
         transpose: bool = False,
     ) -> None:
         """Moves `repeats` 512-byte fractals to L0A or L0B. Stride and gap are in fractals."""
-        size = same_type("load_data", dst, src)
-        checked_size("repeats", repeats, 255)
+        size = element_bytes(cube.LOAD_DATA, dst, src)
+        checked_size("repeats", repeats)
         lanes = FRACTAL_BYTES // size
         read = rows_of(src, repeats, lanes, checked_size("src_stride", src_stride) * FRACTAL_BYTES)
         if transpose:
@@ -37,7 +33,9 @@ class Cube(Transfers):
                 raise TypeError(f"load_data transposes 16-bit values only; got {src.dtype}")
             read = read._replace(block_stride=size, lane_stride=BLOCK_BYTES)
         step = (checked_size("dst_gap", dst_gap) + 1) * FRACTAL_BYTES
-        self._copy(isa.LOAD_DATA, rows_of(dst, repeats, lanes, step), read)
+        self._record(
+            cube.LOAD_DATA, rows_of(dst, repeats, lanes, step), read, fields={"repeats": repeats}
+        )
 
     def load_matrix(
         self, dst: Tensor, src: Tensor, side: int, k: int, *, src_rows: int, transpose: bool = False
@@ -54,30 +52,28 @@ class Cube(Transfers):
             src_rows: The rows of the whole matrix in L1.
             transpose: Whether those rows run along k, as in a row-major B.
         """
-        size = same_type("load_matrix", dst, src)
+        size = element_bytes(cube.LOAD_DATA, dst, src)
         wide = ceil_div(whole_number("side", side, least=1), FRACTAL)
         deep = ceil_div(whole_number("k", k, least=1) * size, BLOCK_BYTES)
         stored = ceil_div(whole_number("src_rows", src_rows, least=1), FRACTAL) * FRACTAL_BYTES
         side_step, k_step = (n * FRACTAL_BYTES for n in self._fractal_steps(dst, wide, deep))
         block, fractal = BLOCK_BYTES // size, FRACTAL_BYTES // size
         at_once = self.chip["loads_whole_matrices"]
-        if at_once:
-            self._marker(isa.LOAD_DATA, "MTE1")
-        with self._within(listed=self._context.listed and not at_once):
+        with self._as_one_call(cube.LOAD_DATA, "MTE1") if at_once else contextlib.nullcontext():
             if transpose:
                 for strip in self.repeat(deep):
                     target, lanes = dst[strip * (k_step // size)], ceil_div(side, block) * block
                     written = Access(target, block, lanes, size, FRACTAL, side_step, BLOCK_BYTES)
                     read = rows_of(src[strip * block**2], block, lanes, BLOCK_BYTES, stored)
-                    self._copy(isa.LOAD_DATA, written, read)
+                    self._record(cube.LOAD_DATA, written, read)
             elif side_step < k_step:
                 written = rows_of(dst, deep, wide * fractal, k_step)
-                self._copy(isa.LOAD_DATA, written, rows_of(src, deep, wide * fractal, stored))
+                self._record(cube.LOAD_DATA, written, rows_of(src, deep, wide * fractal, stored))
             else:
                 for strip in self.repeat(wide):
                     written = rows_of(dst[strip * deep * fractal], deep, fractal, k_step)
                     read = rows_of(src[strip * fractal], deep, fractal, stored)
-                    self._copy(isa.LOAD_DATA, written, read)
+                    self._record(cube.LOAD_DATA, written, read)
 
     def mmad(
         self,
@@ -105,12 +101,8 @@ class Cube(Transfers):
             bias: n fp32 values in the bias table, "BT", from which every row of a new sum starts.
             hf32: Round float32 operands to HF32 first.
         """
-        for name, tensor, memory in (("c", c, "L0C"), ("a", a, "L0A"), ("b", b, "L0B")):
-            if tensor.memory != memory:
-                raise ValueError(f"mmad's {name} must be in {memory}; got {tensor.memory}")
-        size = same_type("mmad", a, b)
-        if a.dtype not in FLOATS or c.dtype != FLOAT32:
-            raise TypeError(f"mmad takes floats into float32; got {a.dtype} into {c.dtype}")
+        element_bytes(cube.MMAD, c)
+        size = element_bytes(cube.MMAD, a, b)
         down, across = _fractals("m", m), _fractals("n", n)
         deep = ceil_div(whole_number("k", k, least=1) * size, BLOCK_BYTES)
         if bias is not None:
@@ -119,20 +111,21 @@ class Cube(Transfers):
                     f"mmad's bias must be in BT and needs init=True; got {bias.memory}, {init=}"
                 )
             with self._within(listed=False, timed=False, part_of="mmad"):
-                self._spread_rows(isa.MMAD_BIAS, c, bias, down, across)
+                self._spread_rows(cube.MMAD_BIAS, c, bias, down, across)
                 self._barrier("M")
-        self._emit(
-            isa.MMADS[bias is not None or not init, hf32 and size == FLOAT32.itemsize],
+        self._record(
+            cube.MMAD if init and bias is None else cube.MMAD_ADD,
             _fractal_grid(c, down, across, (1, down), RESULT_FRACTAL_BYTES),
             _fractal_grid(a, down, deep, self._fractal_steps(a, down, deep)),
             _fractal_grid(b, deep, across, (across, 1)),
-            immediate=k,
+            fields={"k": k},
+            attributes={"hf32": bool(hf32) and size == FLOAT32.itemsize},
         )
 
     def broadcast_vec_to_mm(self, c: Tensor, bias: Tensor, m: int, n: int) -> None:
         """Starts every row of an m x n sum in L0C from n values in UB. On the 310P only."""
         down, across = _fractals("m", m), _fractals("n", n)
-        self._spread_rows(isa.BROADCAST_VEC_TO_MM, c, bias, down, across)
+        self._spread_rows(cube.BROADCAST_VEC_TO_MM, c, bias, down, across)
 
     def fixpipe(
         self,
@@ -150,19 +143,18 @@ class Cube(Transfers):
         To write some rows of a taller result, give its height as `src_rows`; `src[16 * r]` is
         its row r. With `atomic_add` the values are added to float32 ones in GM.
         """
-        if src.memory != "L0C" or src.dtype != FLOAT32 or dst.dtype not in FLOATS:
-            raise TypeError(
-                f"fixpipe takes float32 in L0C to a float type; got {src.dtype} in {src.memory} "
-                f"to {dst.dtype}"
-            )
-        if atomic_add and (dst.memory, dst.dtype) != ("GM", FLOAT32):
-            raise TypeError(f"atomic_add needs float32 in GM; got {dst.dtype} in {dst.memory}")
+        element_bytes(cube.FIXPIPE, dst, src)
         whole_number("m", m, least=1)
         strip = _fractals("src_rows", m if src_rows is None else src_rows) * RESULT_FRACTAL_BYTES
         size = FLOAT32.itemsize
         read = Access(src, m, checked_size("n", n), FRACTAL * size, FRACTAL, strip, size)
         written = rows_of(dst, m, n, dst_pitch * dst.dtype.itemsize)
-        self._emit(isa.FIXPIPE_ADD if atomic_add else isa.FIXPIPE, written, read, pipe="FIX")
+        self._record(
+            cube.FIXPIPE_ADD if atomic_add else cube.FIXPIPE,
+            written,
+            read,
+            attributes={"atomic": "add"} if atomic_add else None,
+        )
 
     def _fractal_steps(self, operand: Tensor, wide: int, deep: int) -> tuple[int, int]:
         """Fractals from one to the next along m or n, and along k."""
@@ -170,17 +162,13 @@ class Cube(Transfers):
         return (deep, 1) if by_rows else (1, wide)
 
     def _spread_rows(
-        self, instruction: isa.Instruction, c: Tensor, bias: Tensor, down: int, across: int
+        self, instruction: Instruction, c: Tensor, bias: Tensor, down: int, across: int
     ) -> None:
-        if c.memory != "L0C" or (c.dtype, bias.dtype) != (FLOAT32, FLOAT32):
-            raise TypeError(
-                f"a bias must be float32 and go to float32 in L0C; got {bias.dtype} to {c.dtype} "
-                f"in {c.memory}"
-            )
+        element_bytes(instruction, c, bias)
         lanes, size = down * FRACTAL**2, FLOAT32.itemsize
         written = rows_of(c, across, lanes, lanes * size)
         read = Access(bias, across, lanes, FRACTAL * size, FRACTAL, 0, size)
-        self._emit(instruction, written, read)
+        self._record(instruction, written, read)
 
 
 def _fractals(name: str, size: int) -> int:

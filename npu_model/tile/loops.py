@@ -1,25 +1,23 @@
 """Loops and blocks, whose bodies are recorded once however often they run."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from npu_model.arguments import whole_number
-from npu_model.chips import Chip
-from npu_model.tile.index import Index, Int, Ints, checked_size, variables
-from npu_model.tile.recorder import Recorder
-from npu_model.tile.tree import Body, Call, Loop, Node
-
-QueueStates = frozenset[tuple[Hashable, Hashable]]
+from npu_model.ir.arrays import Ints
+from npu_model.ir.index import Index, Int, checked_size, new_variable, variables
+from npu_model.ir.tree import Block, Body, Loop, Node
+from npu_model.tile.recorder import Recorder, States
 
 
 class Loops(Recorder):
-    def __init__(self, chip: Chip | str) -> None:
-        super().__init__(chip)
-        self._queue_states: dict[int, QueueStates] = {}
-        self._blocks: dict[Hashable, tuple[Body, dict[str, int], QueueStates]] = {}
+    @functools.cached_property
+    def _blocks(self) -> dict[Hashable, tuple[Body, dict[str, int], States]]:
+        return {}
 
     def repeat(self, count: Int, *, unroll: int = 1) -> Iterator[Int]:
         """Like `range(count)`, but the loop's body is recorded and kept as a loop.
@@ -74,7 +72,7 @@ class Loops(Recorder):
         recording. The block must get everything that varies through its arguments.
         """
         context = self._context._replace(group=0)
-        key = (block, static, tuple(offsets), context, self._queues)
+        key = (block, static, tuple(offsets), context, self._states)
         try:
             known = key in self._blocks
         except TypeError:
@@ -83,20 +81,20 @@ class Loops(Recorder):
                 f"keyword; got {static!r}"
             ) from None
         if not known:
-            parameters = {name: next(self._numbers) for name in offsets}
+            parameters = {name: new_variable() for name in offsets}
             self._open.append([])
             block(*static, **{name: Index({v: 1}) for name, v in parameters.items()})
-            body = self._seal(self._open.pop())
+            body = Body(self._open.pop())
             if body.free - set(parameters.values()):
                 raise ValueError("a block uses an outer loop's index; pass it to call() by keyword")
-            self._blocks[key] = body, parameters, self._queues
-        body, parameters, self._queues = self._blocks[key]
-        self._nodes.append(Call({v: offsets[name] for name, v in parameters.items()}, body))
+            self._blocks[key] = body, parameters, self._states
+        body, parameters, self._states = self._blocks[key]
+        self._nodes.append(Block({v: offsets[name] for name, v in parameters.items()}, body))
 
     def _loop(self, count: Int, table: Any, alike: bool = False) -> Iterator[tuple[Int, ...]]:
         """Records iterations until the queues are back in a state that they have been in."""
-        names = [next(self._numbers) for _ in range(1 if table is None else table.shape[1])]
-        states = [self._queues]
+        names = [new_variable() for _ in range(1 if table is None else table.shape[1])]
+        states = [self._states]
         bodies: list[Body] = []
         while states[-1] not in states[:-1] and (variables(count) or len(bodies) < count):
             nodes: list[Node] = []
@@ -104,8 +102,8 @@ class Loops(Recorder):
             yield tuple(Index({name: 1}) for name in names)
             if self._open.pop() is not nodes:
                 raise ValueError("an inner repeat() or each() was left early; remove the break")
-            bodies.append(self._seal(nodes))
-            states.append(self._queues)
+            bodies.append(Body(nodes))
+            states.append(self._states)
             if isinstance(count, Index) and states[1] != states[0]:
                 raise ValueError(
                     "a loop whose count depends on an index must leave its queues as it found them"
@@ -119,42 +117,33 @@ class Loops(Recorder):
             return
         assert isinstance(count, int)
 
-        def once(iteration: int, body: Body) -> Call:
+        def once(iteration: int, body: Body) -> Block:
             values = [iteration] if table is None else table[iteration].tolist()
-            return Call(dict(zip(names, values, strict=True)), body)
+            return Block(dict(zip(names, values, strict=True)), body)
 
         self._nodes.extend(once(i, bodies[i]) for i in range(first))
         if period:
             rounds, rest = divmod(count - first, period)
             if rounds:
-                cycle = self._cycle(bodies[first:], names, table, first, rounds)
+                cycle = _cycle(bodies[first:], names, table, first, rounds)
                 self._nodes.append(dataclasses.replace(cycle, alike=alike))
             self._nodes.extend(once(count - rest + i, bodies[first + i]) for i in range(rest))
-            self._queues = states[first + rest]
+            self._states = states[first + rest]
 
-    def _cycle(
-        self, bodies: list[Body], names: list[int], table: Any, first: int, rounds: int
-    ) -> Loop:
-        """A loop whose every round runs `bodies` in turn, starting at iteration `first`."""
-        period, calls = len(bodies), []
-        bound: dict[int, Ints | None] = {}
-        for step, body in enumerate(bodies):
-            values: dict[int, Int] = {}
-            for column, name in enumerate(names):
-                variable = next(self._numbers)
-                if table is None:
-                    bound[variable] = None
-                    values[name] = Index({variable: period}, first + step)
-                else:
-                    bound[variable] = table[first + step :: period, column][:rounds]
-                    values[name] = Index({variable: 1})
-            calls.append(Call(values, body))
-        return Loop(rounds, bound, self._seal(calls))
 
-    @property
-    def _queues(self) -> QueueStates:
-        return self._queue_states.get(self._context.group, frozenset())
-
-    @_queues.setter
-    def _queues(self, states: QueueStates) -> None:
-        self._queue_states[self._context.group] = states
+def _cycle(bodies: list[Body], names: list[int], table: Any, first: int, rounds: int) -> Loop:
+    """A loop whose every round runs `bodies` in turn, starting at iteration `first`."""
+    period, blocks = len(bodies), []
+    bound: dict[int, Ints | None] = {}
+    for step, body in enumerate(bodies):
+        values: dict[int, Int] = {}
+        for column, name in enumerate(names):
+            variable = new_variable()
+            if table is None:
+                bound[variable] = None
+                values[name] = Index({variable: period}, first + step)
+            else:
+                bound[variable] = table[first + step :: period, column][:rounds]
+                values[name] = Index({variable: 1})
+        blocks.append(Block(values, body))
+    return Loop(rounds, bound, Body(blocks))

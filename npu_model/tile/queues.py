@@ -1,14 +1,14 @@
 """AscendC's TQue: buffers handed from one pipe to another and back, by flags."""
 
-from collections.abc import Hashable, Sequence
-from typing import Generic, NamedTuple, TypeVar, cast
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
 
-from npu_model.tile import isa
-from npu_model.tile.flags import Flag, Flags
-from npu_model.tile.isa import Instruction
-from npu_model.tile.tensor import Tensor
-
-T = TypeVar("T")
+from npu_model.ir.routing import unit_for
+from npu_model.ir.tensor import Tensor
+from npu_model.ir.tree import Signal
+from npu_model.isa import sync
+from npu_model.isa.instruction import Instruction
+from npu_model.tile.recorder import Recorder, T
 
 
 class _State(NamedTuple):
@@ -20,7 +20,12 @@ class Queue:
     """Slots that a producer pipe fills and a consumer pipe empties. See `Builder.queue`."""
 
     def __init__(
-        self, builder: Flags, slots: Sequence[Tensor], producer: str, consumer: str, first_id: int
+        self,
+        builder: Recorder,
+        slots: Sequence[Tensor],
+        producer: str,
+        consumer: str,
+        first_id: int,
     ) -> None:
         self._builder, self._slots = builder, tuple(slots)
         self._producer, self._consumer, self._first_id = producer, consumer, first_id
@@ -32,14 +37,14 @@ class Queue:
         if not free:
             raise ValueError(f"{self._name} has no free slot; call free_tensor or raise its depth")
         self._state = _State(free[1:], filled)
-        self._record(isa.ALLOC_TENSOR, isa.WAIT_FLAG, "free", free[0])
+        self._record(sync.ALLOC_TENSOR, sync.WAIT_FLAG, "free", free[0])
         return self._slots[free[0]]
 
     def en_que(self, tensor: Tensor) -> None:
         """Hands a filled slot to the consumer."""
         slot, (free, filled) = self._held_slot(tensor), self._state
         self._state = _State(free, (*filled, slot))
-        self._record(isa.EN_QUE, isa.SET_FLAG, "full", slot)
+        self._record(sync.EN_QUE, sync.SET_FLAG, "full", slot)
 
     def de_que(self) -> Tensor:
         """The oldest filled slot. The consumer waits until the producer has filled it."""
@@ -47,14 +52,14 @@ class Queue:
         if not filled:
             raise ValueError(f"{self._name} is empty; call en_que before de_que")
         self._state = _State(free, filled[1:])
-        self._record(isa.DE_QUE, isa.WAIT_FLAG, "full", filled[0])
+        self._record(sync.DE_QUE, sync.WAIT_FLAG, "full", filled[0])
         return self._slots[filled[0]]
 
     def free_tensor(self, tensor: Tensor) -> None:
         """Gives a slot back to the producer."""
         slot, (free, filled) = self._held_slot(tensor), self._state
         self._state = _State((*free, slot), filled)
-        self._record(isa.FREE_TENSOR, isa.SET_FLAG, "free", slot)
+        self._record(sync.FREE_TENSOR, sync.SET_FLAG, "free", slot)
 
     @property
     def _name(self) -> str:
@@ -62,15 +67,17 @@ class Queue:
 
     @property
     def _key(self) -> tuple[int, int]:
-        return self._first_id, self._builder._unit_for(self._consumer)
+        """Each core has slots of its own."""
+        unit = self._builder._context.unit
+        return self._first_id, unit_for(self._consumer) if unit is None else unit
 
     @property
     def _state(self) -> _State:
-        return _state_of(self._builder, self._key, self._initial)
+        return self._builder._state(self._key, self._initial)
 
     @_state.setter
     def _state(self, state: _State) -> None:
-        _set_state(self._builder, self._key, state, self._initial)
+        self._builder._set_state(self._key, state, self._initial)
 
     def _held_slot(self, tensor: Tensor) -> int:
         buffers = [slot.buffer for slot in self._slots]
@@ -86,31 +93,19 @@ class Queue:
         pipes = (self._producer, self._consumer)
         source, target = pipes if kind == "full" else pipes[::-1]
         with self._builder._within(unit=self._key[1]):
-            self._builder._emit(call)
+            self._builder._record(call)
         with self._builder._within(listed=False):
-            self._builder._signal(half, Flag(source, target, self._first_id + slot, kind))
+            self._builder._signal(half, Signal(kind, self._first_id + slot, source, target))
 
 
 class Ring(Generic[T]):
     """Hands out its items in turn, also inside recorded loops. See `Builder.ring`."""
 
-    def __init__(self, builder: Flags, items: Sequence[T]) -> None:
+    def __init__(self, builder: Recorder, items: Sequence[T]) -> None:
         self._builder, self._items = builder, tuple(items)
 
     def next(self) -> T:
         """The item whose turn it is."""
-        turn = _state_of(self._builder, self, 0)
-        _set_state(self._builder, self, (turn + 1) % len(self._items), 0)
+        turn = self._builder._state(self, 0)
+        self._builder._set_state(self, (turn + 1) % len(self._items), 0)
         return self._items[turn]
-
-
-def _state_of(builder: Flags, key: Hashable, initial: T) -> T:
-    return cast(T, dict(builder._queues).get(key, initial))
-
-
-def _set_state(builder: Flags, key: Hashable, state: Hashable, initial: Hashable) -> None:
-    # An unused queue and one back at its start must compare equal, or loops would not close.
-    states = {**dict(builder._queues), key: state}
-    if state == initial:
-        del states[key]
-    builder._queues = frozenset(states.items())

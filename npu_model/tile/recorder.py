@@ -1,45 +1,44 @@
-"""Records one instruction at a time, with its core, stage and source line."""
+"""`Recorder`: takes down calls with their core, stage and source line, and hands out registers.
+
+Each family of the tile language's methods is a subclass that turns its arguments into operands and
+calls `_record`. The instruction's row checks them.
+"""
 
 import contextlib
-import itertools
-import operator
+import dataclasses
+import numbers
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from npu_model.arguments import one_of, whole_number
 from npu_model.chips import Chip, get_chip
-from npu_model.tile import isa
-from npu_model.tile.index import Index, Int
-from npu_model.tile.isa import Instruction
-from npu_model.tile.tensor import Access, Buffer
-from npu_model.tile.tree import (
-    COLUMNS,
-    GEOMETRY,
-    Body,
-    Node,
-    Operand,
-    Signal,
-    Site,
-    SiteRange,
-    Term,
-)
+from npu_model.ir.index import Index, Int
+from npu_model.ir.tensor import Access, Buffer, Tensor, broadcast
+from npu_model.ir.tree import ELEMENTS, Node, Op, Signal, call_of
+from npu_model.isa import scalar, sync
+from npu_model.isa.instruction import Instruction, Mode
+from npu_model.isa.types import CUBE_UNIT, FLOATS, REGISTER_BYTES, REGISTERS, DType
 
 MAX_RECORDED = 2_000_000
 
+T = TypeVar("T")
+# What one core carries from call to call, such as its queues' slots, where that is not as it began.
+States = frozenset[tuple[Hashable, Hashable]]
+Fields = Mapping[str, Int | Sequence[int]]
+
 _LANGUAGE_FILES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
-_NO_OPERAND = (0,) * len(GEOMETRY)
-_CUBE_MEMORIES = ("L1", "L0A", "L0B", "L0C", "BT")
 
 
 class Context(NamedTuple):
-    """Where the next instruction goes, and how it is labelled."""
+    """Where the next call goes, and how it is labelled. The fields are as in `Op`."""
 
-    group: int = 0
-    unit: int | None = None  # None: whichever core of the group has the instruction's pipe
+    group: int
+    unit: int | None
     stage: str = ""
     listed: bool = True
     runs: bool = True
@@ -48,39 +47,113 @@ class Context(NamedTuple):
     in_routine: bool = False
 
 
-def _user_line() -> str:
-    frame: FrameType | None = sys._getframe(2)
-    while frame and frame.f_code.co_filename.startswith(_LANGUAGE_FILES):
-        frame = frame.f_back
-    if frame is None:
-        return ""
-    # Two path parts tell files apart without naming the machine's folders.
-    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"
+@dataclasses.dataclass(frozen=True, eq=False)
+class InRegister:
+    """A value that is known only when the program runs."""
+
+    _register: Tensor
+
+
+Number = float | Index | InRegister
 
 
 class Recorder:
     def __init__(self, chip: Chip | str) -> None:
         self.chip = get_chip(chip)
-        self._context = Context()
-        self._sites: list[Site] = []
-        self._values: list[list[int]] = []
-        self._buffers: list[Buffer] = []
+        self._context = Context(0, CUBE_UNIT if self.chip.unified else None)
         self._streams: dict[int, list[Node]] = {}
-        self._open: list[list[Node]] = []
-        self._numbers = itertools.count()
+        self._open: list[list[Node]] = []  # the bodies of the loops and blocks being recorded
+        self._states_of_group: dict[int, States] = {}
+        self._checked: set[Op] = set()
+        self._recorded = 0
+        self._names: set[str] = set()
+        self._register_file = Buffer("registers", REGISTERS, 2**31)
+        self._registers = bytearray()  # their contents at launch
+        self._constants: dict[bytes, int] = {}
+        self._arguments: dict[str, tuple[int, float | None]] = {}
+
+    def _record(
+        self,
+        instruction: Instruction,
+        *accesses: Access,
+        fields: Fields | None = None,
+        count: Int | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        pipe: str | None = None,
+        **more: Any,
+    ) -> None:
+        """Adds one call.
+
+        Args:
+            instruction: Its row.
+            accesses: One for each of the row's parameters.
+            fields: Values for the row's limits and numbers, in the user's own units.
+            count: For a call that takes a count of elements in place of repeats.
+            attributes: A value for each of the row's options.
+            pipe: For a row that has none; a copy's is found from its path.
+            more: Further fields of its `Op`.
+        """
+        self._recorded += 1
+        if self._recorded > MAX_RECORDED:
+            raise ValueError(
+                f"a program may record at most {MAX_RECORDED:,} instructions; write its long "
+                "loops with repeat() or each(), which record their bodies once"
+            )
+        # A path that the chip lacks is recorded all the same, for `check` to report.
+        pipe = pipe or instruction.pipe or self._copy_pipe(*accesses) or "MTE3"
+        _, unit, stage, listed, runs, timed, part_of, in_routine = self._context
+        op = Op(
+            *(instruction, pipe, unit, stage, user_line()),
+            attributes=tuple(attributes.items()) if attributes else (),
+            listed=listed,
+            runs=runs,
+            timed=timed,
+            part_of=part_of,
+            in_routine=in_routine and pipe == "V" and bool(accesses),
+            **more,
+        )
+        # A field that depends on a loop's index stays with the call, for `check` to judge.
+        fields = fields or {}
+        kept = {n: x for n, x in fields.items() if isinstance(x, Index) or n in instruction.numbers}
+        if count is not None:
+            kept[ELEMENTS] = (
+                count if isinstance(count, Index) else whole_number("count", count, least=0)
+            )
+        call = call_of(op, accesses, cast(Mapping[str, Int], kept))
+        if call.op not in self._checked:
+            _check_operands(call.op)
+            self._checked.add(call.op)
+        if fields:
+            _check_fields(call.op, self.chip, fields)
+        self._nodes.append(call)
+
+    def _copy_pipe(self, written: Access, read: Access, *_: Access) -> str | None:
+        return self.chip.copy_pipe(read.tensor.memory, written.tensor.memory)
+
+    def _signal(self, instruction: Instruction, signal: Signal, **more: Any) -> None:
+        """The set or the wait of a flag within a core."""
+        pipe = signal.source if instruction.signal == sync.SET else signal.target
+        self._record(instruction, pipe=pipe, signal=signal, **more)
+
+    def _order(self, source: str, target: str) -> None:
+        """A flag inside a call that is made of several."""
+        for instruction in (sync.SET_FLAG, sync.WAIT_FLAG):
+            self._signal(instruction, Signal("software", 0, source, target))
+
+    def _barrier(self, pipe: str) -> None:
+        self._record(sync.PIPE_BARRIER, pipe="S" if pipe == "ALL" else pipe, drains=pipe)
 
     @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        """Labels the calls inside it, for counts, estimates, findings and pictures."""
-        with self._within(stage=str(name)):
+    def _as_one_call(self, instruction: Instruction, pipe: str) -> Iterator[None]:
+        """The calls inside it are the steps of one call, and only that one is counted."""
+        with self._within(runs=False, timed=False):
+            self._record(instruction, pipe=pipe)
+        with self._within(listed=False, part_of=self._context.part_of or instruction.name):
             yield
 
     @property
     def _nodes(self) -> list[Node]:
         return self._open[-1] if self._open else self._streams.setdefault(self._context.group, [])
-
-    def _seal(self, nodes: Sequence[Node]) -> Body:
-        return Body(nodes, self._sites, next(self._numbers))
 
     @contextlib.contextmanager
     def _within(self, **changes: Any) -> Iterator[None]:
@@ -91,83 +164,118 @@ class Recorder:
         finally:
             self._context = outer
 
-    def _in_software(self, instruction: Instruction) -> bool:
-        return instruction.name in self.chip["software_calls"]
-
-    def _steps_of(self, instruction: Instruction) -> contextlib.AbstractContextManager[None]:
-        """Calls inside it only give the cost and the flags of a call done in software."""
-        return self._within(listed=False, runs=False, part_of=instruction.name)
-
     @property
-    def _routing(self) -> bool:
-        """Whether code for one unified core is being spread over a cube and a vector core."""
-        return self._context.unit is None and not self.chip.unified
+    def _states(self) -> States:
+        return self._states_of_group.get(self._context.group, frozenset())
 
-    def _unit_for(self, pipe: str, accesses: Iterable[Access | None] = ()) -> int:
-        if not self._routing:
-            return self._context.unit or isa.CUBE_UNIT
-        on_cube = pipe in isa.CUBE_ONLY_PIPES or any(
-            access and access.tensor.memory in _CUBE_MEMORIES for access in accesses
-        )
-        return isa.CUBE_UNIT if on_cube else isa.VECTOR_UNITS[0]
+    @_states.setter
+    def _states(self, states: States) -> None:
+        self._states_of_group[self._context.group] = states
 
-    def _marker(self, instruction: Instruction, pipe: str) -> None:
-        """Counts as one call for the unlisted steps that follow it."""
-        with self._within(runs=False, timed=False):
-            self._emit(instruction, pipe=pipe)
+    def _state(self, key: Hashable, initial: T) -> T:
+        """Something that the present group carries from call to call. Loops take care of it."""
+        return cast(T, dict(self._states).get(key, initial))
 
-    def _emit(
-        self,
-        instruction: Instruction,
-        dst: Access | None = None,
-        src0: Access | None = None,
-        src1: Access | None = None,
-        *,
-        pipe: str | None = None,
-        count: Int = -1,
-        immediate: Int = 0,
-        signal: Signal | None = None,
-        drains: str | None = None,
-    ) -> None:
-        number, context, accesses = len(self._sites), self._context, (dst, src0, src1)
-        if number >= MAX_RECORDED:
+    def _set_state(self, key: Hashable, state: Hashable, initial: Hashable) -> None:
+        # What was never used and what is back at its start must be equal, or loops would not close.
+        states = {**dict(self._states), key: state}
+        if state == initial:
+            del states[key]
+        self._states = frozenset(states.items())
+
+    def _mode(self, mode: Mode, default: T) -> T:
+        """The present core's value of a setting."""
+        return self._state((mode, self._context.unit), default)
+
+    def _set_mode(self, instruction: Instruction, value: Hashable, default: Hashable) -> None:
+        """Records a call that changes its row's `mode`."""
+        self._set_state((instruction.mode, self._context.unit), value, default)
+        self._record(instruction, attributes={"resets": value == default})
+
+    def _take_name(self, name: str) -> None:
+        if name in self._names:
+            raise ValueError(f"the name {name!r} is already taken in this program")
+        self._names.add(name)
+
+    def _new_register(self, dtype: DType, contents: bytes = b"") -> Tensor:
+        register = Tensor(self._register_file, dtype, len(self._registers))
+        self._registers += contents.ljust(REGISTER_BYTES, b"\0")
+        return register
+
+    def _in_register(self, value: Number, dtype: DType) -> Tensor:
+        """A register that holds `value` as `dtype`."""
+        is_float = dtype in FLOATS
+        if isinstance(value, InRegister) and (value._register.dtype in FLOATS) == is_float:
+            if value._register.dtype == dtype:
+                return value._register
+            register = self._new_register(dtype)
+            self._record(scalar.SCALAR_MOVE, broadcast(register), broadcast(value._register))
+            return register
+        if isinstance(value, Index) and not is_float:
+            register = self._new_register(dtype)
+            self._record(scalar.SCALAR_INDEX, broadcast(register), fields={"first": value})
+            return register
+        if not isinstance(value, numbers.Real if is_float else numbers.Integral):
+            came = (
+                f"a {value._register.dtype} Scalar"
+                if isinstance(value, InRegister)
+                else repr(value)
+            )
+            raise TypeError(f"the scalar must be a number that suits {dtype}; got {came}")
+        if not is_float:
+            bounds = np.iinfo(dtype)
+            whole_number(f"an {dtype} scalar", value, least=bounds.min, most=bounds.max)
+        with np.errstate(over="ignore"):
+            bits = np.array(value).astype(dtype).tobytes().ljust(REGISTER_BYTES, b"\0")
+        if bits not in self._constants:
+            self._constants[bits] = len(self._registers)
+            self._new_register(dtype, bits)
+        return Tensor(self._register_file, dtype, self._constants[bits])
+
+
+def element_bytes(instruction: Instruction, *tensors: Tensor) -> int:
+    """The size of the widest type among a call's tensors, or an error if one is no tensor."""
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{instruction.name} takes tensors; got {tensor!r}")
+    return max(tensor.dtype.itemsize for tensor in tensors)
+
+
+def user_line() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_LANGUAGE_FILES):
+        frame = frame.f_back
+    if frame is None:
+        return ""
+    # Two path parts tell files apart without naming the machine's folders.
+    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"
+
+
+def _check_operands(op: Op) -> None:
+    instruction = op.instruction
+    for name, value in op.attributes:
+        if name in instruction.attributes:
+            one_of(name, value, instruction.attributes[name])
+    if not op.operands:
+        return
+    for parameter, (buffer, *_) in zip(instruction.parameters, op.operands, strict=True):
+        if buffer.memory not in parameter.memories:
             raise ValueError(
-                f"a program may record at most {MAX_RECORDED:,} instructions; write its long "
-                "loops with repeat() or each(), which record their bodies once"
+                f"{instruction.name}'s {parameter.name} must be in "
+                f"{' or '.join(m for m in parameter.memories if m != 'VREG')}; "
+                f"{buffer.name!r} is in {buffer.memory}: copy it first"
             )
-        pipe = pipe or instruction.pipe or "S"
-        fields: list[Int] = [count, immediate]
-        for access in accesses:
-            if access is None:
-                fields += _NO_OPERAND
-            else:
-                fields += (access.tensor.offset_bytes + access.tensor.buffer.at, *access[1:])
-        terms = [
-            Term(number, column, variable, factor)
-            for column, field in zip(COLUMNS, fields, strict=True)
-            if isinstance(field, Index)
-            for variable, factor in field.terms.items()
-        ]
-        try:
-            values = [f.constant if isinstance(f, Index) else operator.index(f) for f in fields]
-        except TypeError:
-            wrong = next(f for f in fields if not isinstance(f, Index | int | np.integer))
-            raise TypeError(
-                f"{instruction.name} takes whole numbers for sizes and strides; got {wrong!r}"
-            ) from None
-        operands = tuple(a and Operand(a.tensor.buffer, a.tensor.dtype) for a in accesses)
-        unit = self._unit_for(pipe, accesses)
-        self._values.append(values)
-        self._sites.append(
-            Site(
-                *(instruction, pipe, unit, context.stage, _user_line(), operands, signal, drains),
-                *(context.listed, context.runs, context.timed),
-                *(context.part_of, context.in_routine and pipe == "V" and dst is not None),
-            )
-        )
-        nodes = self._nodes
-        if nodes and isinstance(nodes[-1], SiteRange) and nodes[-1].stop == number:
-            nodes[-1].stop += 1
-            nodes[-1].terms += terms
-        else:
-            nodes.append(SiteRange(number, number + 1, terms))
+    instruction.signature([operand.dtype for operand in op.operands])
+
+
+def _check_fields(op: Op, chip: Chip, fields: Fields) -> None:
+    size = op.element_bytes
+    for name, given in fields.items():
+        limit = op.instruction.limit(name, chip.family, size)
+        for value in given if isinstance(given, tuple | list) else (given,):
+            if isinstance(value, Index):
+                continue
+            if not limit.allows(whole_number(name, value, least=-(2**63))):
+                raise ValueError(
+                    f"{op.call} on the {chip.name}: the {name} must be {limit}; got {value}"
+                )

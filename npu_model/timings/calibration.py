@@ -10,7 +10,7 @@ from npu_model.chips import Chip, get_chip
 from npu_model.files import PathLike
 from npu_model.progress import track
 from npu_model.reports import Report, Section
-from npu_model.sim.ranges import range_factors
+from npu_model.sim.timing.ranges import range_factors
 from npu_model.timings.fitting import Surrogate, TimedRow, fit, fitted_names
 from npu_model.timings.measurement import Measurement, chip_named
 from npu_model.timings.prediction import error_text, errors_of

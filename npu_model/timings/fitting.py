@@ -12,13 +12,12 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from npu_model.chips import Chip, get_chip
-from npu_model.sim.constants import places, vector_of
-from npu_model.sim.costs import Constants, launch_us
-from npu_model.sim.features import Launch
-from npu_model.sim.run import Run
-from npu_model.sim.tally import Tally, priced
+from npu_model.ir.arrays import Floats
+from npu_model.sim.timing.constants import places, vector_of
+from npu_model.sim.timing.costs import Constants, Tally, launch_us, priced
+from npu_model.sim.timing.features import Launch
+from npu_model.sim.timing.run import Run
 from npu_model.tile import Program
-from npu_model.tile.expansion import Floats
 from npu_model.timings.measurement import Measurement
 from npu_model.timings.programs import launched_cores
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from npu_model.chips import Chip, get_chip
 from npu_model.files import PathLike
+from npu_model.isa.types import PIPES
 from npu_model.progress import track
 from npu_model.reports import Report, Section
-from npu_model.sim.constants import vector_of
-from npu_model.sim.costs import Constants
-from npu_model.sim.estimate import CAVEATS, caveat_of, pipe_text
-from npu_model.sim.ranges import likely_range
-from npu_model.sim.run import Run
-from npu_model.tile import isa
+from npu_model.sim.timing.constants import vector_of
+from npu_model.sim.timing.costs import Constants
+from npu_model.sim.timing.estimate import CAVEATS, caveat_of, pipe_text
+from npu_model.sim.timing.ranges import likely_range
+from npu_model.sim.timing.run import Run
 from npu_model.timings.measurement import Measurement
 from npu_model.timings.programs import (
     by_launch,
@@ -159,7 +159,7 @@ def predict(
 
 def _predicted(row: Measurement, chip: Chip | None) -> Prediction:
     chip, programs = modelled(row, chip)
-    pipes = tuple(pipe for pipe in isa.PIPES if pipe in row.pipes_us)
+    pipes = tuple(pipe for pipe in PIPES if pipe in row.pipes_us)
     launched = launched_cores(row, chip)
     runs = [Run(program, chip, pipes=pipes, launched=launched) for program in programs]
     time_us = sum(run.time_us for run in runs) / len(runs)

@@ -14,10 +14,10 @@ import numpy as np
 
 from npu_model.arguments import ceil_div, round_up, whole_number
 from npu_model.chips import Chip
-from npu_model.sim.usage import BANK_BYTES
+from npu_model.ir.index import Int
+from npu_model.isa.types import BFLOAT16, BLOCK_BYTES, FLOAT32, FRACTAL, REPEAT_BYTES, as_dtype
+from npu_model.sim.timing.sampled import BANK_BYTES
 from npu_model.tile import Builder, Program, Tensor
-from npu_model.tile.index import Int
-from npu_model.tile.tensor import BFLOAT16, BLOCK_BYTES, FLOAT32, FRACTAL, REPEAT_BYTES, as_dtype
 from npu_model.timings.measurement import Measurement, sizes, type_of
 
 _MIN_VALUES_PER_CORE = 1024

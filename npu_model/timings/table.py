@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from npu_model.files import PathLike
-from npu_model.tile.isa import PIPES
+from npu_model.isa.types import PIPES
 from npu_model.timings import op_summary
 from npu_model.timings.measurement import Measurement
 from npu_model.timings.sheets import (

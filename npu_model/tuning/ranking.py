@@ -10,7 +10,7 @@ from typing import Any
 from npu_model.chips import Chip
 from npu_model.kernel import Kernel, Misfit
 from npu_model.reports import Report, Section, as_plain, fields_text
-from npu_model.sim.estimate import Estimate
+from npu_model.sim.timing.estimate import Estimate
 
 
 @dataclasses.dataclass(frozen=True)

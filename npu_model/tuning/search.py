@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 
 from npu_model.chips import Chip
 from npu_model.compare.metrics import Floats
+from npu_model.ir.tree import Call, rewritten
 from npu_model.kernel import Kernel, Misfit, Sample, version_of
 from npu_model.progress import progress_bar, track
-from npu_model.sim.estimate import Estimate, estimate
+from npu_model.sim.timing.estimate import Estimate, estimate
 from npu_model.tile import Program
 from npu_model.tuning.ranking import Candidate, fields_of
 
@@ -143,7 +144,7 @@ def _work_of(run: Estimate) -> float:
     recording = run.program.recording
     return (
         _WORK_OF_A_PROGRAM
-        + _WORK_OF_A_RECORDED_CALL * len(recording.sites)
+        + _WORK_OF_A_RECORDED_CALL * len(recording.calls)
         + recording.expanded_rows
     )
 
@@ -184,15 +185,13 @@ def with_inputs_in_l2(program: Program) -> Program:
     """Marks the inputs as warm. In the whole problem, other cores would have fetched them."""
     old = program.recording
     new = {b: dataclasses.replace(b, l2="warm") if b.role == "input" else b for b in old.buffers}
-    sites = tuple(
-        site._replace(
-            operands=tuple(
-                o and o._replace(buffer=new.get(o.buffer, o.buffer)) for o in site.operands
-            )
-        )
-        for site in old.sites
-    )
-    return Program(dataclasses.replace(old, buffers=tuple(new.values()), sites=sites))
+
+    def on_new_buffers(call: Call) -> list[Call]:
+        operands = (o._replace(buffer=new.get(o.buffer, o.buffer)) for o in call.op.operands)
+        return [call.changed(operands=tuple(operands))]
+
+    streams = rewritten(old.streams, on_new_buffers)
+    return Program(dataclasses.replace(old, buffers=tuple(new.values()), streams=streams))
 
 
 class Forecast:

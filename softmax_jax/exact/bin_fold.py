@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npu_model.arguments import ceil_div, round_up
+from npu_model.isa.types import BLOCK_BYTES
 from npu_model.kernel.stages import Recorder
 from npu_model.numerics import Arithmetic
 from npu_model.numerics.unguarded import Add, summed
-from npu_model.tile.tensor import BLOCK_BYTES
 from softmax_jax.tiling.tiles import GROUP, LANES, LIBRARY_GROUP, power_of_two_below
 
 Order = Callable[[Add, Array], Array]

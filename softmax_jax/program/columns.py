@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
+from npu_model.ir.index import Int
 from npu_model.tile import Tensor
-from npu_model.tile.index import Int
 from softmax_jax.program.template import (
     Level,
     Strip,

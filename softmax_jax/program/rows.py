@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 
 from npu_model.arguments import ceil_div
+from npu_model.ir.index import Int
+from npu_model.isa.types import BLOCK_BYTES, FRACTAL, MAX_REPEATS
 from npu_model.tile import Builder, Tensor
-from npu_model.tile.index import Int
-from npu_model.tile.tensor import BLOCK_BYTES, FRACTAL
-from npu_model.tile.vectors import MAX_REPEATS
 from softmax_jax.definition import Problem
 from softmax_jax.program.template import (
     Strip,

@@ -13,10 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_model.arguments import ceil_div
+from npu_model.ir.index import Index, Int
+from npu_model.isa.types import BLOCK_BYTES, MAX_REPEATS
 from npu_model.tile import Builder, Tensor
-from npu_model.tile.index import Index, Int
-from npu_model.tile.tensor import BLOCK_BYTES
-from npu_model.tile.vectors import MAX_REPEATS
 from softmax_jax.definition import Problem
 from softmax_jax.tiling.tiles import LANES, Tiling, power_of_two_below
 

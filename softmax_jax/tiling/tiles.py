@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from npu_model.arguments import ceil_div, one_of, round_up, whole_number
-from npu_model.tile.tensor import BLOCK_BYTES, REPEAT_BYTES
+from npu_model.isa.types import BLOCK_BYTES, REPEAT_BYTES
 
 LANES = REPEAT_BYTES // 4  # fp32 values in a vector register
 MAX_BIN = 128

@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from npu_model.isa.types import FRACTAL
 from npu_model.kernel.faults import Effect, FaultTable
 from npu_model.kernel.stages import Results
-from npu_model.tile.tensor import FRACTAL
 from streamk_jax.exact.api import MatmulCall, make_call, make_fused_call
 from streamk_jax.exact.k_split import add_partials, most_partials
 from streamk_jax.exact.stages import cast_to

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from npu_model.arguments import ceil_div, one_of, round_up
 from npu_model.chips import Chip, get_chip
+from npu_model.ir.index import Int
+from npu_model.isa.types import FRACTAL
 from npu_model.tile import Builder, Program, Tensor
-from npu_model.tile.index import Int
-from npu_model.tile.tensor import FRACTAL
 from streamk_jax.definition import FusedProblem, Problem, check_problem
 from streamk_jax.program.cores import Cores
 from streamk_jax.program.epilogue import Epilogue, Rows

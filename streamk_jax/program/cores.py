@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from npu_model.ir.index import Int
+from npu_model.isa.types import FLOAT32
 from npu_model.tile import Builder, Tensor
-from npu_model.tile.index import Int
-from npu_model.tile.tensor import FLOAT32
 from streamk_jax.definition import FusedProblem, Problem
 from streamk_jax.program.epilogue import Epilogue, Rows
 from streamk_jax.program.hand_over import PARTNERS, HandOver, Messages, signal_vector_cores

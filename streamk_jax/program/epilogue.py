@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from npu_model.arguments import ceil_div, round_up
+from npu_model.ir.index import Int
+from npu_model.isa.types import BFLOAT16, BLOCK_BYTES, FLOAT32, FRACTAL
 from npu_model.tile import Builder, Tensor
-from npu_model.tile.index import Int
-from npu_model.tile.tensor import BFLOAT16, BLOCK_BYTES, FLOAT32, FRACTAL
 from streamk_jax.definition import FusedProblem, Problem
 
 _MOST_IN_A_SLAB = 8192

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MappingProxyType
 
 from npu_model.arguments import ceil_div
+from npu_model.ir.index import Int
+from npu_model.isa.sync import SECOND_VECTOR_CORE
+from npu_model.isa.types import DType
 from npu_model.tile import Builder, Tensor
-from npu_model.tile.flags import SECOND_VECTOR_CORE
-from npu_model.tile.index import Int
-from npu_model.tile.tensor import DType
 from streamk_jax.program.epilogue import Rows
 from streamk_jax.tiling.tiles import Tiling
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from npu_model.arguments import ceil_div, round_up
+from npu_model.ir.index import Int
+from npu_model.isa.cube import SMALL_MMAD_FRACTALS
+from npu_model.isa.types import BLOCK_BYTES, FRACTAL
 from npu_model.tile import Builder, Queue, Tensor
-from npu_model.tile.index import Int
-from npu_model.tile.isa import SMALL_MMAD_FRACTALS
-from npu_model.tile.tensor import BLOCK_BYTES, FRACTAL
 from streamk_jax.definition import Problem
 from streamk_jax.tiling.schedulers import Span
 from streamk_jax.tiling.tiles import Tiling

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from npu_model.arguments import ceil_div, round_up
 from npu_model.chips import Chip, get_chip
+from npu_model.isa.types import FRACTAL
 from npu_model.tile import Program
-from npu_model.tile.tensor import FRACTAL
 from npu_model.timings.measurement import Measurement, sizes, type_of
 from streamk_jax.definition import FusedProblem, Problem, check_types
 from streamk_jax.program.build import record

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from npu_model.arguments import ceil_div, round_up
 from npu_model.chips import Chip, get_chip
-from npu_model.tile.tensor import FRACTAL
+from npu_model.isa.types import FRACTAL
 from streamk_jax.definition import Problem, check_problem, check_types
 from streamk_jax.tiling.tiles import Tiling, overflow
 

@@ -4,8 +4,8 @@ import dataclasses
 
 from npu_model.arguments import one_of, round_up, whole_number
 from npu_model.chips import Chip
+from npu_model.isa.types import FRACTAL
 from npu_model.kernel.operands import true_or_false
-from npu_model.tile.tensor import FRACTAL
 from streamk_jax.definition import MAX_SIZE, Problem, check_types
 
 SCHEDULERS = ("stream_k", "catlass", "data_parallel", "fixed_split_k", "two_tile")

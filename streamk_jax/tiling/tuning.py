@@ -9,8 +9,8 @@ import numpy as np
 
 from npu_model.arguments import ceil_div
 from npu_model.chips import Chip, get_chip
+from npu_model.isa.types import FRACTAL
 from npu_model.kernel import Misfit, Sample
-from npu_model.tile.tensor import FRACTAL
 from streamk_jax.definition import Problem
 from streamk_jax.tiling.host import (
     DEFAULT_CHIP,

@@ -4,23 +4,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from npu_model.ir.expansion import Expansion
+from npu_model.ir.program import Program, as_program
+from npu_model.ir.recording import Recording
+from npu_model.ir.table import expanded
+from npu_model.ir.tree import Loop
+from npu_model.isa.types import ALIGNMENT
 from npu_model.progress import track
 from npu_model.sim.hazards import races
-from npu_model.sim.hazards.addresses import address_hazards
+from npu_model.sim.hazards.addresses import address_hazards, field_hazards
 from npu_model.sim.hazards.findings import ERROR, Bytes, Findings, Hazard, Location
 from npu_model.sim.hazards.operands import operands_of
 from npu_model.sim.hazards.ordering import Ordering
 from npu_model.sim.hazards.signals import COUNTER_LIMIT, signal_hazards
-from npu_model.sim.hazards.unwritten import Follower, unfinished_outputs
+from npu_model.sim.hazards.unwritten import TaintTracker, unfinished_outputs
 from npu_model.sim.links import link
 from npu_model.sim.memory_map import MemoryMap
-from npu_model.sim.support import as_program, unsupported
-from npu_model.tile import Program
-from npu_model.tile.expansion import Expansion
-from npu_model.tile.recording import Recording
-from npu_model.tile.table import Table
-from npu_model.tile.tensor import ALIGNMENT
-from npu_model.tile.tree import Loop
+from npu_model.sim.support import unsupported
 
 # Up to this many rows, every call is checked. Beyond it, repeated blocks are sampled.
 CHECKED_WHOLE = 500_000
@@ -58,28 +58,29 @@ def check(program: Program, *, auto_sync: bool = True) -> Findings:
     recording.require_size(sizes, MAX_CHECKED, "check")
     all_calls = recording.size(sizes) == whole
     layout, hazards = MemoryMap(recording), [*_static_hazards(recording)]
-    follower, shared, calls = Follower(layout, all_calls=all_calls), [], 0
+    taint, shared, calls = TaintTracker(recording, layout, all_calls=all_calls), [], 0
     for groups in track(recording.batches(sizes, _ROWS_AT_ONCE), "Checking"):
-        table = Table(recording, groups, Expansion(keep, with_last=True))
+        table = expanded(recording, groups, Expansion(keep, with_last=True))
         links = link(table)
         order = np.arange(len(table)) if links.order is None else links.order
         ordering = Ordering(table, links, order, auto_sync=auto_sync)
         hazards += signal_hazards(table, links, ordering)
-        calls += int(table.static(lambda site: site.listed, rows=order).sum())
+        hazards += field_hazards(table)
+        calls += int(table.static(lambda op: op.listed, rows=order).sum())
         if not len(table.working(order)):
             continue
         operands = operands_of(table, order, layout)
         accesses = races.accesses_of(operands, auto_sync=auto_sync)
         hazards += address_hazards(operands)
         hazards += races.races_within_clusters(table, accesses, ordering, auto_sync=auto_sync)
-        follower.follow(operands)
+        taint.follow(operands)
         shared.append(races.in_shared_memory(accesses, layout))
     everywhere = races.Accesses._make(
         np.concatenate([np.zeros(0, np.int64), *(part[field] for part in shared)])
         for field in range(len(races.Accesses._fields))
     )
     hazards += races.races_between_clusters(recording, everywhere)
-    hazards += follower.hazards()
+    hazards += taint.hazards()
     total = program.counts().total()
     if calls == total:
         hazards += unfinished_outputs(everywhere, layout)
@@ -92,7 +93,7 @@ def _sample(loop: Loop) -> int | None:
         return None
     counts = any(signal.kind == "cross" for signal, _ in loop.body.signals)
     least = COUNTER_LIMIT + 3 if counts else 3
-    return max(least, _ROWS_OF_A_SAMPLE // max(loop.body.pipe_rows.total(), 1))
+    return max(least, _ROWS_OF_A_SAMPLE // max(loop.body.pipe_calls.total(), 1))
 
 
 def _coverage(calls: int, total: int, *, all_calls: bool) -> str:
@@ -108,9 +109,9 @@ def _coverage(calls: int, total: int, *, all_calls: bool) -> str:
 
 def _static_hazards(recording: Recording) -> Iterator[Hazard]:
     chip = recording.chip
-    for site, reason in unsupported(recording, chip):
+    for op, reason in unsupported(recording, chip):
         fix = f"use what the {chip.name} has; Builder.core routes copies and flags by itself"
-        yield Hazard("unsupported", ERROR, reason, fix, (Location.of_site(site),))
+        yield Hazard("unsupported", ERROR, reason, fix, (Location.of_op(op),))
     for buffer in recording.buffers:
         end = buffer.at + buffer.size_bytes
         if buffer.memory in ALIGNMENT and end > (capacity := chip.capacity(buffer.memory)):

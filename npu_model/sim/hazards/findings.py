@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npu_model.tile.table import Table, core_name
-from npu_model.tile.tree import Site
+from npu_model.ir.table import CallTable, core_name
+from npu_model.ir.tree import Op
 
 ERROR, WARNING = "error", "warning"
 
@@ -22,12 +22,12 @@ class Location(NamedTuple):
     core: str = ""
 
     @classmethod
-    def of_site(cls, site: Site, core: str = "") -> "Location":
-        return cls(site.call, site.line, site.stage, site.pipe, core)
+    def of_op(cls, op: Op, core: str = "") -> "Location":
+        return cls(op.call, op.line, op.stage, op.pipe, core)
 
     @classmethod
-    def of_row(cls, table: Table, row: int | np.integer[Any]) -> "Location":
-        return cls.of_site(table.site_at(row), core_name(table.recording.chip, table.core[row]))
+    def of_row(cls, table: CallTable, row: int | np.integer[Any]) -> "Location":
+        return cls.of_op(table.op_at(row), core_name(table.recording.chip, table.core[row]))
 
     def __str__(self) -> str:
         details = (self.stage and f"stage {self.stage}", f"pipe {self.pipe}", self.core)
@@ -123,5 +123,5 @@ def _merged(first: Hazard, later: Hazard) -> Hazard:
 
 def _rank(hazard: Hazard) -> tuple[bool, bool]:
     """A race within one pipe comes late, as the flag that mends another race often mends it too."""
-    lanes = {(call.core, call.pipe) for call in hazard.calls}
-    return hazard.severity != ERROR, "-after-" in hazard.kind and len(lanes) == 1
+    pipes = {(call.core, call.pipe) for call in hazard.calls}
+    return hazard.severity != ERROR, "-after-" in hazard.kind and len(pipes) == 1

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from npu_model.sim.links import NONE, Links, last_before
-from npu_model.tile import isa
-from npu_model.tile.index import Ints
-from npu_model.tile.table import Bools, Table
+from npu_model.ir.arrays import NONE, Bools, Ints, last_before
+from npu_model.ir.table import CallTable
+from npu_model.isa.types import PIPES, UNITS
+from npu_model.sim.links import Links
 
 MAX_CLOCK_ENTRIES = 2**28
 
@@ -17,15 +17,15 @@ class Ordering:
     changes it. A row knows what its own pipe knows, and what the scalar unit that issued it knew.
     """
 
-    def __init__(self, table: Table, links: Links, order: Ints, *, auto_sync: bool) -> None:
+    def __init__(self, table: CallTable, links: Links, order: Ints, *, auto_sync: bool) -> None:
         self._position = np.full(len(table), NONE)
         self._position[order] = np.arange(len(order))
-        lanes = table.lane.astype(np.int64)
-        local = lanes % (isa.UNITS * len(isa.PIPES)) if len(table.recording.clusters) > 1 else lanes
+        pipes = table.core_pipe.astype(np.int64)
+        local = pipes % (UNITS * len(PIPES)) if len(table.recording.clusters) > 1 else pipes
         used, self._column = np.unique(local, return_inverse=True)
 
         # With auto_sync the vector pipe is in order with itself, barrier or not.
-        idle = table.static(lambda site: auto_sync and site.drains == "V" == site.pipe)
+        idle = table.static(lambda op: auto_sync and op.drains == "V" == op.pipe)
         waits = order[(links.source[order] != NONE) & ~idle[order]]
         if len(waits) * len(used) > MAX_CLOCK_ENTRIES:
             raise ValueError(
@@ -35,16 +35,16 @@ class Ordering:
         # Clock 0 knows nothing; clock k is the one that the k-th wait leaves behind.
         clock_of = np.zeros(len(table) + 1, np.int64)
         clock_of[waits] = np.arange(1, len(waits) + 1)
-        waiting_lanes = np.where(clock_of[:-1] > 0, lanes, NONE)
-        rows, issuer = np.arange(len(table)), table.core * len(isa.PIPES) + isa.PIPES.index("S")
-        before = clock_of[last_before(waiting_lanes, lanes, rows)]
+        waiting_pipes = np.where(clock_of[:-1] > 0, pipes, NONE)
+        rows, issuer = np.arange(len(table)), table.core * len(PIPES) + PIPES.index("S")
+        before = clock_of[last_before(waiting_pipes, pipes, rows)]
         self._own = np.where(clock_of[:-1] > 0, clock_of[:-1], before)
-        self._issuer = clock_of[last_before(waiting_lanes, issuer, rows)]
+        self._issuer = clock_of[last_before(waiting_pipes, issuer, rows)]
 
         sources = links.source[waits]
         known = (before[waits], self._issuer[waits], self._own[sources], self._issuer[sources])
         stops_issue = table.static(
-            lambda site: site.instruction is isa.CROSS_CORE_WAIT_FLAG and site.pipe == "S",
+            lambda op: bool(op.signal and op.signal.crosses_cores and op.pipe == "S"),
             rows=waits,
         )
         self._clocks = np.full((len(waits) + 1, len(used)), NONE, np.int32)

@@ -6,21 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from npu_model.chips import Chip
+from npu_model.ir.arrays import Bools, Ints, combined, first_of_each
+from npu_model.ir.recording import Recording
+from npu_model.ir.table import CallTable, Geometry, core_name
+from npu_model.ir.tree import Op
+from npu_model.isa.cube import SMALL_MMAD_FRACTALS
+from npu_model.isa.types import FRACTAL, PIPES, REGISTERS, UNITS, VECTOR_REGISTERS
 from npu_model.sim.hazards.findings import ERROR, WARNING, Bytes, Hazard, Location
 from npu_model.sim.hazards.operands import Operands
 from npu_model.sim.hazards.ordering import Ordering
 from npu_model.sim.hazards.segments import Conflicts, conflicts, segments_of
-from npu_model.sim.keys import combined, first_of_each
 from npu_model.sim.memory_map import MemoryMap
-from npu_model.tile import isa
-from npu_model.tile.index import Ints
-from npu_model.tile.recording import Recording
-from npu_model.tile.table import Bools, Geometry, Table, core_name
-from npu_model.tile.tensor import FRACTAL, VECTOR_REGISTERS
-from npu_model.tile.tree import Site
 
-_S, _V, _M = (isa.PIPES.index(pipe) for pipe in ("S", "V", "M"))
-_COPY_PIPES = [isa.PIPES.index(pipe) for pipe in ("MTE2", "MTE3", "FIX")]
+_S, _V, _M = (PIPES.index(pipe) for pipe in ("S", "V", "M"))
+_COPY_PIPES = [PIPES.index(pipe) for pipe in ("MTE2", "MTE3", "FIX")]
 
 
 class Accesses(NamedTuple):
@@ -29,9 +28,10 @@ class Accesses(NamedTuple):
     start: Ints
     stop: Ints
     base: Ints
-    slot: Ints  # 0 is the destination, and so a write
+    slot: Ints
+    writes: Ints
     row: Ints
-    site: Ints
+    op: Ints
     core: Ints
     elements: Ints
 
@@ -42,17 +42,19 @@ class Accesses(NamedTuple):
 def accesses_of(operands: list[Operands], *, auto_sync: bool) -> Accesses:
     """All but those that cannot race: registers, read-only tensors, what auto_sync orders."""
     table, rows = operands[0].table, operands[0].rows
-    written = {site.operands[0].buffer for site in table.recording.sites if site.operands[0]}
+    written = {
+        o.buffer for op in table.recording.ops for n, o in enumerate(op.operands) if op.writes(n)
+    }
     pipe, chosen = table.pipe[rows], []
     for o in operands:
 
-        def may_race(site: Site, slot: int = o.slot) -> bool:
-            operand = site.operands[slot]
-            if operand is None or operand.buffer.memory in ("REG", VECTOR_REGISTERS):
+        def may_race(op: Op, slot: int = o.slot) -> bool:
+            buffer = op.operands[slot].buffer if slot < len(op.operands) else None
+            if buffer is None or buffer.memory in (REGISTERS, VECTOR_REGISTERS):
                 return False
-            if operand.buffer.memory == "GM":
-                return operand.buffer in written
-            return not (auto_sync and site.pipe == "S")
+            if buffer.memory == "GM":
+                return buffer in written
+            return not (auto_sync and op.pipe == "S")
 
         chosen.append(o.used & table.static(may_race, rows=rows))
     # Only the first and the last of equal vector accesses matter while no other pipe steps in.
@@ -69,7 +71,7 @@ def accesses_of(operands: list[Operands], *, auto_sync: bool) -> Accesses:
     turn, *fields = (np.concatenate(field) for field in zip(*parts, strict=True))
     found = Accesses._make(fields)
     # An instruction reads before it writes.
-    return found.take(np.argsort(2 * turn + (found.slot == 0), kind="stable"))
+    return found.take(np.argsort(2 * turn + found.writes, kind="stable"))
 
 
 def _ends_of_each(key: Ints) -> Bools:
@@ -80,27 +82,26 @@ def _ends_of_each(key: Ints) -> Bools:
 
 
 def _segments(o: Operands, numbers: Ints, geometry: Geometry) -> tuple[Ints, ...]:
+    """Each segment's place among the operands, then its fields of `Accesses`."""
     owner, start, stop = segments_of(geometry)
     turn, row = numbers[owner], o.rows[numbers[owner]]
-    site, core = o.table.site[row].astype(np.int64), o.table.core[row].astype(np.int64)
-    slot = np.full(len(row), o.slot)
-    return turn, start, stop, o.base[turn], slot, row, site, core, geometry.elements[owner]
+    op, core = o.table.op[row].astype(np.int64), o.table.core[row].astype(np.int64)
+    slot, writes = np.full(len(row), o.slot), o.writes[turn].astype(np.int64)
+    return turn, start, stop, o.base[turn], slot, writes, row, op, core, geometry.elements[owner]
 
 
 def races_within_clusters(
-    table: Table, accesses: Accesses, ordering: Ordering, *, auto_sync: bool
+    table: CallTable, accesses: Accesses, ordering: Ordering, *, auto_sync: bool
 ) -> Iterator[Hazard]:
     # Moving each cluster to addresses of its own keeps it from meeting the others in GM.
     apart = _cluster(table.recording, accesses) << 48
-    for found in conflicts(accesses.start + apart, accesses.stop + apart, accesses.slot == 0):
+    for found in conflicts(accesses.start + apart, accesses.stop + apart, accesses.writes > 0):
         first, second = accesses.row[found.earlier], accesses.row[found.later]
         pipe = table.pipe[first]
-        unsafe = np.isin(pipe, _COPY_PIPES) & (accesses.slot[found.earlier] == 0)
+        unsafe = np.isin(pipe, _COPY_PIPES) & (accesses.writes[found.earlier] > 0)
         unsafe |= (pipe == _V) & (not auto_sync)
-        unsafe |= (pipe == _M) & (
-            accesses.elements[found.later] < isa.SMALL_MMAD_FRACTALS * FRACTAL**2
-        )
-        suspect = (first != second) & (unsafe | (table.lane[first] != table.lane[second]))
+        unsafe |= (pipe == _M) & (accesses.elements[found.later] < SMALL_MMAD_FRACTALS * FRACTAL**2)
+        suspect = (first != second) & (unsafe | (table.core_pipe[first] != table.core_pipe[second]))
         if auto_sync:
             suspect &= (pipe != _S) | (table.core[first] != table.core[second])
         pairs = np.flatnonzero(suspect)
@@ -111,19 +112,19 @@ def races_within_clusters(
 def races_between_clusters(recording: Recording, shared: Accesses) -> Iterator[Hazard]:
     """Cores that never signal each other are in no order at all."""
     cluster = _cluster(recording, shared)
-    for found in conflicts(shared.start, shared.stop, shared.slot == 0):
+    for found in conflicts(shared.start, shared.stop, shared.writes > 0):
         across = cluster[found.earlier] != cluster[found.later]
         yield from _hazards(recording, shared, Conflicts._make(x[across] for x in found))
 
 
 def in_shared_memory(accesses: Accesses, layout: MemoryMap) -> Accesses:
     shared = accesses.take(accesses.base < layout.shared_bytes)
-    key = combined(shared.start, shared.stop, shared.slot, shared.core)
+    key = combined(shared.start, shared.stop, shared.writes, shared.core)
     return shared.take(np.sort(np.unique(key, return_index=True)[1]))
 
 
 def _cluster(recording: Recording, accesses: Accesses) -> Ints:
-    return accesses.core // isa.UNITS * (len(recording.clusters) > 1)
+    return accesses.core // UNITS * (len(recording.clusters) > 1)
 
 
 def _hazards(recording: Recording, accesses: Accesses, found: Conflicts) -> Iterator[Hazard]:
@@ -132,17 +133,16 @@ def _hazards(recording: Recording, accesses: Accesses, found: Conflicts) -> Iter
     ]
     earlier, later = (accesses.take(side[pairs]) for side in found[:2])
     same_core = (earlier.core == later.core).astype(np.int64)
-    for n, count in first_of_each(earlier.site, later.site, earlier.slot, later.slot, same_core):
+    for n, count in first_of_each(earlier.op, later.op, earlier.slot, later.slot, same_core):
         first, second = (
-            Location.of_site(recording.sites[side.site[n]], core_name(recording.chip, side.core[n]))
+            Location.of_op(recording.ops[side.op[n]], core_name(recording.chip, side.core[n]))
             for side in (earlier, later)
         )
-        verbs = ["write" if side.slot[n] == 0 else "read" for side in (earlier, later)]
-        operand = recording.sites[later.site[n]].operands[later.slot[n]]
-        assert operand is not None
+        verbs = ["write" if side.writes[n] else "read" for side in (earlier, later)]
+        operand = recording.ops[later.op[n]].operands[later.slot[n]]
         start = max(earlier.start[n], later.start[n]) - later.base[n]
         stop = min(earlier.stop[n], later.stop[n]) - later.base[n]
-        own = (accesses.site == later.site[n]) & (accesses.core == later.core[n])
+        own = (accesses.op == later.op[n]) & (accesses.core == later.core[n])
         again = same_core[n] and (accesses.row[own] <= earlier.row[n]).any()
         waiter = f"{second.call}, when it runs again," if again else second.call
         yield Hazard(

@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_model.sim.keys import combined
-from npu_model.tile.expansion import ragged_range
-from npu_model.tile.index import Ints
-from npu_model.tile.table import Bools, Geometry
+from npu_model.ir.arrays import Bools, Ints, distinct, ragged_range
+from npu_model.ir.table import Geometry
 
 _PIECES_AT_ONCE = 500_000
 
@@ -25,8 +23,7 @@ class Conflicts(NamedTuple):
 
 def segments_of(geometry: Geometry) -> tuple[Ints, Ints, Ints]:
     """Each segment's row of `geometry`, start and stop."""
-    shape = combined(*geometry[1:])
-    _, examples = np.unique(shape, return_index=True)
+    examples, shape = distinct(*geometry[1:])
     unplaced = geometry.take(examples)._replace(at=np.zeros(len(examples), np.int64))
     patterns = [_pattern(unplaced.take([number])) for number in range(len(examples))]
     lengths = np.array([len(starts) for starts, _ in patterns], np.int64)
@@ -39,7 +36,8 @@ def segments_of(geometry: Geometry) -> tuple[Ints, Ints, Ints]:
 def _pattern(one: Geometry) -> tuple[Ints, Ints]:
     if one.unbroken[0]:
         return one.at, one.elements * one.size
-    if one.lane_stride[0] == one.size[0] and one.block_stride[0] == one.block[0] * one.size[0]:
+    packed = (one.lane_stride == one.size) & (one.block_stride == one.block * one.size)
+    if (packed & ~one.has_holes)[0]:
         starts = np.arange(one.repeats[0]) * one.repeat_stride
         return merged(starts, starts + one.lanes * one.size)
     starts = one.addresses(0)

@@ -4,19 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from npu_model.ir.arrays import NONE, Ints, combined, earlier_with_same, first_of_each
+from npu_model.ir.table import CallTable
+from npu_model.isa.sync import SET, WAIT
 from npu_model.sim.hazards.findings import ERROR, Hazard, Location
 from npu_model.sim.hazards.ordering import Ordering
-from npu_model.sim.keys import combined, first_of_each
-from npu_model.sim.links import NONE, Links, earlier_with_same, signal_keys
-from npu_model.tile import isa
-from npu_model.tile.index import Ints
-from npu_model.tile.table import Table
+from npu_model.sim.links import Links, signal_keys
 
 COUNTER_LIMIT = 15
 
 
-def _flag_name(table: Table, row: int) -> str:
-    signal = table.site_at(row).signal
+def _flag_name(table: CallTable, row: int) -> str:
+    signal = table.op_at(row).signal
     assert signal is not None
     if signal.crosses_cores:
         return f"cross-core flag {signal.id} (mode {signal.mode})"
@@ -25,15 +24,15 @@ def _flag_name(table: Table, row: int) -> str:
     return f"a queue's {signal.source}_{signal.target} flag"
 
 
-def _report(table: Table, kind: str, message: str, fix: str, *rows: Ints) -> Iterator[Hazard]:
-    for n, count in first_of_each(*(table.site[part].astype(np.int64) for part in rows)):
+def _report(table: CallTable, kind: str, message: str, fix: str, *rows: Ints) -> Iterator[Hazard]:
+    for n, count in first_of_each(*(table.op[part] for part in rows)):
         calls = tuple(Location.of_row(table, part[n]) for part in rows)
         yield Hazard(
             kind, ERROR, message.format(_flag_name(table, rows[-1][n])), fix, calls, None, count
         )
 
 
-def signal_hazards(table: Table, links: Links, ordering: Ordering) -> Iterator[Hazard]:
+def signal_hazards(table: CallTable, links: Links, ordering: Ordering) -> Iterator[Hazard]:
     message, fix = "{} is never set for this wait, so it hangs", "add the set, or remove the wait"
     yield from _report(table, "unmatched-flag", message, fix, links.unmatched)
     message = "{} is set only by a core that is itself held up by a wait"
@@ -41,21 +40,23 @@ def signal_hazards(table: Table, links: Links, ordering: Ordering) -> Iterator[H
     yield from _report(table, "deadlock", message, fix, links.stuck, links.source[links.stuck])
 
     keys = signal_keys(table)
-    sets = np.flatnonzero(table.static(lambda site: site.instruction in isa.SETS))
-    waits = np.flatnonzero(table.static(lambda site: site.instruction in isa.WAITS))
+    sets = np.flatnonzero(table.static(lambda op: op.instruction.signal == SET))
+    waits = np.flatnonzero(table.static(lambda op: op.instruction.signal == WAIT))
     waits = waits[links.source[waits] != NONE]
-    crossing = table.static(lambda site: bool(site.signal and site.signal.crosses_cores))
+    crossing = table.static(lambda op: bool(op.signal and op.signal.crosses_cores))
     yield from _left_over(table, sets, np.bincount(links.source[waits], None, len(table)))
     yield from _doubled(table, links, keys, sets[~crossing[sets]], waits[~crossing[waits]])
     if not len(links.stuck):
         yield from _overflowing(table, links, ordering, keys, waits[crossing[waits]])
 
 
-def _left_over(table: Table, sets: Ints, answered: Ints) -> Iterator[Hazard]:
-    receivers = table.static(lambda s: len(s.signal.receivers) if s.signal else 0, int, sets)
+def _left_over(table: CallTable, sets: Ints, answered: Ints) -> Iterator[Hazard]:
+    receivers = table.static(lambda op: len(op.signal.receivers) if op.signal else 0, int, sets)
     if (to_all := receivers == 0).any():
         # In mode 0 every core that sets also counts every other's set.
-        flag = table.static(lambda s: (s.signal and 2 * s.signal.id + (s.unit > 0)) or 0, int, sets)
+        flag = table.static(
+            lambda op: (op.signal and 2 * op.signal.id + bool(op.unit)) or 0, int, sets
+        )
         for number in np.unique(flag[to_all]):
             same = to_all & (flag == number)
             receivers[same] = len(np.unique(table.core[sets[same]]))
@@ -64,7 +65,9 @@ def _left_over(table: Table, sets: Ints, answered: Ints) -> Iterator[Hazard]:
     yield from _report(table, "unmatched-flag", message, fix, sets[answered[sets] < receivers])
 
 
-def _doubled(table: Table, links: Links, keys: Ints, sets: Ints, waits: Ints) -> Iterator[Hazard]:
+def _doubled(
+    table: CallTable, links: Links, keys: Ints, sets: Ints, waits: Ints
+) -> Iterator[Hazard]:
     cleared = np.full(len(table), len(table))
     cleared[links.source[waits]] = waits
     (previous,) = earlier_with_same(keys[sets], 1)
@@ -75,7 +78,7 @@ def _doubled(table: Table, links: Links, keys: Ints, sets: Ints, waits: Ints) ->
 
 
 def _overflowing(
-    table: Table, links: Links, ordering: Ordering, keys: Ints, waits: Ints
+    table: CallTable, links: Links, ordering: Ordering, keys: Ints, waits: Ints
 ) -> Iterator[Hazard]:
     """A counter rises when all its senders have set it, so any one held back is enough."""
     (behind,) = earlier_with_same(
@@ -84,7 +87,7 @@ def _overflowing(
     late = np.flatnonzero(behind != NONE)
     sets, cleared = links.source[waits[late]], waits[behind[late]]
     # The waits that one call was lowered to, one for each sender, follow each other.
-    call = np.cumsum(table.static(lambda site: site.listed or site.pipe != "S"))[waits[late]]
+    call = np.cumsum(table.static(lambda op: op.listed or op.pipe != "S"))[waits[late]]
     held = np.bincount(call, ordering.holds(cleared, sets), int(call.max(initial=0)) + 1) > 0
     message = f"nothing keeps {{}} from being set more than {COUNTER_LIMIT} times before its waits"
     fix = "have the waiting core signal back, and wait for that before setting it again"

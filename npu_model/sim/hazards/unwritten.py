@@ -7,146 +7,173 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from npu_model.ir.arrays import Ints
+from npu_model.ir.recording import Recording
+from npu_model.isa.instruction import CALL, LANES, MATRIX, READ, WRITE
+from npu_model.isa.types import BLOCK_BYTES, FRACTAL, REGISTERS
 from npu_model.sim.hazards.findings import ERROR, WARNING, Bytes, Hazard, Location
-from npu_model.sim.hazards.operands import Operands, unknown_gathers
+from npu_model.sim.hazards.operands import Operands
 from npu_model.sim.hazards.races import Accesses
 from npu_model.sim.hazards.segments import merged
-from npu_model.sim.memory_map import CELL_BYTES, GUARD_BYTES, MemoryMap
-from npu_model.tile.index import Ints
-from npu_model.tile.table import Bools, Geometry
-from npu_model.tile.tensor import BLOCK_BYTES, FRACTAL
+from npu_model.sim.memory_map import GUARD_BYTES, MemoryMap
 
 # A GM tensor larger than this is taken to be written, and is judged as it is stored to.
 MAX_FOLLOWED_BYTES = 2**28
 
 
 class _Region:
-    """One memory or tensor: which cells are bad, and the first read that each came from."""
+    """One memory or tensor: which cells are tainted, and the first read that each came from."""
 
-    def __init__(self, size_bytes: int, *, bad: bool) -> None:
-        self.flags = bytearray([bad]) * ((size_bytes + GUARD_BYTES) // CELL_BYTES + 1)
-        self.bad = np.frombuffer(self.flags, bool)
-        self.origin = np.zeros(len(self.flags), np.int32)  # counted from 1; 0 if not read yet
+    def __init__(self, cells: int, *, tainted: bool) -> None:
+        self.flags = bytearray([tainted]) * cells
+        self.tainted = np.frombuffer(self.flags, bool)
+        self.origin = np.zeros(cells, np.int32)  # counted from 1; 0 if not read yet
 
 
-class Follower:
-    """Keeps GM's state from one batch of cores to the next."""
+class TaintTracker:
+    """Marks data that nothing wrote, and all that is made from it.
 
-    def __init__(self, layout: MemoryMap, *, all_calls: bool) -> None:
+    It keeps GM's state from one batch of cores to the next. An operand whose elements depend on
+    data is not followed: as a source it counts as written, and as a destination it is cleared.
+    """
+
+    def __init__(self, recording: Recording, layout: MemoryMap, *, all_calls: bool) -> None:
         self._layout = layout
+        sizes = (operand.dtype.itemsize for op in recording.ops for operand in op.operands)
+        self._cell_bytes = min(sizes, default=1)
         self._reads: list[tuple[Location, Bytes]] = []
         self._stores: list[tuple[Location, Bytes, int, Ints, int]] = []
         # Calls that were not checked may have written the workspace.
         self._regions = {
-            at: _Region(buffer.size_bytes, bad=True)
+            at: self._region(buffer.size_bytes, tainted=True)
             for buffer, at in layout.shared.items()
             if buffer.role == "workspace" and all_calls and buffer.size_bytes <= MAX_FOLLOWED_BYTES
         }
 
+    def _region(self, size_bytes: int, *, tainted: bool) -> _Region:
+        return _Region((size_bytes + GUARD_BYTES) // self._cell_bytes + 1, tainted=tainted)
+
     def follow(self, operands: list[Operands]) -> None:
-        regions, dst = self._regions, operands[0]
+        regions, dst, cell = self._regions, operands[0], self._cell_bytes
         for o in operands:
-            on_chip = o.used & ~o.where("GM", "REG")
+            on_chip = o.used & ~o.where("GM", REGISTERS)
             for base, first in zip(*np.unique(o.base[on_chip], return_index=True), strict=True):
-                regions.setdefault(int(base), _Region(o.region_bytes[on_chip][first], bad=True))
-        used = [o.used for o in operands]
-        used[1] = used[1] & ~unknown_gathers(operands[1])
-        columns = [
-            column.tolist()
-            for o, wanted in zip(operands, used, strict=True)
-            for column in (
-                np.where(wanted, o.base, -1),
-                o.geometry.at // CELL_BYTES,
-                (o.geometry.at + o.span) // CELL_BYTES,
+                if base not in regions:
+                    regions[int(base)] = self._region(o.region_bytes[on_chip][first], tainted=True)
+        extents = [
+            zip(
+                np.where(o.used & (o.exact | o.writes), o.base, -1).tolist(),
+                (o.geometry.at // cell).tolist(),
+                ((o.geometry.at + o.span) // cell).tolist(),
+                strict=True,
             )
+            for o in operands
         ]
-        reads_dst = dst.table.static(lambda site: site.instruction.reads_dst, rows=dst.rows)
-        simple = (dst.geometry.unbroken & ~reads_dst).tolist()
-
-        def touches_bad(base: int, start: int, stop: int) -> bool:
-            return base in regions and regions[base].flags.find(1, start, stop) >= 0
-
-        for n, (d, d0, d1, a, a0, a1, b, b0, b1) in enumerate(zip(*columns, strict=True)):
-            if touches_bad(a, a0, a1) or touches_bad(b, b0, b1):
-                self._propagate(operands, used, n)
-            elif touches_bad(d, d0, d1):
-                if simple[n]:
-                    regions[d].bad[d0:d1] = False
-                else:
-                    self._propagate(operands, used, n)
+        overwritten = (dst.geometry.unbroken & ~dst.reads).tolist()
+        for n, (first, *others) in enumerate(zip(*extents, strict=True)):
+            # Nearly every call touches nothing tainted, and is passed over here.
+            for base, start, stop in others:
+                if base in regions and regions[base].flags.find(1, start, stop) >= 0:
+                    self._propagate(operands, n)
+                    break
+            else:
+                base, start, stop = first
+                if base in regions and regions[base].flags.find(1, start, stop) >= 0:
+                    if overwritten[n]:
+                        regions[base].tainted[start:stop] = False
+                    else:
+                        self._propagate(operands, n)
         self._regions = {at: r for at, r in regions.items() if at < self._layout.shared_bytes}
 
-    def _propagate(self, operands: list[Operands], used: list[Bools], n: int) -> None:
-        dst = operands[0]
-        call = dst.table.site_at(dst.rows[n]).instruction
-        if not dst.used[n]:
-            return
-        shape = dst.geometry.take(n)
-        origins = np.zeros(shape.elements, np.int32)
-        for o in operands[0 if call.reads_dst else 1 :]:
-            if used[o.slot][n] and o.base[n] in self._regions:
-                np.maximum(
-                    origins, _spread(call.flow, o, n, self._origins(o, n), shape), out=origins
-                )
-        base, cells = int(dst.base[n]), dst.cells(n)
-        if origins.any() and dst.buffer(n).role == "output":
-            where = cells[origins > 0]
-            stored = dst.bytes(n, where.min() * CELL_BYTES, (where.max() + 1) * CELL_BYTES)
-            store = Location.of_row(dst.table, dst.rows[n])
-            self._stores.append((store, stored, base, where, int(origins[origins > 0].min())))
-        if (
-            origins.any()
-            and base not in self._regions
-            and dst.region_bytes[n] <= MAX_FOLLOWED_BYTES
-        ):
-            self._regions[base] = _Region(dst.region_bytes[n], bad=False)
+    def _propagate(self, operands: list[Operands], n: int) -> None:
+        op = operands[0].table.op_at(operands[0].rows[n])
+        own = [o for o in operands[: len(op.operands)] if o.used[n]]
+        sources = [
+            (o, self._origins(o, n))
+            for o in own
+            if o.parameter(n).role != WRITE and op.operands[o.slot].exact
+            if o.base[n] in self._regions
+        ]
+        for dst in (o for o in own if o.parameter(n).role != READ):
+            origins = np.zeros(dst.geometry.elements[n], np.int32)
+            for source, found in sources if op.operands[dst.slot].exact else ():
+                np.maximum(origins, _spread(source, dst, n, found), out=origins)
+            self._store(dst, n, origins[dst.geometry.in_use(n)])
+
+    def _store(self, dst: Operands, n: int, origins: Ints) -> None:
+        base, cells = int(dst.base[n]), dst.cells(n, self._cell_bytes)
+        if origins.any():
+            if dst.buffer(n).role == "output":
+                store, where = Location.of_row(dst.table, dst.rows[n]), cells[origins > 0]
+                first = int(origins[origins > 0].min())
+                self._stores.append((store, self._bytes(dst, n, where), base, where, first))
+            if base not in self._regions and dst.region_bytes[n] <= MAX_FOLLOWED_BYTES:
+                self._regions[base] = self._region(dst.region_bytes[n], tainted=False)
         if region := self._regions.get(base):
-            region.bad[cells], region.origin[cells] = origins[:, None] > 0, origins[:, None]
+            region.tainted[cells], region.origin[cells] = origins[:, None] > 0, origins[:, None]
 
     def _origins(self, o: Operands, n: int) -> Ints:
-        """For each element that an operand reads: 0 if it is good, else the read it stems from."""
-        region, cells = self._regions[int(o.base[n])], o.cells(n)
-        bad, origin = region.bad[cells], region.origin[cells]
-        if (fresh := bad & (origin == 0)).any():
-            start, stop = cells[fresh].min() * CELL_BYTES, (cells[fresh].max() + 1) * CELL_BYTES
-            self._reads.append((Location.of_row(o.table, o.rows[n]), o.bytes(n, start, stop)))
+        """For each element of an operand: 0 if it is good, else the read that it stems from."""
+        region, cells = self._regions[int(o.base[n])], o.cells(n, self._cell_bytes)
+        tainted, origin = region.tainted[cells], region.origin[cells]
+        if (fresh := tainted & (origin == 0)).any():
+            read = Location.of_row(o.table, o.rows[n])
+            self._reads.append((read, self._bytes(o, n, cells[fresh])))
             origin[fresh] = len(self._reads)
-        origins: Ints = np.where(bad, origin, 0).max(axis=1)
+        origins = np.zeros(o.geometry.elements[n], np.int64)
+        origins[o.geometry.in_use(n)] = np.where(tainted, origin, 0).max(axis=1)
         return origins
+
+    def _bytes(self, o: Operands, n: int, cells: Ints) -> Bytes:
+        return o.bytes(n, cells.min() * self._cell_bytes, (cells.max() + 1) * self._cell_bytes)
 
     def hazards(self) -> Iterator[Hazard]:
         for store, stored, base, cells, origin in self._stores:
-            if base not in self._regions or self._regions[base].bad[cells].any():
+            if base not in self._regions or self._regions[base].tainted[cells].any():
                 read, unwritten = self._reads[origin - 1]
                 message = f"{read.call} reads bytes that nothing wrote, and they reach {stored}"
                 fix = "write or clear those bytes first"
                 yield Hazard("unwritten", ERROR, message, fix, (read, store), unwritten)
 
 
-def _spread(flow: str, o: Operands, n: int, origins: Ints, dst: Geometry) -> Ints:
-    """The origin that each element of the result takes from one operand."""
-    if flow == "repeat":
-        by_repeat: Ints = origins.reshape(dst.repeats, -1).max(axis=1)
-        return by_repeat
-    if flow != "matrix" or o.slot == 0:
+def _spread(source: Operands, dst: Operands, n: int, origins: Ints) -> Ints:
+    """The origin that each element of a result takes from one operand."""
+    op, s, d = dst.table.op_at(dst.rows[n]), source.geometry.take(n), dst.geometry.take(n)
+    flow, groups = op.instruction.flow, [op.operands[o.slot].group for o in (source, dst)]
+    if source is dst or (flow == LANES and groups == [1, 1]):
         return origins
+    if flow == MATRIX:
+        return _through_product(source, dst, n, origins)
+    if flow == CALL or s.repeats != d.repeats:
+        return np.full(d.elements, origins.max())
+    by_repeat = np.pad(origins, (0, int(s.repeats * s.lanes) - len(origins))).reshape(s.repeats, -1)
+    if flow == LANES:
+        by_lane = np.repeat(by_repeat, groups[0], axis=1)[:, : d.lanes * groups[1]]
+        by_lane = np.pad(by_lane, ((0, 0), (0, d.lanes * groups[1] - by_lane.shape[1])))
+        by_element = by_lane.reshape(d.repeats, d.lanes, -1).max(axis=2)
+    else:
+        by_element = np.repeat(by_repeat.max(axis=1), d.lanes)
+    spread: Ints = by_element.ravel()[: d.elements]
+    return spread
+
+
+def _through_product(factor: Operands, c: Operands, n: int, origins: Ints) -> Ints:
     # Axes: fractals down, fractals across, then rows and columns within one. B's are transposed.
-    depth = BLOCK_BYTES // int(o.geometry.size[n])
-    fractals = origins.reshape(o.geometry.repeats[n], -1, FRACTAL, depth)
-    last = fractals[:, -1] if o.slot == 1 else fractals[-1]
-    last[..., (o.table.column("immediate", o.rows[n : n + 1])[0] - 1) % depth + 1 :] = 0
-    if o.slot == 1:
+    depth, is_left = BLOCK_BYTES // int(factor.geometry.size[n]), factor.slot == 1
+    fractals = origins.reshape(factor.geometry.repeats[n], -1, FRACTAL, depth)
+    last = fractals[:, -1] if is_left else fractals[-1]
+    last[..., (factor.table.column("k", factor.rows[n : n + 1])[0] - 1) % depth + 1 :] = 0
+    if is_left:
         lines = fractals.max(axis=(1, 3))[:, None, :, None]
     else:
         lines = fractals.max(axis=(0, 3))[None, :, None, :]
-    return np.broadcast_to(
-        lines, (int(dst.repeats), int(dst.lanes) // FRACTAL**2, FRACTAL, FRACTAL)
-    ).ravel()
+    down, across = c.geometry.repeats[n], c.geometry.lanes[n] // FRACTAL**2
+    return np.broadcast_to(lines, (down, across, FRACTAL, FRACTAL)).ravel()
 
 
 def unfinished_outputs(shared: Accesses, layout: MemoryMap) -> Iterator[Hazard]:
     for buffer, at in layout.shared.items():
-        stores = shared.take((shared.base == at) & (shared.slot == 0))
+        stores = shared.take((shared.base == at) & (shared.writes > 0))
         start, stop = merged(stores.start - at, stores.stop - at)
         gap_start, gap_stop = np.append(0, stop), np.append(start, buffer.size_bytes)
         gaps = np.flatnonzero(np.minimum(gap_stop, buffer.size_bytes) > gap_start)

@@ -118,7 +118,7 @@ def test_program_size_does_not_grow_with_the_tokens():
     short, long = (
         build_program(Problem((tokens,), 16, 16, 128, 128), chip="310P3") for tokens in (256, 2**24)
     )
-    assert len(long.recording.sites) == len(short.recording.sites)
+    assert len(long.recording.calls) == len(short.recording.calls)
     assert long.counts()["mmad"] == 42 * 16 * 2**24 // 64
 
 

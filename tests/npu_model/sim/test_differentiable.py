@@ -7,7 +7,7 @@ import gdr_jax
 import softmax_jax
 import streamk_jax
 from npu_model import estimate, get_chip, modelled_time
-from npu_model.sim.constants import timing_names
+from npu_model.sim.timing.constants import timing_names
 from npu_model.tile import Builder
 from tests.npu_model.sim.programs import double_buffered
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from npu_model import estimate, get_chip
 from npu_model.chips.catalog import documented
-from npu_model.sim import clocks
+from npu_model.sim.timing import clocks
 from npu_model.tile import Builder
 from tests.npu_model.sim.programs import all_cores_meet, double_buffered, hand_over
 

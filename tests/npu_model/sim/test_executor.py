@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from npu_model import EXACT, FLOAT64, execute
-from npu_model.sim import interpreter
+from npu_model.sim.execute import interpreter
 from npu_model.tile import Builder
 from tests.npu_model.sim.programs import all_cores_meet, double_buffered, hand_over
 

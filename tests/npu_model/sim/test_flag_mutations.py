@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from npu_model import EXACT, check
-from npu_model.sim.executor import run_steps
-from npu_model.sim.steps import Steps
-from npu_model.tile.expansion import Expansion
-from npu_model.tile.table import Table
+from npu_model.ir.expansion import Expansion
+from npu_model.ir.table import expanded
+from npu_model.sim.execute.executor import run_steps
+from npu_model.sim.execute.steps import Steps
 from tests.npu_model.sim.programs import TILE, double_buffered
 
 TILES = 4
@@ -25,27 +25,27 @@ def order_when(table, priority):
     """The order in which rows run if a pipe moves only when all before it in `priority` cannot."""
     queues = {pipe: collections.deque() for pipe in priority}
     for row in range(len(table)):
-        if table.site_at(row).listed:
-            queues[table.site_at(row).pipe].append(row)
+        if table.op_at(row).listed:
+            queues[table.op_at(row).pipe].append(row)
     raised, order = collections.Counter(), []
 
     def can_run(row):
-        return table.site_at(row).call != "wait_flag" or raised[table.site_at(row).signal]
+        return table.op_at(row).call != "wait_flag" or raised[table.op_at(row).signal]
 
     while ready := [queue for queue in queues.values() if queue and can_run(queue[0])]:
-        site = table.site_at(row := ready[0].popleft())
-        raised[site.signal] += 1 if site.call == "set_flag" else -1
+        op = table.op_at(row := ready[0].popleft())
+        raised[op.signal] += 1 if op.call == "set_flag" else -1
         order.append(row)
     assert not any(queues.values())
     return np.array(order)
 
 
 def can_go_wrong(program):
-    table = Table(program.recording, [0], Expansion())
+    table = expanded(program.recording, [0], Expansion())
     for priority in itertools.permutations(["MTE2", "V", "MTE3"]):
-        y = run_steps(
-            program.recording, {"x": X}, [Steps(table, order_when(table, priority))], EXACT
-        )["y"]
+        kinds = {}
+        steps = Steps(table, order_when(table, priority), kinds, fast=False)
+        y = run_steps(program.recording, {"x": X}, [steps], kinds, EXACT)["y"]
         if not np.array_equal(y, 2 * X + 1):
             return True
     return False

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from npu_model import estimate
-from npu_model.sim import trace
+from npu_model.sim.timing import trace
 from tests.npu_model.sim.programs import double_buffered, hand_over
 
 

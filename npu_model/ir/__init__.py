@@ -1,0 +1,1 @@
+"""The intermediate representation (IR) of a program, the passes over it, and its expansion."""

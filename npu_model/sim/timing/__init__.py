@@ -1,0 +1,1 @@
+"""Times a program: what each call costs, and when it runs."""

@@ -1,0 +1,182 @@
+"""A program's traffic, and the share of it that L2 cannot serve.
+
+Which re-reads come too late for L2 follows from the order of the program's own accesses. About a
+thousand bytes of each tensor are followed through the program. Those touched between two accesses
+of a byte tell how much else passed through L2 meanwhile. The second access hits if that fits, as
+under least-recently-used replacement.
+"""
+
+import collections
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from npu_model.chips import Chip
+from npu_model.ir.arrays import Floats, Ints, ragged_range, spread_over
+from npu_model.ir.patterns import COUNT, STEP, STRIDE, Patterns, patterns_of
+from npu_model.ir.recording import Recording
+from npu_model.ir.tensor import Buffer
+
+Reader = tuple[Buffer, str]  # a tensor, and a stage that reads it
+
+_SAMPLES = (32, 1024)
+_TRIALS = 2**13  # samples times the mean accesses of a byte, for one tensor
+_MOST_ACCESSES = 50_000
+_QUERIES = 128
+
+
+class Traffic(NamedTuple):
+    """Bytes on each path and to and from each tensor, and the share of reads that miss L2."""
+
+    paths: dict[tuple[str, str], float]
+    read: dict[Reader, float]
+    written: dict[Buffer, float]
+    misses: dict[Reader, float]
+
+    def hit_rate(self, stage: str | None = None) -> float:
+        """The share of bytes read from GM, in one stage or in all, that L2 serves."""
+        read = sum(size for reader, size in self.read.items() if stage in (None, reader[1]))
+        return 1 - self.missed_bytes(stage) / read if read else 0.0
+
+    def missed_bytes(self, stage: str | None = None, *, cached_only: bool = False) -> float:
+        return sum(
+            size * self.misses[buffer, own]
+            for (buffer, own), size in self.read.items()
+            if stage in (None, own) and not (cached_only and buffer.l2 == "bypass")
+        )
+
+    @property
+    def dirty_bytes(self) -> float:
+        """The distinct bytes that the program writes."""
+        return sum(min(buffer.size_bytes, size) for buffer, size in self.written.items())
+
+
+def traffic_of(recording: Recording, chip: Chip, elements: Floats) -> Traffic:
+    paths: dict[tuple[str, str], float] = collections.defaultdict(float)
+    read: dict[Reader, float] = collections.defaultdict(float)
+    written: dict[Buffer, float] = collections.defaultdict(float)
+    for op, count in zip(recording.ops, elements.tolist(), strict=True):
+        if not (count and op.timed and len(op.operands) > 1):
+            continue
+        dst, src, *_ = op.operands
+        if op.path:
+            paths[op.path] += count * dst.dtype.itemsize
+        if src.buffer.memory == "GM":
+            read[src.buffer, op.stage] += count * src.dtype.itemsize
+        if dst.buffer.memory == "GM":
+            written[dst.buffer] += count * dst.dtype.itemsize
+    return Traffic(dict(paths), dict(read), dict(written), _misses(recording, chip, read))
+
+
+def _misses(recording: Recording, chip: Chip, read: Mapping[Reader, float]) -> dict[Reader, float]:
+    """An input comes from memory first, in the earliest stages that read it, and if evicted."""
+    tensors = [buffer for buffer in recording.buffers if buffer.memory == "GM"]
+    unread = {b: float(b.size_bytes * (b.role == "input" and b.l2 == "cold")) for b in tensors}
+    first = {}
+    for (buffer, stage), size in read.items():
+        first[buffer, stage] = size if buffer.l2 == "bypass" else min(size, unread[buffer])
+        unread[buffer] -= first[buffer, stage]
+    fits = sum(buffer.size_bytes for buffer in tensors) <= chip.capacity("L2")
+    evicted = {} if fits or first == read else _evicted_shares(recording, chip)
+    return {
+        reader: (first[reader] + (size - first[reader]) * evicted.get(reader, 0)) / size
+        for reader, size in read.items()
+    }
+
+
+class _Accesses(NamedTuple):
+    """Accesses of the followed bytes. Each byte stands for `size` of its tensor."""
+
+    op: Ints
+    writes: Ints
+    time: Floats
+    previous: Floats  # the time of the last access of that byte
+    size: Floats
+    weight: Floats  # the accesses that it stands for
+
+
+def _evicted_shares(recording: Recording, chip: Chip) -> dict[Reader, float]:
+    """For each reader, the share of its re-reads whose bytes have left L2."""
+    patterns = patterns_of(recording)
+    by_buffer: dict[Buffer, list[int]] = collections.defaultdict(list)
+    by_reader: dict[Reader, list[int]] = collections.defaultdict(list)
+    for number in np.unique(patterns.op).tolist():
+        op = recording.ops[number]
+        buffer = op.operands[op.gm_slot or 0].buffer
+        if buffer.role != "private" and buffer.l2 != "bypass":
+            by_buffer[buffer].append(number)
+            by_reader[buffer, op.stage].append(number)
+    found = [
+        _accesses(patterns.take(np.flatnonzero(np.isin(patterns.op, own))), buffer.size_bytes)
+        for buffer, own in by_buffer.items()
+    ]
+    if not found:
+        return {}
+    every = _Accesses._make(np.concatenate(field) for field in zip(*found, strict=True))
+    every = _Accesses._make(field[np.argsort(every.time, kind="stable")] for field in every)
+    again = np.isfinite(every.previous) & (every.writes == 0)
+    return {
+        reader: _evicted_share(every, own, chip)
+        for reader, ops in by_reader.items()
+        if len(own := np.flatnonzero(again & np.isin(every.op, ops)))
+    }
+
+
+def _evicted_share(every: _Accesses, own: Ints, chip: Chip) -> float:
+    # Time is counted in bytes moved, so a gap shorter than L2 is a hit whatever they were.
+    capacity, gap = chip.capacity("L2"), every.time[own] - every.previous[own]
+    late = own[gap > capacity][np.argsort(gap[gap > capacity])]
+    if not len(late):
+        return 0.0
+    weight = np.cumsum(every.weight[late])
+    picked = np.searchsorted(weight, (np.arange(_QUERIES) + 0.5) * weight[-1] / _QUERIES)
+    distances = []
+    for access in late[picked]:
+        since = every.previous[access]
+        between = slice(np.searchsorted(every.time, since, "right"), access)
+        distances.append(every.size[between] @ (every.previous[between] <= since))
+    lost = np.interp(distances, [capacity, capacity * max(chip["l2_thrash_ratio"], 1)], [0, 1])
+    return float(lost.mean() * weight[-1] / every.weight[own].sum())
+
+
+def _accesses(patterns: Patterns, size_bytes: int) -> _Accesses:
+    touched = patterns.length @ patterns.axes[..., COUNT].prod(axis=1)
+    samples = int(np.clip(_TRIALS * size_bytes // touched, *_SAMPLES))
+    sample, pattern, time = _touches(patterns, spread_over(size_bytes, samples))
+    weight = np.ones(len(time))
+    # A loop that stays on the same bytes touches them again. Its last turn stands for the rest.
+    for axis in patterns.axes.transpose(1, 0, 2):
+        turns = np.where(axis[pattern, STRIDE] == 0, axis[pattern, COUNT], 1).astype(np.int64)
+        most = max(2, _MOST_ACCESSES // max(len(turns), 1))
+        owner, turn = ragged_range(np.minimum(turns, most))
+        weight = weight[owner] * np.where(turn == most - 1, turns[owner] - turn, 1)
+        sample, pattern = sample[owner], pattern[owner]
+        time = time[owner] + turn * axis[pattern, STEP]
+    order = np.lexsort((time, sample))
+    sample, pattern, time = sample[order], pattern[order], time[order]
+    previous = np.where(np.diff(sample, prepend=-1) > 0, -np.inf, np.roll(time, 1))
+    size = np.full(len(time), size_bytes / samples)
+    return _Accesses(
+        patterns.op[pattern], patterns.writes[pattern], time, previous, size, weight[order]
+    )
+
+
+def _touches(patterns: Patterns, addresses: Ints) -> tuple[Ints, Ints, Floats]:
+    """Each pair of an address and a pattern that touches it, and when it first does."""
+    backwards = np.where(patterns.axes[..., STRIDE] < 0, patterns.axes[..., COUNT] - 1, 0)
+    start = patterns.start + (backwards * patterns.axes[..., STRIDE]).sum(axis=1)
+    time = patterns.time + (backwards * patterns.axes[..., STEP]).sum(axis=1)
+    stride, last = np.abs(patterns.axes[..., STRIDE]), patterns.axes[..., COUNT] - 1
+    step = np.sign(patterns.axes[..., STRIDE]) * patterns.axes[..., STEP]
+    stop = start + (stride * last).sum(axis=1) + patterns.length
+    first = np.searchsorted(addresses, start)  # they come sorted
+    pattern, place = ragged_range(np.searchsorted(addresses, stop) - first)
+    sample = first[pattern] + place
+    rest, time = addresses[sample] - start[pattern], time[pattern]
+    # The indices are the digits of the offset, with the strides as place values.
+    for axis in np.argsort(-stride, axis=1)[pattern].T:
+        index = np.minimum(rest // np.maximum(stride[pattern, axis], 1), last[pattern, axis])
+        rest, time = rest - index * stride[pattern, axis], time + index * step[pattern, axis]
+    inside = rest < patterns.length[pattern]
+    return sample[inside], pattern[inside], time[inside]

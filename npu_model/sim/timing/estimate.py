@@ -1,0 +1,246 @@
+"""`estimate`: a program's modelled time, and why it takes that long."""
+
+import collections
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npu_model.chips import Chip
+from npu_model.chips.catalog import chip_text
+from npu_model.ir.program import Program, as_program
+from npu_model.isa.types import PIPES, UNITS
+from npu_model.reports import Report, Section, size_text
+from npu_model.sim.support import suitable_chip
+from npu_model.sim.timing.costs import Tally
+from npu_model.sim.timing.ranges import likely_range
+from npu_model.sim.timing.run import Run
+from npu_model.sim.timing.sensitivity import Sensitivity, sensitivities
+from npu_model.sim.timing.trace import save_trace
+
+CROSS_CORE = "cross-core"
+CAVEATS = {
+    "calibrated": "the chip's constants are fitted to real timings",
+    "uncalibrated": "the chip's constants come from documents and assumptions alone",
+    "what-if": "a port to a chip that the vendor's kernel does not run on",
+}
+_PIPE_JOBS = {
+    "S": "scalar work and issuing",
+    "V": "vector",
+    "M": "cube",
+    "MTE1": "copies out of L1",
+    "MTE2": "copies from GM",
+    "MTE3": "copies out of UB",
+    "FIX": "copies out of L0C",
+}
+_STEPS_SHOWN = 8
+
+
+class PathStep(NamedTuple):
+    """The time that one source line's calls spend on the critical path."""
+
+    stage: str
+    call: str
+    pipe: str
+    line: str
+    time_us: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Estimate(Report):
+    """A modelled run. Loads and the critical path are those of the core that finishes last.
+
+    Attributes:
+        time_us: Device time, launch included.
+        launch_us: The part spent launching.
+        core_time_us: When each core (on split chips, each cube core with its two) finishes.
+        pipe_load: The share of that core's time for which each pipe is busy.
+        limiting_pipe: The pipe with the most time on the critical path. Issuing counts as "S".
+        critical_pipe_us: Time on the critical path by pipe; with the launch it adds up to the time.
+        stage_us: The same by stage.
+        critical_path: The same by source line, longest first.
+        bytes_per_path: Bytes copied by all cores, under keys such as "GM->UB".
+        l2_hit_rate: The share of bytes read from GM that L2 serves.
+        stage_l2_hit_rate: The same for each stage that reads GM.
+        buffer_use: Bytes used and available in each on-chip memory.
+    """
+
+    program: Program
+    chip: Chip
+    time_us: float
+    launch_us: float
+    core_time_us: Mapping[int, float]
+    pipe_load: Mapping[str, float]
+    limiting_pipe: str
+    critical_pipe_us: Mapping[str, float]
+    stage_us: Mapping[str, float]
+    critical_path: tuple[PathStep, ...]
+    bytes_per_path: Mapping[str, int]
+    l2_hit_rate: float
+    stage_l2_hit_rate: Mapping[str, float]
+    buffer_use: Mapping[str, tuple[int, int]]
+    _path: Tally
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """Microseconds between which about 80% of timings fell that a calibration had not seen."""
+        return likely_range(self.chip, self.time_us, self.launch_us)
+
+    @property
+    def caveat(self) -> str:
+        return caveat_of(self.program, self.chip)
+
+    @functools.cached_property
+    def sensitivities(self) -> tuple[Sensitivity, ...]:
+        """The rates and delays that matter most, in order. They are timed on first use."""
+        return sensitivities(self.program, self.chip, self._path)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a trace for Perfetto or chrome://tracing. A large one is summarised."""
+        save_trace(self.program, self.chip, path)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del fields["_path"]
+        use = {m: {"used_bytes": u, "capacity_bytes": c} for m, (u, c) in self.buffer_use.items()}
+        return fields | {
+            "program": self.program.name,
+            "chip": self.chip.name,
+            "what_if": self.program.what_if,
+            "calibrated": self.chip.calibrated,
+            "range": self.range,
+            "sensitivities": [each._asdict() for each in self.sensitivities],
+            "critical_path": [step._asdict() for step in self.critical_path],
+            "buffer_use": use,
+        }
+
+    def sections(self) -> list[Section]:
+        cores = "Cores" if self.chip.unified else "Groups of a cube and two vector cores"
+        headline = (
+            f"Modelled time on the {chip_text(self.chip)}: {self.time_us:,.1f} us "
+            f"({self.caveat})\n"
+            f"Likely range: {self.range[0]:,.1f} to {self.range[1]:,.1f} us. "
+            f"Launch: {self.launch_us:.1f} us. {cores} with work: {len(self.core_time_us)}.\n"
+            f"Limiting pipe: {pipe_text(self.limiting_pipe)}.\n"
+            f"The chip constant that matters most: {self.sensitivities[0]}."
+        )
+        pipes = [
+            (pipe_text(pipe), f"{self.pipe_load.get(pipe, 0):.1%}", self._share(time))
+            for pipe, time in self.critical_pipe_us.items()
+        ]
+        hits = {stage: f"{rate:.0%}" for stage, rate in self.stage_l2_hit_rate.items()}
+        stages = [
+            (stage or "-", f"{time:,.1f}", self._share(time), hits.get(stage, "-"))
+            for stage, time in self.stage_us.items()
+        ]
+        steps = [
+            (f"{step.call} at {step.line}", step.stage, step.pipe, self._share(step.time_us))
+            for step in self.critical_path[:_STEPS_SHOWN]
+        ]
+        buffers = [
+            (memory, size_text(used), size_text(capacity), f"{used / capacity:.0%}")
+            for memory, (used, capacity) in self.buffer_use.items()
+        ]
+        paths = [(path, size_text(size)) for path, size in self.bytes_per_path.items()]
+        return [
+            Section(headline),
+            Section("Pipes of the slowest core", ("pipe", "load", "critical path"), pipes),
+            Section("Critical path by stage", ("stage", "us", "share", "L2 hits"), stages),
+            Section("Its longest calls", ("call", "stage", "pipe", "share"), steps),
+            Section("Buffer use", ("memory", "used", "capacity", "share"), buffers),
+            Section(f"Copies (L2 serves {self.l2_hit_rate:.0%} of reads)", ("path", "size"), paths),
+        ]
+
+    def _share(self, time_us: float) -> str:
+        return f"{time_us / self.time_us if self.time_us else 0:.1%}"
+
+
+def pipe_text(pipe: str) -> str:
+    return f"{pipe} ({_PIPE_JOBS[pipe]})" if pipe in _PIPE_JOBS else pipe
+
+
+def caveat_of(program: Program, chip: Chip) -> str:
+    state = "calibrated" if chip.calibrated else "uncalibrated"
+    return f"what-if, {state}" if program.what_if else state
+
+
+def estimate(
+    program: Program, *, chip: Chip | str | None = None, extend_loops: bool = True
+) -> Estimate:
+    """Times a program from its instructions alone. Nothing is executed.
+
+    Args:
+        program: What to time.
+        chip: Another chip of the program's family, or its chip with other constants.
+        extend_loops: Whether to extend settled loops instead of expanding them, and to time cores
+            with the same work once. The result is within 1% of the full scan.
+
+    Raises:
+        ValueError: If the program would hang, does not fit the chip, or is too large to time.
+
+    Example:
+        >>> from npu_model.tile import Builder
+        >>> b = Builder("310P3")
+        >>> x = b.buffer("x", 8192, "float32")
+        >>> for _ in b.repeat(10**6):
+        ...     b.exp(x, x, 8192)
+        >>> result = estimate(b.finish())
+        >>> result.limiting_pipe, round(result.time_us * 1060 / 10**6)
+        ('V', 256)
+    """
+    chip = suitable_chip(as_program(program), chip)
+    run = Run(program, chip, extend_loops=extend_loops)
+    steps, load = _explain(run) if run.slowest else ([], {})
+    by_pipe, traffic = _totals(steps, "pipe", dict.fromkeys(load, 0.0)), run.profile.traffic
+    return Estimate(
+        program=program,
+        chip=chip,
+        time_us=run.time_us,
+        launch_us=run.launch_us,
+        core_time_us=run.core_time_us,
+        pipe_load=load,
+        limiting_pipe=max(by_pipe, key=by_pipe.__getitem__, default="none"),
+        critical_pipe_us=by_pipe,
+        stage_us=_totals(steps, "stage", dict.fromkeys(program.stages, 0.0)),
+        critical_path=tuple(steps),
+        bytes_per_path={"->".join(path): round(n) for path, n in traffic.paths.items()},
+        l2_hit_rate=traffic.hit_rate(),
+        stage_l2_hit_rate={stage: traffic.hit_rate(stage) for _, stage in traffic.read},
+        buffer_use={m: (used, chip.capacity(m)) for m, used in program.buffer_use.items()},
+        _path=run.path,
+    )
+
+
+def _explain(run: Run) -> tuple[list[PathStep], dict[str, float]]:
+    assert run.slowest is not None
+    (timeline, group), chip = run.slowest, run.chip
+    table, ops = timeline.table, timeline.table.recording.ops
+    cycles: dict[tuple[str, str, str, str], float] = collections.defaultdict(float)
+    parts = zip(("S", None, None, CROSS_CORE), run.path_counts, timeline.costs, strict=True)
+    for pipe, count, cost in parts:
+        by_op = np.bincount(table.op, count * cost, len(ops))
+        for number in np.flatnonzero(by_op):
+            op = ops[number]
+            cycles[op.stage, op.call, pipe or op.pipe, op.line] += float(by_op[number])
+    steps = [PathStep(*key, value / chip.clock_mhz) for key, value in cycles.items()]
+
+    rows = timeline.rows_of(group)
+    unit, weight = table.core[rows] % UNITS, table.weight[rows]
+    pipes = unit * len(PIPES) + table.pipe[rows]
+    busy = np.bincount(pipes, timeline.costs.busy[rows] * weight, UNITS * len(PIPES))
+    busy[:: len(PIPES)] += np.bincount(unit, timeline.costs.issue[rows] * weight, UNITS)
+    busiest = busy.reshape(UNITS, -1).max(axis=0) / timeline.finishes()[group]
+    load = dict(zip(PIPES, busiest.tolist(), strict=True))
+    if chip.unified:
+        del load["FIX"]
+    return sorted(steps, key=lambda step: -step.time_us), load
+
+
+def _totals(steps: list[PathStep], field: str, totals: dict[str, float]) -> dict[str, float]:
+    for step in steps:
+        key = getattr(step, field)
+        totals[key] = totals.get(key, 0.0) + step.time_us
+    return totals
