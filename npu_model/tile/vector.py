@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from npu_model.arguments import whole_number
-from npu_model.ir.index import Int, checked_size
+from npu_model.ir.index import Int
 from npu_model.ir.tensor import Tensor, broadcast, rows_of
 from npu_model.isa import vector
 from npu_model.isa.instruction import Instruction
 from npu_model.isa.types import BLOCK_BYTES, REPEAT_BYTES
-from npu_model.tile.masks import lanes_of
-from npu_model.tile.recorder import Number, Recorder, element_bytes
+from npu_model.tile.masks import MaskCalls
+from npu_model.tile.recorder import Number, element_bytes
 
 
 class Repeats(TypedDict, total=False):
@@ -21,7 +21,7 @@ class Repeats(TypedDict, total=False):
     repeat_strides: Sequence[int]
 
 
-class VectorCalls(Recorder):
+class VectorCalls(MaskCalls):
     def add(self, dst: Tensor, a: Tensor, b: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
         """`dst = a + b` over `count` elements of UB. The other vector calls take the same form.
 
@@ -131,8 +131,11 @@ class VectorCalls(Recorder):
         if form and "repeats" not in form:
             raise TypeError(f"{instruction.name} takes strides only together with repeats")
         full = REPEAT_BYTES // element_bytes(instruction, *tensors)
-        repeats = checked_size("repeats", form.get("repeats", 0))
-        lanes, bits = lanes_of(count) if form else (full, None)
+        repeats, lanes, bits, total = (
+            self._extent(instruction, count, form["repeats"], full)
+            if form
+            else self._counted(count, full)
+        )
         packed = [full * tensor.dtype.itemsize // BLOCK_BYTES for tensor in tensors]
         steps = checked_strides("repeat_strides", form.get("repeat_strides", packed), len(tensors))
         gaps = checked_strides(
@@ -149,7 +152,7 @@ class VectorCalls(Recorder):
             instruction,
             *accesses,
             fields=fields if form else None,
-            count=None if form else count,
+            count=total,
             attributes=attributes,
             mask=bits,
         )
