@@ -17,7 +17,7 @@ def rows():
     from npu_model.kernel import named_outputs
 
     def row(label, package, kernel, problem):
-        inputs = package.cases.random_inputs(problem)
+        inputs = package.random_inputs(problem)
         rivals = {
             "reference": lambda: jax.block_until_ready(kernel.reference(**inputs)),
             "budget": lambda: error_budget(kernel, inputs),

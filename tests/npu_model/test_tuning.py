@@ -142,7 +142,7 @@ def test_a_large_matmul_has_500_legal_tilings_over_all_schedulers(size, chip):
     assert len(set(listed)) == len(listed) >= 500
     assert {tiling.scheduler for tiling in listed[5:]} == set(streamk_jax.SCHEDULERS)
     for tiling in listed:
-        streamk_jax.tiling.check_tiling(problem, tiling, chip)
+        streamk_jax.tiling.tiles.check_tiling(problem, tiling, chip)
 
 
 def test_softmax_says_why_other_templates_do_not_fit():

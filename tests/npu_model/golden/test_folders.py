@@ -93,7 +93,7 @@ def test_softmaxs_cases_take_each_of_the_vendors_templates():
     problems = (COLUMNS, softmax_jax.Problem((4, 100), -1, "float32"))
     sizes = (SOFTMAX.problem_of(case.inputs) for p in problems for case in cases(SOFTMAX, p))
     taken = {softmax_jax.default_tiling(problem).template for problem in sizes}
-    assert taken == set(softmax_jax.templates.TEMPLATES) - {"ara_online"}
+    assert taken == set(softmax_jax.tiling.tiles.TEMPLATES) - {"ara_online"}
 
 
 def test_a_matmul_case_is_split_along_k():
