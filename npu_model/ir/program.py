@@ -84,7 +84,7 @@ class Program:
     def buffer_use(self) -> dict[str, int]:
         """Bytes of each on-chip memory up to the end of its last buffer."""
         used = {memory: self.recording.extent_of(memory) for memory in ALIGNMENT}
-        return {memory: size for memory, size in used.items() if size or memory != "BT"}
+        return {memory: size for memory, size in used.items() if size or memory not in ("BT", "FB")}
 
     def counts(self, stage: str | None = None) -> collections.Counter[str]:
         """How often each call runs on all cores together, in one stage or in all."""

@@ -14,6 +14,7 @@ from npu_model.ir.arrays import Bools, Floats, Ints, distinct
 from npu_model.ir.expansion import Cuts, Expansion, Placement, keep_one
 from npu_model.ir.recording import Recording
 from npu_model.ir.tree import ELEMENTS, GEOMETRY, Column, Op, Operand
+from npu_model.isa.copy import FILLED
 from npu_model.isa.instruction import Parameter
 from npu_model.isa.types import PIPES, UNITS
 
@@ -198,6 +199,9 @@ class CallTable:
                 -count // np.maximum(self.of_operand(slot, lambda o, _: o.group, int, rows), 1)
             )
         repeats, lanes = (np.maximum(self.column((slot, f), rows), 0) for f in GEOMETRY[1:3])
+        if any(FILLED in op.fields for op in self.recording.ops):
+            completes = self.static(lambda op: FILLED in op.fields, rows=rows)
+            lanes = np.where(completes, -self.column(FILLED, rows) % np.maximum(lanes, 1), lanes)
         elements = repeats * lanes
         counted = np.flatnonzero((repeats == 0) & (lanes > 0) & (count > 0))
         elements[counted] = count[counted]

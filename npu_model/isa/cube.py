@@ -1,13 +1,17 @@
-"""The cube's instructions: loading its operands, Mmad, and taking its result out."""
+"""The cube's instructions that load its operands and multiply them."""
 
-import dataclasses
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from jax import Array
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
-from npu_model.isa.copy import DST, IN_BLOCKS, SRC
+from npu_model.isa.atomic import setter
+from npu_model.isa.copy import DST, MAX_UINT16, SRC, movable, on
 from npu_model.isa.instruction import (
+    ELEMENT,
     MATRIX,
     UPDATE,
     WRITE,
@@ -17,21 +21,39 @@ from npu_model.isa.instruction import (
     FixedCost,
     Instruction,
     Limit,
+    Mode,
     Parameter,
     everywhere,
+    is_float,
     move,
+    register,
 )
-from npu_model.isa.types import FLOAT32, MAX_REPEATS, DType
-from npu_model.isa.vector import MOVABLE, add
+from npu_model.isa.types import FLOAT32, INT32, MAX_REPEATS, RESULT_FRACTAL_BYTES, DType
 
 # Two Mmads into one accumulator need a barrier between them only below this many fractals.
 SMALL_MMAD_FRACTALS = 10
+# The values of a unit flag: not used, waited for, and waited for and then flipped.
+UNIT_FLAGS = (0, 2, 3)
 
 
 def matmul_add(x: Context, c: Array, a: Array, b: Array) -> Array:
     """`c + a @ b` for operands that are one fractal deep. A new sum starts from zeros."""
-    operands = "hf32" if x.attributes["hf32"] else "float32" if a.dtype == FLOAT32 else "16-bit"
-    return x.arithmetic.matmul_add(c, a, b, operands=operands)
+    if is_float(a):
+        kind = "hf32" if x.attributes["hf32"] else "float32" if a.dtype == FLOAT32 else "16-bit"
+        total = x.arithmetic.matmul_add(c, a, b, operands=kind)
+    else:
+        total = _saturating_add(c, a.astype(INT32) @ b.astype(INT32))
+    if not x.attributes.get("gemv"):
+        return total
+    # Only the first row means anything. The others read as memory that nothing wrote.
+    undefined = lax.bitcast_convert_type(np.int32(-1), total.dtype)
+    return jnp.where(lax.broadcasted_iota(INT32, total.shape, 0) == 0, total, undefined)
+
+
+def _saturating_add(a: Array, b: Array) -> Array:
+    total, bounds = a + b, np.iinfo(INT32)
+    limit = jnp.where(b < 0, np.int32(bounds.min), np.int32(bounds.max))
+    return jnp.where((a ^ total) & (b ^ total) < 0, limit, total)
 
 
 def _mmad_step(dtype: DType, attributes: Mapping[str, Any]) -> str:
@@ -40,51 +62,90 @@ def _mmad_step(dtype: DType, attributes: Mapping[str, Any]) -> str:
     return "mmad_float32_step_cycles" if dtype == FLOAT32 else "mmad_step_cycles"
 
 
-_RESULT = Parameter("c", WRITE, memories=("L0C",))
-_FACTORS = Parameter("a", type="U", memories=("L0A",)), Parameter("b", type="U", memories=("L0B",))
-_FROM_RESULT = Parameter("src0", type="U", memories=("L0C",))
+_LOADED = DST._replace(memories=("L0A", "L0B", "L1")), SRC._replace(memories=("L1", "GM"))
+_STEPS = tuple(Limit(field, 0, MAX_UINT16) for field in ("start_index", "src_stride", "dst_gap"))
+_FRACTAL_GAPS = Limit("dst_frac_gap", 0, MAX_UINT16), Limit("src_frac_gap", 0, MAX_UINT16)
+_SQUARES = "int8 uint8 float16 bfloat16 int32 uint32 float32"
 
 LOAD_DATA = Instruction(
-    "load_data", None, CopyCost(), IN_BLOCKS, MOVABLE, move, (Limit("repeats", most=MAX_REPEATS),)
+    "load_data",
+    None,
+    CopyCost(),
+    _LOADED,
+    movable(8, 16, 32) | on(movable(8, 16), "310P"),
+    move,
+    (Limit("repeats", most=MAX_REPEATS), *_STEPS),
 )
+LOAD_DATA_WITH_TRANSPOSE = Instruction(
+    "load_data_with_transpose",
+    "MTE1",
+    CopyCost(),
+    (DST._replace(memories=("L0A", "L0B")), SRC._replace(memories=("L1",))),
+    {"A2": _SQUARES, "950": _SQUARES},
+    move,
+    (
+        Limit("repeats", 0, MAX_REPEATS, chips=("A2",)),
+        Limit("repeats", 1, MAX_REPEATS, chips=("950",)),
+        *_STEPS,
+        *_FRACTAL_GAPS,
+    ),
+)
+# A square of two fractals is turned in quarters, and three of them start within a fractal.
+TRANSPOSED_QUARTER = replace(
+    LOAD_DATA_WITH_TRANSPOSE,
+    parameters=tuple(p._replace(alignment=ELEMENT) for p in LOAD_DATA_WITH_TRANSPOSE.parameters),
+)
+FILL_CUBE_MEMORY = Instruction(
+    "fill",
+    None,
+    CopyCost(),
+    (_LOADED[0], register("value")),
+    movable(16, 32) | on(movable(16), "310P"),
+    move,
+    tuple(Limit(field, 0, 32767) for field in ("repeats", "blocks", "dst_gap")),
+)
+
+_RESULT = Parameter("c", WRITE, memories=("L0C",), alignment=RESULT_FRACTAL_BYTES)
+_A, _B = Parameter("a", type="U", memories=("L0A",)), Parameter("b", type="U", memories=("L0B",))
+
 MMAD = Instruction(
     "mmad",
     "M",
     CubeCost(_mmad_step),
-    (_RESULT, *_FACTORS),
-    everywhere("float32/float16 float32/bfloat16 float32/float32") | {"310P": "float32/float16"},
+    (_RESULT, _A, _B),
+    everywhere("float32/float16 float32/bfloat16 float32/float32 int32/int8")
+    | {"310P": "float32/float16 int32/int8 int32/uint8"},
     matmul_add,
-    (Limit("k", 1),),
-    attributes={"hf32": (False, True)},
+    tuple(Limit(field, 0, 4095) for field in "mnk"),
+    attributes={"hf32": (False, True), "gemv": (False, True), "unit_flag": UNIT_FLAGS},
     numbers=("k",),
     flow=MATRIX,
 )
-MMAD_ADD = dataclasses.replace(MMAD, parameters=(_RESULT._replace(role=UPDATE), *_FACTORS))
+MMAD_ADD = replace(MMAD, parameters=(_RESULT._replace(role=UPDATE), _A, _B))
+MMAD_MIXED = replace(
+    MMAD, parameters=(_RESULT, _A, _B._replace(type="int8")), types={"310P": "int32/uint8"}
+)
+MMAD_MIXED_ADD = replace(
+    MMAD_MIXED, parameters=(MMAD_ADD.parameters[0], *MMAD_MIXED.parameters[1:])
+)
 # The part of an Mmad that starts every row of its result from the bias table.
 MMAD_BIAS = Instruction(
     "mmad",
     "M",
     FixedCost(),
     (_RESULT, Parameter("bias", memories=("BT",))),
-    everywhere("float32"),
+    dict.fromkeys(("A2", "950"), "float32 int32"),
     move,
 )
 BROADCAST_VEC_TO_MM = Instruction(
-    "broadcast_vec_to_mm", "V", CopyCost(), (_RESULT, SRC), everywhere("float32"), move
-)
-FIXPIPE = Instruction(
-    "fixpipe",
-    "FIX",
+    "broadcast_vec_to_mm",
+    "V",
     CopyCost(),
-    (DST, _FROM_RESULT),
-    dict.fromkeys(("A2", "950"), "float32/float32 float16/float32 bfloat16/float32"),
+    (_RESULT, SRC._replace(memories=("UB",))),
+    {"310P": "float32 int32"},
     move,
 )
-FIXPIPE_ADD = Instruction(
-    "fixpipe",
-    "FIX",
-    CopyCost(),
-    (Parameter("dst", UPDATE, memories=("GM",)), _FROM_RESULT),
-    dict.fromkeys(("A2", "950"), "float32/float32"),
-    add,
-)
+
+HF32 = Mode("HF32 mode", "set_hf32_mode", harmful=True)
+SET_HF32_MODE = setter("set_hf32_mode", HF32, "A2", "950")
+SET_MM_LAYOUT_TRANSFORM = setter("set_mm_layout_transform", None, "A2", "950")

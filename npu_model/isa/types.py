@@ -25,7 +25,7 @@ REGISTER_BYTES = 8
 CACHE_LINE_BYTES = 64  # of the scalar unit's data cache
 
 # On-chip memories and the alignment that operands need in each.
-ALIGNMENT = {"UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 64, "BT": 64}
+ALIGNMENT = {"UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 64, "BT": 64, "FB": 128}
 CUBE_MEMORIES = frozenset(ALIGNMENT) - {"UB"}
 # The scalar unit's registers, constants and arguments.
 REGISTERS = "REG"

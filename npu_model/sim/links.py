@@ -11,6 +11,7 @@ from npu_model.ir.table import CallTable
 from npu_model.ir.tree import Op
 from npu_model.isa.sync import SET, WAIT
 from npu_model.isa.types import PIPES
+from npu_model.sim.unit_flags import UnitFlags, unit_flags
 
 
 class Links(NamedTuple):
@@ -21,12 +22,14 @@ class Links(NamedTuple):
         unmatched: Waits that no set answers.
         order: The rows in an order that respects every link; None if they are in one already.
         stuck: The waits at which cores block each other for ever. `order` stops there.
+        marks: What the unit flags of L0C do.
     """
 
     source: Ints
     unmatched: Ints
     order: Ints | None
     stuck: Ints
+    marks: UnitFlags
 
 
 def signal_keys(table: CallTable) -> Ints:
@@ -61,10 +64,12 @@ def link(table: CallTable) -> Links:
     answer = np.searchsorted(keys[sets], keys[waits]) + turn
     answered = answer < np.searchsorted(keys[sets], keys[waits], side="right")
     source[waits[answered]] = sets[answer[answered]]
+    marks = unit_flags(table)
+    source[marks.waits] = marks.sources
 
     if (source < np.arange(len(table))).all():
-        return Links(source, waits[~answered], None, waits[:0])
-    return Links(source, waits[~answered], *_merged(table.core, source))
+        return Links(source, waits[~answered], None, waits[:0], marks)
+    return Links(source, waits[~answered], *_merged(table.core, source), marks)
 
 
 def _merged(core: npt.NDArray[np.int32], source: Ints) -> tuple[Ints, Ints]:
@@ -110,3 +115,10 @@ def require_progress(table: CallTable, links: Links) -> None:
                 f"{table.recording.name} would hang: the flag of {op.instruction.name} at "
                 f"{op.line} {reason}; check() lists every such place"
             )
+    # A shortened loop may have left out the call that marks some part of L0C.
+    for row in () if table.cuts else links.marks.blocked[:1]:
+        op = table.op_at(row)
+        raise ValueError(
+            f"{table.recording.name} may hang: no earlier call leaves the unit flags as "
+            f"{op.call} at {op.line} needs them; check() lists every such place"
+        )

@@ -27,6 +27,7 @@ from npu_model.isa.types import (
 )
 from npu_model.tile.copy import CopyCalls
 from npu_model.tile.cube import CubeCalls
+from npu_model.tile.fixpipe import FixpipeCalls
 from npu_model.tile.queues import Queue, Ring
 from npu_model.tile.recorder import T, user_line
 from npu_model.tile.reduce import ReduceCalls
@@ -34,7 +35,7 @@ from npu_model.tile.sync import SyncCalls
 from npu_model.tile.vector import VectorCalls
 
 
-class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, SyncCalls):
+class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, FixpipeCalls, SyncCalls):
     """Records a kernel, call by call, for one chip.
 
     Calls go to core 0 unless they are inside `core`, `cube_core` or `vector_core`.
@@ -93,7 +94,7 @@ class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, SyncCalls):
             name: What findings and pictures call it.
             count: Its size in elements.
             dtype: Its type; `reinterpret_cast` gives other views.
-            memory: "UB", "L1", "L0A", "L0B", "L0C" or "BT", the bias table.
+            memory: "UB", "L1", "L0A", "L0B", "L0C", "BT" (the bias table) or "FB" (Fixpipe's).
             at: A byte address, to lie over other buffers. By default it follows the last one.
         """
         self._take_name(name)

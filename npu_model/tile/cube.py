@@ -1,18 +1,23 @@
-"""The cube's calls: loading its operands, Mmad, and taking its result out."""
+"""The cube's calls that load its operands and multiply them."""
 
 import contextlib
+import itertools
+from collections.abc import Iterator
 
-from npu_model.arguments import ceil_div, whole_number
+from npu_model.arguments import ceil_div, one_of, round_up, whole_number
 from npu_model.ir.index import Int, checked_size
-from npu_model.ir.tensor import Access, Tensor, rows_of
+from npu_model.ir.tensor import Access, Tensor, broadcast, rows_of
 from npu_model.isa import cube
 from npu_model.isa.instruction import Instruction
 from npu_model.isa.types import BLOCK_BYTES, FLOAT32, FRACTAL, FRACTAL_BYTES, RESULT_FRACTAL_BYTES
-from npu_model.tile.loops import Loops
-from npu_model.tile.recorder import element_bytes
+from npu_model.tile.copy_modes import CopyModes
+from npu_model.tile.recorder import Number, element_bytes
+
+# The rows for a new sum and for adding to one.
+_ALIKE, _MIXED = (cube.MMAD, cube.MMAD_ADD), (cube.MMAD_MIXED, cube.MMAD_MIXED_ADD)
 
 
-class CubeCalls(Loops):
+class CubeCalls(CopyModes):
     def load_data(
         self,
         dst: Tensor,
@@ -22,20 +27,27 @@ class CubeCalls(Loops):
         src_stride: int = 1,
         dst_gap: int = 0,
         transpose: bool = False,
+        start_index: Int = 0,
     ) -> None:
-        """Moves `repeats` 512-byte fractals to L0A or L0B. Stride and gap are in fractals."""
+        """Moves `repeats` 512-byte fractals to L0A or L0B, or from GM to L1.
+
+        The stride, the gap and `start_index`, the first to read, are in fractals.
+        """
         size = element_bytes(cube.LOAD_DATA, dst, src)
         checked_size("repeats", repeats)
         lanes = FRACTAL_BYTES // size
+        src = src[start_index * lanes]
         read = rows_of(src, repeats, lanes, checked_size("src_stride", src_stride) * FRACTAL_BYTES)
         if transpose:
             if size != 2:
                 raise TypeError(f"load_data transposes 16-bit values only; got {src.dtype}")
+            if src.memory != "L1":
+                raise ValueError(f"load_data transposes from L1 only; got {src.memory}")
             read = read._replace(block_stride=size, lane_stride=BLOCK_BYTES)
         step = (checked_size("dst_gap", dst_gap) + 1) * FRACTAL_BYTES
-        self._record(
-            cube.LOAD_DATA, rows_of(dst, repeats, lanes, step), read, fields={"repeats": repeats}
-        )
+        fields = {"repeats": repeats, "start_index": start_index}
+        fields |= {"src_stride": src_stride, "dst_gap": dst_gap}
+        self._record(cube.LOAD_DATA, rows_of(dst, repeats, lanes, step), read, fields=fields)
 
     def load_matrix(
         self, dst: Tensor, src: Tensor, side: int, k: int, *, src_rows: int, transpose: bool = False
@@ -62,7 +74,8 @@ class CubeCalls(Loops):
         with self._as_one_call(cube.LOAD_DATA, "MTE1") if at_once else contextlib.nullcontext():
             if transpose:
                 for strip in self.repeat(deep):
-                    target, lanes = dst[strip * (k_step // size)], ceil_div(side, block) * block
+                    target = dst[strip * (k_step // size)]
+                    lanes = round_up(side, min(block, FRACTAL))
                     written = Access(target, block, lanes, size, FRACTAL, side_step, BLOCK_BYTES)
                     read = rows_of(src[strip * block**2], block, lanes, BLOCK_BYTES, stored)
                     self._record(cube.LOAD_DATA, written, read)
@@ -74,6 +87,96 @@ class CubeCalls(Loops):
                     written = rows_of(dst[strip * deep * fractal], deep, fractal, k_step)
                     read = rows_of(src[strip * fractal], deep, fractal, stored)
                     self._record(cube.LOAD_DATA, written, read)
+
+    def load_data_with_transpose(
+        self,
+        dst: Tensor,
+        src: Tensor,
+        repeats: Int,
+        *,
+        start_index: Int = 0,
+        src_stride: int = 1,
+        dst_gap: int = 0,
+        dst_frac_gap: int = 0,
+        src_frac_gap: int = 0,
+    ) -> None:
+        """Transposes `repeats` squares from L1 into L0A or L0B. Not on the 310P.
+
+        A square is one fractal of a 16-bit type, two fractals one above the other of an 8-bit
+        type, or two side by side of a 32-bit type. The 950 loads L0B only.
+
+        Args:
+            dst: In L0A or L0B.
+            src: In L1.
+            repeats: How many squares.
+            start_index: The first to read: in squares on A2, and in fractals on the 950.
+            src_stride: From the start of one to the next, in the same unit.
+            dst_gap: Fractals between the first fractals of two squares.
+            dst_frac_gap: Fractals between the two of one square.
+            src_frac_gap: The same in the source, on the 950.
+        """
+        row, on_950 = cube.LOAD_DATA_WITH_TRANSPOSE, self.chip.family == "950"
+        size = element_bytes(row, dst, src)
+        if on_950 and (dst.memory == "L0A" or size == 4):
+            raise ValueError(
+                f"on the 950, {row.name} loads L0B only, and is not modelled for 32-bit types; "
+                f"got {dst.dtype} to {dst.memory}: use load_matrix"
+            )
+        if src_frac_gap and not on_950:
+            raise ValueError(f"only the 950 has src_frac_gap; got {src_frac_gap}")
+        fields = {"repeats": repeats, "start_index": start_index, "src_stride": src_stride}
+        fields |= {"dst_gap": dst_gap, "dst_frac_gap": dst_frac_gap, "src_frac_gap": src_frac_gap}
+        fractal, in_square = FRACTAL_BYTES // size, 1 if size == 2 else 2
+        unit = fractal * (1 if on_950 else in_square)
+        src, lanes = src[start_index * unit], in_square * fractal
+        written = rows_of(dst, repeats, lanes, (dst_gap + 1) * FRACTAL_BYTES)
+        read = rows_of(src, repeats, lanes, src_stride * unit * size)
+        if size == 2:
+            turned = read._replace(block_stride=size, lane_stride=BLOCK_BYTES)
+            self._record(row, written, turned, fields=fields)
+            return
+        with self._within(runs=False):
+            self._record(row, written, read, fields=fields)
+        apart = (dst_frac_gap + 1) * fractal, (src_frac_gap + 1) * fractal
+        with self._part_of(row):
+            for n, quarter in enumerate(_quarters(written, read, *apart)):
+                self._record(cube.TRANSPOSED_QUARTER if n else row, *quarter)
+
+    def fill(
+        self,
+        dst: Tensor,
+        value: Number,
+        repeats: Int,
+        *,
+        blocks: int | None = None,
+        dst_gap: int = 0,
+    ) -> None:
+        """Sets `repeats` runs of `blocks` blocks in L1, L0A or L0B to `value`.
+
+        A block is 32 bytes in L1 and 512 in the others, and `dst_gap` counts them too. By default
+        a run is 512 bytes, which is all that the 310P takes. The 950 fills L1 only.
+        """
+        size = element_bytes(cube.FILL_CUBE_MEMORY, dst)
+        block = BLOCK_BYTES if dst.memory == "L1" else FRACTAL_BYTES
+        run = FRACTAL_BYTES if blocks is None else whole_number("blocks", blocks, least=0) * block
+        if self.chip.family == "310P" and (run != FRACTAL_BYTES or dst_gap):
+            raise ValueError("fill on the 310P ignores blocks and dst_gap; leave them out")
+        written = rows_of(dst, repeats, run // size, run + dst_gap * block)
+        read = broadcast(self._in_register(value, dst.dtype), repeats, run // size)
+        fields = {"repeats": repeats, "blocks": run // block, "dst_gap": dst_gap}
+        self._record(cube.FILL_CUBE_MEMORY, written, read, fields=fields)
+
+    def init_const_value(
+        self,
+        dst: Tensor,
+        value: Number,
+        repeats: Int,
+        *,
+        blocks: int | None = None,
+        dst_gap: int = 0,
+    ) -> None:
+        """The older name of `fill`."""
+        self.fill(dst, value, repeats, blocks=blocks, dst_gap=dst_gap)
 
     def mmad(
         self,
@@ -87,74 +190,81 @@ class CubeCalls(Loops):
         init: bool = True,
         bias: Tensor | None = None,
         hf32: bool = False,
+        unit_flag: int = 0,
+        disable_gemv: bool = False,
+        k_direction_align: bool = False,
     ) -> None:
         """`c = a @ b`, or `c += a @ b` if `init` is false. m and n are rounded up to 16.
 
+        With m = 1 the chip multiplies a vector: `a` is then k values side by side, not fractals,
+        and only the first row of `c` is defined.
+
         Args:
-            c: fp32 in L0C, as NZ.
+            c: In L0C, as NZ: float32, or int32 for 8-bit factors.
             a: In L0A, as the chip's `l0a_layout`. A fractal is 16 rows of 32 bytes.
             b: In L0B, as ZN.
             m: The result's rows.
             n: Its columns.
             k: How many products to sum. The rest of the last fractal is ignored.
             init: Whether to start a new sum.
-            bias: n fp32 values in the bias table, "BT", from which every row of a new sum starts.
-            hf32: Round float32 operands to HF32 first.
+            bias: n values in the bias table, "BT", from which every row of a new sum starts.
+            hf32: Round float32 operands to HF32 first, as after `set_hf32_mode`.
+            unit_flag: 2 or 3 to wait until a `fixpipe` has freed `c`; 3 also hands it to the next.
+            disable_gemv: On the 950, reads `a` as fractals at m = 1 too.
+            k_direction_align: On A2, each row of float32 fractals of `a` has an even number.
         """
         element_bytes(cube.MMAD, c)
-        size = element_bytes(cube.MMAD, a, b)
-        down, across = _fractals("m", m), _fractals("n", n)
-        deep = ceil_div(whole_number("k", k, least=1) * size, BLOCK_BYTES)
+        size, sizes = element_bytes(cube.MMAD, a, b), {"m": m, "n": n, "k": k}
+        runs = min(whole_number(name, value, least=0) for name, value in sizes.items()) > 0
+        down, across = runs * ceil_div(m, FRACTAL), ceil_div(n, FRACTAL)
+        deep = ceil_div(k * size, BLOCK_BYTES)
+        options = self._mmad_options(unit_flag, disable_gemv, k_direction_align)
         if bias is not None:
             if not init or bias.memory != "BT":
                 raise ValueError(
                     f"mmad's bias must be in BT and needs init=True; got {bias.memory}, {init=}"
                 )
-            with self._within(listed=False, timed=False, part_of="mmad"):
-                self._spread_rows(cube.MMAD_BIAS, c, bias, down, across)
+            with self._part_of(cube.MMAD):
+                self._spread_rows(cube.MMAD_BIAS, c, bias, down, across, min(unit_flag, 2))
                 self._barrier("M")
+        is_wide = size == FLOAT32.itemsize
+        steps = self._fractal_steps(a, down, deep + (k_direction_align and is_wide) * (deep % 2))
+        left = _fractal_grid(a, down, deep, steps)
+        if m == 1 and not disable_gemv:
+            options["gemv"], left = True, rows_of(a, down, deep * BLOCK_BYTES // size, 0)
+        rows = _MIXED if (a.dtype.name, b.dtype.name) == ("uint8", "int8") else _ALIKE
         self._record(
-            cube.MMAD if init and bias is None else cube.MMAD_ADD,
+            rows[not init or bias is not None],
             _fractal_grid(c, down, across, (1, down), RESULT_FRACTAL_BYTES),
-            _fractal_grid(a, down, deep, self._fractal_steps(a, down, deep)),
+            left,
             _fractal_grid(b, deep, across, (across, 1)),
-            fields={"k": k},
-            attributes={"hf32": bool(hf32) and size == FLOAT32.itemsize},
+            fields=sizes,
+            attributes={"hf32": is_wide and bool(hf32 or self._mode(cube.HF32, False)), **options},
         )
+
+    def set_hf32_mode(self, enable: bool) -> None:
+        """Whether this core's later `mmad`s round float32 operands to HF32. Not on the 310P."""
+        self._set_mode(cube.SET_HF32_MODE, one_of("enable", enable, (False, True)), False)
+
+    def set_mm_layout_transform(self, row_major: bool) -> None:
+        """The order in which the cube makes a result's fractals. It changes no value."""
+        one_of("row_major", row_major, (False, True))
+        self._record(cube.SET_MM_LAYOUT_TRANSFORM)
 
     def broadcast_vec_to_mm(self, c: Tensor, bias: Tensor, m: int, n: int) -> None:
         """Starts every row of an m x n sum in L0C from n values in UB. On the 310P only."""
         down, across = _fractals("m", m), _fractals("n", n)
         self._spread_rows(cube.BROADCAST_VEC_TO_MM, c, bias, down, across)
 
-    def fixpipe(
-        self,
-        dst: Tensor,
-        src: Tensor,
-        m: int,
-        n: Int,
-        *,
-        dst_pitch: Int,
-        src_rows: int | None = None,
-        atomic_add: bool = False,
-    ) -> None:
-        """Writes an m x n result from L0C as rows, cast to the type of `dst`. Not on the 310P.
-
-        To write some rows of a taller result, give its height as `src_rows`; `src[16 * r]` is
-        its row r. With `atomic_add` the values are added to float32 ones in GM.
-        """
-        element_bytes(cube.FIXPIPE, dst, src)
-        whole_number("m", m, least=1)
-        strip = _fractals("src_rows", m if src_rows is None else src_rows) * RESULT_FRACTAL_BYTES
-        size = FLOAT32.itemsize
-        read = Access(src, m, checked_size("n", n), FRACTAL * size, FRACTAL, strip, size)
-        written = rows_of(dst, m, n, dst_pitch * dst.dtype.itemsize)
-        self._record(
-            cube.FIXPIPE_ADD if atomic_add else cube.FIXPIPE,
-            written,
-            read,
-            attributes={"atomic": "add"} if atomic_add else None,
-        )
+    def _mmad_options(self, unit_flag: int, disable_gemv: bool, k_align: bool) -> dict[str, int]:
+        for name, given, families in (
+            ("unit_flag", one_of("unit_flag", unit_flag, cube.UNIT_FLAGS), ("A2", "950")),
+            ("disable_gemv", disable_gemv, ("950",)),
+            ("k_direction_align", k_align, ("A2",)),
+        ):
+            if given and self.chip.family not in families:
+                raise ValueError(f"mmad on the {self.chip.name} has no {name}")
+        return {"unit_flag": unit_flag} if unit_flag else {}
 
     def _fractal_steps(self, operand: Tensor, wide: int, deep: int) -> tuple[int, int]:
         """Fractals from one to the next along m or n, and along k."""
@@ -162,13 +272,20 @@ class CubeCalls(Loops):
         return (deep, 1) if by_rows else (1, wide)
 
     def _spread_rows(
-        self, instruction: Instruction, c: Tensor, bias: Tensor, down: int, across: int
+        self,
+        instruction: Instruction,
+        c: Tensor,
+        bias: Tensor,
+        down: int,
+        across: int,
+        unit_flag: int = 0,
     ) -> None:
         element_bytes(instruction, c, bias)
         lanes, size = down * FRACTAL**2, FLOAT32.itemsize
         written = rows_of(c, across, lanes, lanes * size)
         read = Access(bias, across, lanes, FRACTAL * size, FRACTAL, 0, size)
-        self._record(instruction, written, read)
+        options = {"unit_flag": unit_flag} if unit_flag else None
+        self._record(instruction, written, read, attributes=options)
 
 
 def _fractals(name: str, size: int) -> int:
@@ -182,3 +299,25 @@ def _fractal_grid(
     size = tensor.dtype.itemsize
     lanes = each // size
     return Access(tensor, rows, columns * lanes, steps[0] * each, lanes, steps[1] * each, size)
+
+
+def _quarters(
+    written: Access, read: Access, dst_apart: int, src_apart: int
+) -> Iterator[tuple[Access, Access]]:
+    """The transposition of squares of two fractals, which lie that many elements apart."""
+    size = written.tensor.dtype.itemsize
+    side = min(FRACTAL, BLOCK_BYTES // size)
+    # From one half of a fractal to the other: along its rows for 8 bits, and down them for 32.
+    half = side if size == 1 else side * side
+    for i, j in itertools.product(range(2), repeat=2):
+        to, source = written.tensor[i * dst_apart + j * half], read.tensor[j * src_apart + i * half]
+        yield (
+            written._replace(tensor=to, lanes=side * side, block=side),
+            read._replace(
+                tensor=source,
+                lanes=side * side,
+                block=side,
+                block_stride=size,
+                lane_stride=BLOCK_BYTES,
+            ),
+        )

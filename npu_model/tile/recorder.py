@@ -187,10 +187,12 @@ class Recorder:
         """The present core's value of a setting."""
         return self._state((mode, self._context.unit), default)
 
-    def _set_mode(self, instruction: Instruction, value: Hashable, default: Hashable) -> None:
+    def _set_mode(
+        self, instruction: Instruction, value: Hashable, default: Hashable, **more: Any
+    ) -> None:
         """Records a call that changes its row's `mode`."""
         self._set_state((instruction.mode, self._context.unit), value, default)
-        self._record(instruction, attributes={"resets": value == default})
+        self._record(instruction, attributes={"resets": value == default}, **more)
 
     def _take_name(self, name: str) -> None:
         if name in self._names:

@@ -221,7 +221,7 @@ def _load_program(row: Measurement, chip: Chip) -> Program:
             for across, length in b.pieces(width, wide):
                 source = x[at + down * cols + across]
                 if to_l1:
-                    b.data_copy_nd2nz(tile, source, count, length, src_pitch=cols)
+                    b.copy_matrix(tile, source, count, length, src_pitch=cols)
                 else:
                     b.copy_rows(tile, source, length, rows=count, pitches=(pitch, cols))
 

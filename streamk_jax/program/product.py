@@ -215,7 +215,7 @@ class Product:
     def _load(self, panel: Tensor, operand: _Operand, at: Int, rows: int, cols: int) -> None:
         source, (row_pitch, height) = operand.tensor[at], operand.pitches
         if not operand.in_fractals:
-            self.b.data_copy_nd2nz(panel, source, rows, cols, src_pitch=row_pitch)
+            self.b.copy_matrix(panel, source, rows, cols, src_pitch=row_pitch)
             return
         strips, tall = ceil_div(cols, self._block), round_up(rows, FRACTAL)
         self.b.data_copy(
@@ -242,9 +242,9 @@ class Product:
             operand.steps.en_que(step)
             loaded.append(operand.steps.de_que())
         left, right = loaded
-        b.mmad(
-            c, left, right, rows, cols, k, init=start.init, bias=start.bias, hf32=self.problem.hf32
-        )
+        # With m = 1 the chip would read A as a plain vector, and it lies in fractals.
+        m = max(rows, 2)
+        b.mmad(c, left, right, m, cols, k, init=start.init, bias=start.bias, hf32=self.problem.hf32)
         if ceil_div(rows, FRACTAL) * ceil_div(cols, FRACTAL) < SMALL_MMAD_FRACTALS:
             b.pipe_barrier("M")
         for operand, step in zip(self._operands, loaded, strict=True):

@@ -39,6 +39,8 @@ def signal_hazards(table: CallTable, links: Links, ordering: Ordering) -> Iterat
     fix = "move the set ahead of its core's wait"
     yield from _report(table, "deadlock", message, fix, links.stuck, links.source[links.stuck])
 
+    yield from _unit_flag_hazards(table, links)
+
     keys = signal_keys(table)
     sets = np.flatnonzero(table.static(lambda op: op.instruction.signal == SET))
     waits = np.flatnonzero(table.static(lambda op: op.instruction.signal == WAIT))
@@ -48,6 +50,19 @@ def signal_hazards(table: CallTable, links: Links, ordering: Ordering) -> Iterat
     yield from _doubled(table, links, keys, sets[~crossing[sets]], waits[~crossing[waits]])
     if not len(links.stuck):
         yield from _overflowing(table, links, ordering, keys, waits[crossing[waits]])
+
+
+def _unit_flag_hazards(table: CallTable, links: Links) -> Iterator[Hazard]:
+    fix = (
+        "give unit_flag=3 to the last mmad of each sum, and to the last fixpipe of each part of it"
+    )
+    for rows, message in (
+        (links.marks.blocked, "it waits for unit flags in L0C that no earlier call has flipped"),
+        (links.marks.left_full, "it leaves L0C marked full at the end, so the next kernel hangs"),
+    ):
+        for n, count in first_of_each(table.op[rows]):
+            calls = (Location.of_row(table, rows[n]),)
+            yield Hazard("unmatched-flag", ERROR, message, fix, calls, None, count)
 
 
 def _left_over(table: CallTable, sets: Ints, answered: Ints) -> Iterator[Hazard]:

@@ -160,7 +160,9 @@ def _spread(source: Operands, dst: Operands, n: int, origins: Ints) -> Ints:
 def _through_product(factor: Operands, c: Operands, n: int, origins: Ints) -> Ints:
     # Axes: fractals down, fractals across, then rows and columns within one. B's are transposed.
     depth, is_left = BLOCK_BYTES // int(factor.geometry.size[n]), factor.slot == 1
-    fractals = origins.reshape(factor.geometry.repeats[n], -1, FRACTAL, depth)
+    # A vector has one row where a matrix has 16.
+    height = int(factor.geometry.block[n]) // depth
+    fractals = origins.reshape(factor.geometry.repeats[n], -1, height, depth)
     last = fractals[:, -1] if is_left else fractals[-1]
     last[..., (factor.table.column("k", factor.rows[n : n + 1])[0] - 1) % depth + 1 :] = 0
     if is_left:

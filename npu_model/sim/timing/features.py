@@ -12,7 +12,7 @@ from npu_model.ir.table import CallTable
 from npu_model.ir.tree import ELEMENTS, Op, is_shape
 from npu_model.isa.instruction import AccessCost, CopyCost, CubeCost, FixedCost, VectorCost
 from npu_model.isa.sync import WAIT
-from npu_model.isa.types import CUBE_UNIT, FRACTAL, FRACTAL_BYTES
+from npu_model.isa.types import CUBE_UNIT, FRACTAL
 from npu_model.sim.timing.cache import traffic_of
 from npu_model.sim.timing.constants import ONE, ZERO, places
 from npu_model.sim.timing.sampled import LINE_BYTES, sampled_features
@@ -107,13 +107,13 @@ class Profile:
         inside = np.flatnonzero(table.static(lambda op: op.in_routine, rows=rows))
         loads[inside], stores[inside] = register_traffic(table, rows[inside])
         requests, waste = self._lines(table, rows)
-        depth = table.column((1, "lanes"), rows) * table.static(_cube_element_bytes, int, rows)
+        depth = table.column((2, "repeats"), rows) * table.static(_is_product, rows=rows)
         sized = {
             "requests": requests,
             "waste": waste,
             "loads": loads / np.maximum(repeats, 1),
             "stores": stores / np.maximum(repeats, 1),
-            "steps": depth / FRACTAL_BYTES / FRACTAL**2,
+            "steps": depth / FRACTAL**2,
         }
         kind = self.kind_of_op[table.op[rows]]
         first, number = distinct(kind, repeats, elements, *sized.values())
@@ -227,9 +227,8 @@ def _bytes_in_gm(op: Op) -> int:
     return op.operands[slot].dtype.itemsize if op.timed and op.path and slot is not None else 0
 
 
-def _cube_element_bytes(op: Op) -> int:
-    is_product = isinstance(op.instruction.cost, CubeCost) and op.timed
-    return op.operands[1].dtype.itemsize if is_product else 0
+def _is_product(op: Op) -> bool:
+    return isinstance(op.instruction.cost, CubeCost) and op.timed
 
 
 def _still_copying(by_core: Floats) -> list[float]:

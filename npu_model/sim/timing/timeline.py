@@ -168,6 +168,11 @@ class Timer:
 def _edges(table: CallTable, source: Ints, queue_depth: int) -> npt.NDArray[np.int32]:
     (on_core,) = earlier_with_same(table.core.astype(np.int16), 1)
     on_pipe, ahead_in_queue = earlier_with_same(table.core_pipe, 1, queue_depth)
+    # What a call does on the side, such as its padding, takes no place in the queue.
+    aside = table.static(lambda op: bool(op.operands) and not (op.listed or op.timed))
+    if aside.any():
+        queue = np.where(aside, table.core_pipe.max() + 1, table.core_pipe)
+        ahead_in_queue = np.where(aside, NONE, earlier_with_same(queue, queue_depth)[0])
     on_scalar_unit = table.pipe == _SCALAR_PIPE
     edges = np.empty((len(table), len(clocks.EDGES)), np.int32)
     # The scalar unit moves on once a call is queued, but it runs its own instructions itself.
