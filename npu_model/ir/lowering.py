@@ -124,7 +124,7 @@ def lower(streams: Streams, chip: Chip) -> Streams:
     }
 
     def lowered(call: Call) -> list[Node]:
-        if steps := software.get(call.op.instruction.name):
+        if call.op.timed and (steps := software.get(call.op.instruction.name)):
             return [call.changed(timed=False), *steps(_Steps(call, chip))]
         return [call]
 
