@@ -50,7 +50,8 @@ def build_program(
     tiling = default_tiling(problem, chip) if tiling is None else tiling
     check_tiling(problem, tiling, chip)
     b = Builder(chip)
-    make_chunk = functools.partial(Chunk, b, Memory(b, problem, tiling), problem, tiling, chosen)
+    memory = Memory(b, problem, tiling, chosen)
+    make_chunk = functools.partial(Chunk, b, memory, problem, tiling, chosen)
 
     def chunk(rows: int, columns: int, first: bool, last: bool, **position: Int) -> None:
         c = make_chunk(rows, columns, first, last, **position)
@@ -75,7 +76,19 @@ def build_program(
                     columns = min(tiling.v_step, problem.value_dim - column)
                     where = {"sequence": sequence, "head": head, "key_head": key_head}
                     item(length, columns, token, core=core, column=column, **where)
+    memory.out.finish(tiling.cores)
+    memory.final_state.finish(tiling.cores, _written_state_rows(problem))
     return b.finish(name=f"gdr ({revision})", what_if=chip.family != "310P")
+
+
+def _written_state_rows(problem: Problem) -> list[range]:
+    """The kernel writes no final state for an empty sequence."""
+    runs, first = [], 0
+    for has_tokens, run in itertools.groupby(problem.lengths, bool):
+        stop = first + len(list(run)) * problem.value_heads * problem.value_dim
+        runs += [range(first, stop)] if has_tokens else []
+        first = stop
+    return runs
 
 
 def _phases(cube: bool) -> list[tuple[str, Phase]]:

@@ -9,6 +9,7 @@ from gdr_jax.tiling.tiles import CHUNK, Paths, Tiling, chunk_paths
 from npu_model.arguments import ceil_div, one_of, round_up
 from npu_model.ir.index import Int
 from npu_model.tile import Builder, Scalar, Tensor
+from npu_model.tile.ragged import RaggedOutput
 
 PROGRAM_FAULTS = (
     "cast_in_place",  # beta is widened onto itself
@@ -28,6 +29,7 @@ MAX_GAP_BLOCKS = 65535
 class Revision(NamedTuple):
     batched: bool  # whole-tile vector calls and the cube, rather than a call for each row
     faults: frozenset[str]
+    vendors: bool = True  # kept as its authors wrote it, whatever the chip allows
 
 
 REVISIONS = {
@@ -35,7 +37,7 @@ REVISIONS = {
     "batched": Revision(
         batched=True, faults=frozenset({"missing_flags", "row_overrun", "stale_upper"})
     ),
-    "repaired": Revision(batched=True, faults=frozenset()),
+    "repaired": Revision(batched=True, faults=frozenset(), vendors=False),
 }
 
 
@@ -50,8 +52,9 @@ def revision_with(name: str, bugs: Iterable[str]) -> Revision:
 class Memory:
     """UB buffers carry the vendor's names. Most are borrowed for several things in one chunk."""
 
-    def __init__(self, b: Builder, problem: Problem, tiling: Tiling) -> None:
+    def __init__(self, b: Builder, problem: Problem, tiling: Tiling, revision: Revision) -> None:
         self._declare_global(b, problem, tiling)
+        self._declare_outputs(b, problem, tiling, revision)
         sizes = tiling.buffer_bytes
         self.out_queue = b.queue(
             "state_out_queue",
@@ -88,8 +91,6 @@ class Memory:
         self.beta_gm = b.input("beta", (tokens, heads), "float16")
         self.g = b.input("g", (tokens, heads), "float32") if problem.has_g else None
         self.initial_state = b.input("initial_state", states, "float16")
-        self.out = b.output("out", values, "float16")
-        self.final_state = b.output("final_state", states, "float16")
         self.scale = b.argument("scale", default=1.0)
         b.fixed_input("actual_seq_lengths", problem.lengths)
         if not problem.has_g:
@@ -100,6 +101,17 @@ class Memory:
         staging = tiling.cores * SLOTS_PER_CORE * STAGE_SLOT_BYTES // 4
         self.saved_states = b.workspace("workspace", saved + staging, "float32")
         self.stage_slots = self.saved_states[saved].reinterpret_cast("float16")
+
+    def _declare_outputs(
+        self, b: Builder, problem: Problem, tiling: Tiling, revision: Revision
+    ) -> None:
+        out = b.output("out", self.value.buffer.shape, "float16")
+        # A wider V tile can lay its last block back within its own columns.
+        narrow = 0 < problem.value_dim % tiling.v_step < HALVES_PER_BLOCK
+        shared = narrow and "row_overrun" not in revision.faults
+        self.out = RaggedOutput(b, out, problem.value_dim, shared=shared)
+        states = b.output("final_state", self.initial_state.buffer.shape, "float16")
+        self.final_state = RaggedOutput(b, states, problem.key_dim, shared=not revision.vendors)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -149,6 +161,11 @@ class Chunk:
         return fault in self.revision.faults
 
     @property
+    def aligns_operands(self) -> bool:
+        """Only the 310P runs vector calls whose operands start within a block."""
+        return not self.revision.vendors and self.b.chip.family != "310P"
+
+    @property
     def key_pitch(self) -> int:
         return self.problem.key_heads * self.dk
 
@@ -160,10 +177,10 @@ class Chunk:
         """This chunk's first row of the queries or keys."""
         return tensor[self.token * self.key_pitch + self.key_head * self.dk]
 
-    def values_in(self, tensor: Tensor) -> Tensor:
-        """This chunk's first row of the values or the output."""
-        head = self.head * self.problem.value_dim
-        return tensor[self.token * self.value_pitch + head + self.column]
+    def values_in(self, tensor: Tensor, head_pitch: int | None = None) -> Tensor:
+        """This chunk's first row of the values or the output, whose heads may be padded."""
+        head = self.token * self.problem.value_heads + self.head
+        return tensor[head * (head_pitch or self.problem.value_dim) + self.column]
 
     def gate(self, tensor: Tensor, row: Int) -> Scalar:
         """One token's beta or g, read from GM by the scalar unit."""
@@ -173,9 +190,10 @@ class Chunk:
     def state_number(self) -> Int:
         return self.sequence * self.problem.value_heads + self.head
 
-    def state_in(self, tensor: Tensor) -> Tensor:
-        """This tile of the initial or final state, which are [Dv, Dk]."""
-        return tensor[(self.state_number * self.problem.value_dim + self.column) * self.dk]
+    def state_in(self, tensor: Tensor, pitch: int | None = None) -> Tensor:
+        """This tile of the initial or final state, which are [Dv, Dk] with rows `pitch` apart."""
+        row = self.state_number * self.problem.value_dim + self.column
+        return tensor[row * (pitch or self.dk)]
 
     def stage_slot(self, slot: int) -> Tensor:
         return self.m.stage_slots[(self.core * SLOTS_PER_CORE + slot) * (STAGE_SLOT_BYTES // 2)]
@@ -217,9 +235,25 @@ class Chunk:
         self.barrier()
 
     def clear_above_diagonal(self, matrix: Tensor) -> None:
-        for row in self.b.repeat(self.rows - 1):
-            self.b.duplicate(matrix[row * (CHUNK + 1) + 1], 0.0, self.rows - 1 - row)
+        if self.aligns_operands:
+            self.clear_by_blocks(matrix, from_diagonal=1)
+        else:
+            for row in self.b.repeat(self.rows - 1):
+                self.b.duplicate(matrix[row * (CHUNK + 1) + 1], 0.0, self.rows - 1 - row)
         self.barrier()
+
+    def clear_by_blocks(self, matrix: Tensor, *, from_diagonal: int) -> None:
+        """Clears an upper triangle as squares of 8 x 8. Those on the diagonal take bit masks."""
+        side, row_blocks = FLOATS_PER_BLOCK, CHUNK // FLOATS_PER_BLOCK
+        squares = ceil_div(self.rows, side)
+        for row in range(side - from_diagonal):
+            mask = [2**side - 2 ** (row + from_diagonal), 0]
+            self.b.duplicate(
+                matrix[row * CHUNK], 0.0, mask, repeats=squares, repeat_strides=(CHUNK + 1,)
+            )
+        for square in self.b.repeat(squares - 1):
+            right, count = matrix[side * (square * (CHUNK + 1) + 1)], side * (squares - 1 - square)
+            self.b.duplicate(right, 0.0, count, repeats=side, repeat_strides=(row_blocks,))
 
     def narrow_into_queue(self, src: Tensor, count: int) -> Tensor:
         self.b.muls(src, src, 1.0, count)

@@ -8,6 +8,7 @@ from gdr_jax.program.chunk import (
     as_float16,
 )
 from gdr_jax.tiling.tiles import CHUNK
+from npu_model.ir.index import Int
 from npu_model.tile import Tensor
 
 
@@ -154,13 +155,18 @@ def _load_slab(c: Chunk, dst: Tensor, source: Tensor) -> None:
 
 
 def _gather_column(c: Chunk, dst: Tensor, *, make_offsets: bool) -> None:
-    offsets, stride = c.m.dot_product.reinterpret_cast("int32"), 4 * c.problem.value_heads
+    _gather(c, dst, c.head, c.problem.value_heads, make_offsets=make_offsets)
+
+
+def _gather(c: Chunk, dst: Tensor, first: Int, step: int, *, make_offsets: bool) -> None:
+    """`dst[i] = chunk_v[first + i * step]` for each row. The offsets stay for the next call."""
+    offsets, stride = c.m.dot_product.reinterpret_cast("int32"), 4 * step
     if make_offsets:
         c.b.create_vec_index(offsets, 0, c.rows)
         c.barrier()
         c.b.muls(offsets, offsets, stride, c.rows)
         c.barrier()
-    c.b.gather(dst, c.m.chunk_v, offsets, c.head * 4, c.rows, stride_bytes=stride)
+    c.b.gather(dst, c.m.chunk_v, offsets, first * 4, c.rows, stride_bytes=stride)
     c.barrier()
 
 
@@ -171,12 +177,24 @@ def _scan(c: Chunk) -> None:
         distance = 2**step
         c.b.muls(dst, src, 1.0, c.rows)
         c.barrier()
-        c.b.add(dst[distance], src[distance], src, c.rows - distance)
+        if c.aligns_operands and distance % FLOATS_PER_BLOCK:
+            _add_shifted(c, dst, src, distance)
+        else:
+            c.b.add(dst[distance], src[distance], src, c.rows - distance)
         c.barrier()
         src, dst = dst, src
     if src is not c.m.g_cumsum:
         c.b.muls(c.m.g_cumsum, src, 1.0, c.rows)
         c.barrier()
+
+
+def _add_shifted(c: Chunk, dst: Tensor, src: Tensor, distance: int) -> None:
+    """A shift of less than a block is a Gather. A bit mask skips the lanes left empty."""
+    shifted = c.m.exp_g_cum
+    c.b.muls(c.m.chunk_v[FLOATS_PER_BLOCK], src, 1.0, c.rows)
+    c.barrier()
+    _gather(c, shifted, FLOATS_PER_BLOCK - distance, 1, make_offsets=distance == 1)
+    c.b.add(dst, src, shifted, [2**c.rows - 2**distance, 0], repeats=1)
 
 
 def scale_key(c: Chunk) -> None:

@@ -53,10 +53,14 @@ def _mask(c: Chunk) -> None:
     b.muls(m.scores, m.scores, -1.0, size)
     b.mul(m.decay_mask, m.attn_out, m.decay_mask, size)
     c.barrier()
-    for row in b.repeat(CHUNK - 1):
-        b.duplicate(m.scores[row * (CHUNK + 1)], 0.0, CHUNK - row)
-        b.duplicate(m.decay_mask[row * (CHUNK + 1) + 1], 0.0, CHUNK - 1 - row)
-    b.duplicate(m.scores[size - 1], 0.0, 1)
+    if c.aligns_operands:
+        c.clear_by_blocks(m.scores, from_diagonal=0)
+        c.clear_by_blocks(m.decay_mask, from_diagonal=1)
+    else:
+        for row in b.repeat(CHUNK - 1):
+            b.duplicate(m.scores[row * (CHUNK + 1)], 0.0, CHUNK - row)
+            b.duplicate(m.decay_mask[row * (CHUNK + 1) + 1], 0.0, CHUNK - 1 - row)
+        b.duplicate(m.scores[size - 1], 0.0, 1)
     b.flag("V", "S")
 
 
@@ -164,8 +168,9 @@ def _invert_smallest(c: Chunk, corner: Tensor) -> None:
     for first, steps, brcb_repeats in ((0, 7, 2), (7, 8, 1)):
         for step in b.repeat(steps):
             k, rows = first + step, n - 1 - first - step
-            column = corner[k * (CHUNK + 1) + CHUNK]
-            b.gather(c.m.delta, column, offsets, 0, rows, stride_bytes=row_bytes)
+            top = k * (CHUNK + 1) + CHUNK
+            source, base_bytes = (corner, 4 * top) if c.aligns_operands else (corner[top], 0)
+            b.gather(c.m.delta, source, offsets, base_bytes, rows, stride_bytes=row_bytes)
             c.barrier()
             b.brcb(blocks, c.m.delta, brcb_repeats)
             c.barrier()

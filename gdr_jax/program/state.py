@@ -3,11 +3,11 @@
 It comes in as fp16 [Dv, Dk], passes through the fp32 workspace between chunks, and leaves as fp16.
 """
 
-from gdr_jax.program.chunk import FLOATS_PER_BLOCK, Chunk, as_float16
+from gdr_jax.program.chunk import FLOATS_PER_BLOCK, HALVES_PER_BLOCK, Chunk, as_float16
 from gdr_jax.program.cube import Product, Staged, residual, stage_plain, staged_in
 from gdr_jax.program.loads import load_padded_rows
 from gdr_jax.tiling.tiles import CHUNK
-from npu_model.arguments import ceil_div
+from npu_model.arguments import ceil_div, round_up
 from npu_model.tile import Tensor
 
 
@@ -41,7 +41,8 @@ def store_state(c: Chunk) -> None:
         b.pipe_barrier("ALL")
         b.flag("MTE3", "MTE2")
         return
-    local, final = c.narrow_into_queue(m.state, c.p * c.w), c.state_in(m.final_state)
+    local = c.narrow_into_queue(m.state, c.p * c.w)
+    final = c.state_in(m.final_state.tensor, m.final_state.pitch)
     m.out_queue.en_que(local)
     m.out_queue.de_que()
     if _transposes_by_vector(c, c.p):
@@ -51,12 +52,24 @@ def store_state(c: Chunk) -> None:
         if not c.has("missing_flags"):
             # The copy reads a borrowed buffer, not the queue's, and the next work item refills it.
             b.flag("MTE3", "V")
+    elif c.revision.vendors:
+        _transpose_by_scalars(c, final, local, c.dk)
     else:
-        b.flag("V", "S")
-        for j in b.repeat(c.columns):
-            for d in b.repeat(c.dk):
-                b.set_value(final, j * c.dk + d, b.get_value(local, d * c.w + j))
+        # Another core's tile may share a cache line with this one, so it leaves by a copy.
+        rows, pitch = as_float16(m.state), round_up(c.dk, HALVES_PER_BLOCK)
+        _transpose_by_scalars(c, rows, local, pitch)
+        b.flag("S", "MTE3")
+        count, pitches = m.final_state.stored_width(c.dk), (m.final_state.pitch, pitch)
+        b.copy_rows(final, rows, count, rows=c.columns, pitches=pitches)
+        b.flag("MTE3", "S")
     m.out_queue.free_tensor(local)
+
+
+def _transpose_by_scalars(c: Chunk, dst: Tensor, state: Tensor, pitch: int) -> None:
+    c.b.flag("V", "S")
+    for j in c.b.repeat(c.columns):
+        for d in c.b.repeat(c.dk):
+            c.b.set_value(dst, j * pitch + d, c.b.get_value(state, d * c.w + j))
 
 
 def _transposes_by_vector(c: Chunk, room: int) -> bool:

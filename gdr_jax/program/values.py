@@ -17,6 +17,7 @@ from gdr_jax.program.state import load_state
 from gdr_jax.tiling.tiles import CHUNK
 from npu_model.ir.index import Int
 from npu_model.tile import Tensor
+from npu_model.tile.ragged import has_ragged_copies
 
 
 def add_triangle_row(
@@ -118,17 +119,21 @@ def output_by_rows(c: Chunk) -> None:
 
 
 def store_output(c: Chunk) -> None:
-    b, m, out = c.b, c.m, c.values_in(c.m.out)
+    b, m, out = c.b, c.m, c.values_in(c.m.out.tensor, c.m.out.pitch)
     local = c.narrow_into_queue(m.attn_out, c.rows * c.w)
     blocks, rest = divmod(c.columns, HALVES_PER_BLOCK)
     exact = rest and not c.has("row_overrun")
-    if exact and blocks:
+    plain = m.out.padded or (exact and has_ragged_copies(b))
+    if exact and not plain:
         _shift_last_block(c, local)
     m.out_queue.en_que(local)
     m.out_queue.de_que()
 
     gap, misaligned = divmod(c.value_pitch - c.columns, HALVES_PER_BLOCK)
-    if exact:
+    if plain:
+        pitches = c.problem.value_heads * m.out.pitch, c.w
+        b.copy_rows(out, local, m.out.stored_width(c.columns), rows=c.rows, pitches=pitches)
+    elif exact:
         _store_ragged_rows(c, out, local)
     elif rest or misaligned or gap > MAX_GAP_BLOCKS:
         for i in c.each_row():
@@ -158,12 +163,6 @@ def _shift_last_block(c: Chunk, local: Tensor) -> None:
 def _store_ragged_rows(c: Chunk, out: Tensor, local: Tensor) -> None:
     """Copies move whole blocks, so a row's last block is written to overlap the one before."""
     b, whole = c.b, c.columns - c.columns % HALVES_PER_BLOCK
-    if not whole:
-        b.flag("V", "S")
-        for i in c.each_row():
-            for j in b.repeat(c.columns):
-                b.set_value(out, i * c.value_pitch + j, b.get_value(local, i * c.w + j))
-        return
     for i in c.each_row():
         row = out[i * c.value_pitch]
         b.data_copy(row, local[i * c.w], whole)

@@ -18,6 +18,7 @@ from npu_model.ir.index import Int
 from npu_model.isa.types import BFLOAT16, BLOCK_BYTES, FLOAT32, FRACTAL, REPEAT_BYTES, as_dtype
 from npu_model.sim.timing.sampled import BANK_BYTES
 from npu_model.tile import Builder, Program, Tensor
+from npu_model.tile.ragged import has_ragged_copies, rows_between_lines
 from npu_model.timings.measurement import Measurement, sizes, type_of
 
 _MIN_VALUES_PER_CORE = 1024
@@ -101,7 +102,13 @@ class _Elementwise:
 
     def record(self, cores: int) -> Program:
         flat = self._cols == 1
-        share = round_up(ceil_div(self._rows, cores), _ROW_STEP if flat else 1)
+        step, row_bytes = _ROW_STEP if flat else 1, self._cols * self._y.dtype.itemsize
+        piece = math.gcd(self._rows if flat else self._cols, self._tile)
+        ragged = piece * self._y.dtype.itemsize % BLOCK_BYTES
+        if ragged and not has_ragged_copies(self.b):
+            # Rows then end in scalar stores, so no two cores may share a cache line.
+            step = max(step, rows_between_lines(row_bytes))
+        share = round_up(ceil_div(self._rows, cores), step)
         for core in range(ceil_div(self._rows, share)):
             with self.b.vector_core(core):
                 count = min(share, self._rows - core * share)

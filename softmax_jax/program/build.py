@@ -73,4 +73,5 @@ def build_program(problem: Problem, *, chip: Chip | str, tiling: Tiling | None =
         first = core * tiling.items_per_core
         with b.vector_core(core):
             template.run(first, min(first + tiling.items_per_core, tiling.work_items))
+    template.y.finish(tiling.block_dim)
     return b.finish(name=f"softmax ({tiling.template})", what_if=what_if)

@@ -24,29 +24,32 @@ from softmax_jax.tiling.tiles import GROUP, LANES, power_of_two_below
 
 class Columns(TemplateProgram):
     @abc.abstractmethod
-    def tile(self, width: int, *, at: Int) -> None:
-        """One tile, whose first element is `at`."""
+    def tile(self, width: int, *, at: Int, out: Int) -> None:
+        """One tile, whose first element is `at` in x and `out` in y."""
 
     def run(self, first: int, stop: int) -> None:
-        across, plane = self.tiling.tiles_across, self.tiling.r * self.tiling.a0
+        across = self.tiling.tiles_across
         (head, start), (last, end) = divmod(first, across), divmod(stop, across)
         if head == last:
-            self._tiles(head * plane, start, end)
+            self._tiles(head, start, end)
             return
         if start:
-            self._tiles(head * plane, start, across)
+            self._tiles(head, start, across)
             head += 1
         for index in self.b.repeat(last - head):
-            self._tiles((head + index) * plane, 0, across)
-        self._tiles(last * plane, 0, end)
+            self._tiles(head + index, 0, across)
+        self._tiles(last, 0, end)
 
     def _tiles(self, plane: Int, start: int, stop: int) -> None:
         size, tail = self.tiling.tile_len, self.tiling.tile_tail
         ragged = stop == self.tiling.tiles_across and tail < size
+        at, out = (plane * self.tiling.r * pitch for pitch in (self.tiling.a0, self.y.pitch))
         for index in self.b.repeat(stop - ragged - start):
-            self.b.call(self.tile, size, at=plane + (start + index) * size)
+            left = (start + index) * size
+            self.b.call(self.tile, size, at=at + left, out=out + left)
         if ragged:
-            self.b.call(self.tile, tail, at=plane + (stop - 1) * size)
+            left = (stop - 1) * size
+            self.b.call(self.tile, tail, at=at + left, out=out + left)
 
     def rows_in(
         self, at: Int, row: Int, rows: int, width: int
@@ -55,10 +58,9 @@ class Columns(TemplateProgram):
         return self.loaded(at + row * a0, width, rows, (self.tiling.tile_len, a0))
 
     def rows_out(
-        self, at: Int, row: Int, rows: int, width: int
+        self, out: Int, row: Int, rows: int, width: int
     ) -> contextlib.AbstractContextManager[Tensor]:
-        a0 = self.tiling.a0
-        return self.stored(at + row * a0, width, rows, (a0, self.tiling.tile_len))
+        return self.stored(out + row * self.y.pitch, width, rows, self.tiling.tile_len)
 
     def strip(self, tensor: Tensor, column: int) -> Strip:
         return Strip(tensor[column], self.tiling.tile_len)
@@ -66,14 +68,14 @@ class Columns(TemplateProgram):
     def one_row(self, name: str, column: int) -> Strip:
         return Strip(self.ub[name][column], 0)
 
-    def output_pass(self, width: int, at: Int) -> None:
+    def output_pass(self, width: int, at: Int, out: Int) -> None:
         with self.b.stage("output"):
             for row, rows in self.bins():
-                self.b.call(self._output_bin, rows, width, at=at, row=row)
+                self.b.call(self._output_bin, rows, width, at=at, out=out, row=row)
 
-    def _output_bin(self, rows: int, width: int, *, at: Int, row: Int) -> None:
+    def _output_bin(self, rows: int, width: int, *, at: Int, out: Int, row: Int) -> None:
         with (
-            self.rows_out(at, row, rows, width) as y,
+            self.rows_out(out, row, rows, width) as y,
             self.rows_in(at, row, rows, width) as x,
             self.b.routine(),
         ):
@@ -85,7 +87,7 @@ class Columns(TemplateProgram):
 class RecomputeColumns(Columns):
     """ARA Recompute: three passes over the bins, for the maximum, the sum and the output."""
 
-    def tile(self, width: int, *, at: Int) -> None:
+    def tile(self, width: int, *, at: Int, out: Int) -> None:
         b, size = self.b, self.tiling.tile_len
         with b.stage("max"):
             with b.routine():
@@ -97,7 +99,7 @@ class RecomputeColumns(Columns):
                 b.call(self._sum_bin, rows, fold_rows, width, at=at, row=row, slot=slot)
             result = self.ub["cache"][(self.tiling.cache_slots - 1) * size]
             b.data_copy(self.ub["sum"], result, size)
-        self.output_pass(width, at)
+        self.output_pass(width, at, out)
 
     def _max_bin(self, rows: int, width: int, *, at: Int, row: Int) -> None:
         with self.rows_in(at, row, rows, width) as x, self.b.routine():
@@ -142,7 +144,7 @@ class RecomputeColumns(Columns):
 class FullLoadColumns(Columns):
     """ARA FullLoad: all of R is in UB, so x is read once."""
 
-    def tile(self, width: int, *, at: Int) -> None:
+    def tile(self, width: int, *, at: Int, out: Int) -> None:
         b, r, work = self.b, self.tiling.r, self.ub["work"]
         peak = self.registers.row(r)._replace(pitch=0)
         with b.stage("exponentials"), self.rows_in(at, 0, r, width) as x, b.routine():
@@ -155,7 +157,7 @@ class FullLoadColumns(Columns):
         with b.stage("sum"), b.routine():
             for column, lanes in cut_up(width):
                 add_up(self, self.one_row("sum", column), self.strip(work, column), levels, lanes)
-        with b.stage("output"), self.rows_out(at, 0, r, width) as y, b.routine():
+        with b.stage("output"), self.rows_out(out, 0, r, width) as y, b.routine():
             for column, lanes in cut_up(width):
                 total = self.one_row("sum", column)
                 self.quotients(self.strip(y, column), self.strip(work, column), total, lanes, r)
@@ -164,7 +166,7 @@ class FullLoadColumns(Columns):
 class OnlineColumns(Columns):
     """ARA Online, from its formulas alone: the sum is rescaled whenever the maximum rises."""
 
-    def tile(self, width: int, *, at: Int) -> None:
+    def tile(self, width: int, *, at: Int, out: Int) -> None:
         b = self.b
         with b.stage("max and sum"):
             with b.routine():
@@ -175,7 +177,7 @@ class OnlineColumns(Columns):
                 with self.rows_in(at, row, rows, width) as x, b.routine():
                     for column, lanes in cut_up(width):
                         self._take_bin(self.strip(x, column), column, lanes, rows)
-        self.output_pass(width, at)
+        self.output_pass(width, at, out)
 
     def _take_bin(self, x: Strip, column: int, lanes: int, rows: int) -> None:
         b, peak, total = self.b, self.one_row("max", column), self.one_row("sum", column)

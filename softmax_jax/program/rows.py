@@ -51,14 +51,14 @@ class FullLoadRows(Rows):
 
     def run(self, first: int, stop: int) -> None:
         for start, rows in self.b.pieces(stop - first, self.tiling.tile_len):
-            self.b.call(self._tile, rows, at=(first + start) * self.tiling.r)
+            self.b.call(self._tile, rows, top=first + start)
 
-    def _tile(self, rows: int, *, at: Int) -> None:
+    def _tile(self, rows: int, *, top: Int) -> None:
         b, r, pitch, work = self.b, self.tiling.r, self.tiling.r_aligned, self.ub["work"]
-        with b.stage("exponentials"), self.loaded(at, r, rows, (pitch, r)) as x, b.routine():
+        with b.stage("exponentials"), self.loaded(top * r, r, rows, (pitch, r)) as x, b.routine():
             for row in b.repeat(rows):
                 self._exponentials(x[row * pitch], work[row * pitch])
-        with b.stage("output"), self.stored(at, r, rows, (r, pitch)) as y, b.routine():
+        with b.stage("output"), self.stored(top * self.y.pitch, r, rows, pitch) as y, b.routine():
             for row in b.repeat(rows):
                 e = work[row * pitch]
                 with b.stage("sum"):
@@ -96,10 +96,10 @@ class RecomputeRows(Rows):
 
     def run(self, first: int, stop: int) -> None:
         for index in self.b.repeat(stop - first):
-            self.b.call(self._row, at=(first + index) * self.tiling.r)
+            self.b.call(self._row, row=first + index)
 
-    def _row(self, *, at: Int) -> None:
-        b, cache = self.b, Strip(self.ub["cache"], _BLOCK)
+    def _row(self, *, row: Int) -> None:
+        b, cache, at = self.b, Strip(self.ub["cache"], _BLOCK), row * self.tiling.r
         with b.stage("max"):
             with b.routine():
                 self.start_max()
@@ -115,8 +115,11 @@ class RecomputeRows(Rows):
             b.data_copy(self.ub["sum"], cache.row(self.tiling.cache_slots - 1).tensor, _BLOCK)
         with b.stage("output"):
             for first, count in self.bins():
-                window = at + first, count, 1, (0, 0)
-                with self.stored(*window) as y, self.loaded(*window) as x, b.routine():
+                with (
+                    self.stored(row * self.y.pitch + first, count, 1, 0) as y,
+                    self.loaded(at + first, count, 1, (0, 0)) as x,
+                    b.routine(),
+                ):
                     total = self.spread(self.total, self.ub["sum"])
                     for start, lanes, rows in along_row(count):
                         strips = Strip(y[start], LANES), Strip(x[start], LANES)
@@ -167,7 +170,7 @@ class SmallRows(TemplateProgram):
     def _tile(self, width: int, *, at: Int) -> None:
         b, r, size, pitch = self.b, self.tiling.r, self.tiling.tile_len, self.tiling.r_aligned
         e, total = self.ub["work"], self.ub["sum"]
-        turned = e[size * pitch].reinterpret_cast(self.y.dtype)
+        turned = e[size * pitch].reinterpret_cast(self.y.tensor.dtype)
         peak = self.registers.row(r)._replace(pitch=0)
         with b.stage("exponentials"):
             x = self.x_queue.alloc_tensor()
@@ -186,7 +189,7 @@ class SmallRows(TemplateProgram):
             for column, lanes in self._registers_across(width):
                 strips = Strip(total[column], 0), Strip(e[column], size)
                 add_up(self, *strips, far_pairs(r), lanes)
-        with b.stage("output"), self.stored(at, r, width, (r, pitch)) as y:
+        with b.stage("output"), self.stored(at, r, width, pitch) as y:
             with b.routine():
                 for column, lanes in self._registers_across(width):
                     strips = Strip(turned[column], size), Strip(e[column], size)

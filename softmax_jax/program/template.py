@@ -14,8 +14,9 @@ import numpy as np
 
 from npu_model.arguments import ceil_div
 from npu_model.ir.index import Index, Int
-from npu_model.isa.types import BLOCK_BYTES, MAX_REPEATS
+from npu_model.isa.types import BLOCK_BYTES, CACHE_LINE_BYTES, MAX_REPEATS
 from npu_model.tile import Builder, Tensor
+from npu_model.tile.ragged import RaggedOutput
 from softmax_jax.definition import Problem
 from softmax_jax.tiling.tiles import LANES, Tiling, power_of_two_below
 
@@ -60,6 +61,14 @@ def along_row(count: int) -> Iterator[tuple[int, int, int]]:
         yield whole * LANES, rest, 1
 
 
+def _cores_share_lines(tiling: Tiling) -> bool:
+    """False if each core's part of y is one run of bytes that starts on a cache line."""
+    across = 1 if tiling.by_rows else tiling.tiles_across
+    planes, rest = divmod(tiling.items_per_core, across)
+    size_bytes = planes * tiling.r * tiling.a0 * tiling.y_bytes
+    return tiling.block_dim > 1 and (rest > 0 or size_bytes % CACHE_LINE_BYTES > 0)
+
+
 class TemplateProgram(abc.ABC):
     """One template's UB, laid out as its tiling says. `run` records one core's share of work."""
 
@@ -69,16 +78,16 @@ class TemplateProgram(abc.ABC):
     def __init__(self, b: Builder, problem: Problem, tiling: Tiling) -> None:
         self.b, self.tiling = b, tiling
         self.x = b.input("x", problem.shape, problem.x_dtype)
-        self.y = b.output("y", problem.shape, problem.y_dtype)
+        y = b.output("y", problem.shape, problem.y_dtype)
+        columns = tiling.r if tiling.by_rows else tiling.a0
+        self.y = RaggedOutput(b, y, columns, shared=_cores_share_lines(tiling))
         sizes = dict(tiling.buffer_bytes)
         x_count = sizes.pop("x_queue") // (self.x_depth * tiling.x_bytes)
-        y_count = sizes.pop("y_queue") // (2 * tiling.y_bytes)
+        y_count = self.y.stored_width(sizes.pop("y_queue") // (2 * tiling.y_bytes))
         self.x_queue = b.queue(
             "x_queue", x_count, self.x.dtype, producer="MTE2", consumer="V", depth=self.x_depth
         )
-        self.y_queue = b.queue(
-            "y_queue", y_count, self.y.dtype, producer="V", consumer="MTE3", depth=2
-        )
+        self.y_queue = b.queue("y_queue", y_count, y.dtype, producer="V", consumer="MTE3", depth=2)
         self.ub = {name: b.buffer(name, size // 4, "float32") for name, size in sizes.items()}
         # Room for a bin, and one register more.
         registers = ceil_div(tiling.bin_size, self.values_per_register) + 1
@@ -99,11 +108,14 @@ class TemplateProgram(abc.ABC):
         self.x_queue.free_tensor(x)
 
     @contextlib.contextmanager
-    def stored(self, at: Int, count: int, rows: int, pitches: tuple[int, int]) -> Iterator[Tensor]:
-        """A buffer to fill with rows of y, which are copied out when the context ends."""
+    def stored(self, at: Int, count: int, rows: int, pitch: int) -> Iterator[Tensor]:
+        """A buffer to fill with rows, which go to `y.tensor[at]` when the context ends."""
         yield (y := self.y_queue.alloc_tensor())
         self.y_queue.en_que(y)
-        self.b.copy_rows(self.y[at], self.y_queue.de_que(), count, rows=rows, pitches=pitches)
+        count, pitches = self.y.stored_width(count), (self.y.pitch, pitch)
+        self.b.copy_rows(
+            self.y.tensor[at], self.y_queue.de_que(), count, rows=rows, pitches=pitches
+        )
         self.y_queue.free_tensor(y)
 
     def bins(self) -> Iterator[tuple[Int, int]]:

@@ -1,5 +1,6 @@
 """`build_program`: checks a problem against its chip, and records either kernel."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from npu_model.arguments import ceil_div, one_of, round_up
@@ -7,6 +8,7 @@ from npu_model.chips import Chip, get_chip
 from npu_model.ir.index import Int
 from npu_model.isa.types import FRACTAL
 from npu_model.tile import Builder, Program, Tensor
+from npu_model.tile.ragged import RaggedOutput
 from streamk_jax.definition import FusedProblem, Problem, check_problem
 from streamk_jax.program.cores import Cores
 from streamk_jax.program.epilogue import Epilogue, Rows
@@ -79,23 +81,28 @@ def record(
     b, tiling = Builder(chip), plan.tiling
     fused, at_the_end = isinstance(problem, FusedProblem), hand_over in AT_THE_END
     shape = (*batch_axis(problem), problem.m, problem.n)
-    result = sums = b.output("y" if fused else "c", shape, problem.result_dtype)
+    output = RaggedOutput(
+        b, b.output("y" if fused else "c", shape, problem.result_dtype), shape[-1]
+    )
+    result = sums = output.tensor
     if isinstance(problem, FusedProblem):
         b.fixed_input("cast_first", problem.cast_first)
         if at_the_end:
-            sums = b.workspace("sums", shape, result.dtype if problem.cast_first else "float32")
+            dtype = result.dtype if problem.cast_first else "float32"
+            sums = b.workspace("sums", (*shape[:-1], output.pitch), dtype)
     for name in ("trans_a", "trans_b", "hf32"):
         b.fixed_input(name, getattr(problem, name))
     if not problem.bias:
         b.fixed_input("bias", None)
-    activate = fused and not at_the_end
+    activate, rows = fused and not at_the_end, Rows(sums, output.pitch, output.padded)
     cores = Cores(
-        b, problem, plan, sums, activate=activate, hand_over=hand_over, faults=faults, loads=loads
+        b, problem, plan, rows, activate=activate, hand_over=hand_over, faults=faults, loads=loads
     )
     cores.record()
     if at_the_end and plan.tiles:
         with b.stage("activation"):
             _activate_all(b, cores.epilogue, plan, result, sums)
+    output.finish(chip.vector_cores if at_the_end else tiling.cores)
     home = _HOME.get(tiling.scheduler) if plan.split_tiles else None
     return b.finish(
         name=f"{'matmul-leaky-relu' if fused else 'matmul'} ({tiling.scheduler})",
@@ -136,7 +143,7 @@ def _activate_all(b: Builder, epilogue: Epilogue, plan: Schedule, y: Tensor, sum
             b.cross_core_set_flag(_CUBES_DONE, mode=0, pipe="FIX")
             b.call(_wait_for_cube_cores, b, cubes)
     width = round_up(min(plan.tiling.base_n, plan.n), FRACTAL)
-    total = plan.batches * plan.m * plan.n
+    total = math.prod(y.buffer.shape)
     each = round_up(ceil_div(total, workers), width)
 
     def run(rows: int, cols: int, *, at: Int) -> None:

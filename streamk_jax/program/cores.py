@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from npu_model.ir.index import Int
 from npu_model.isa.types import FLOAT32
-from npu_model.tile import Builder, Tensor
+from npu_model.tile import Builder
 from streamk_jax.definition import FusedProblem, Problem
 from streamk_jax.program.epilogue import Epilogue, Rows
 from streamk_jax.program.hand_over import PARTNERS, HandOver, Messages, signal_vector_cores
@@ -46,7 +46,7 @@ class Cores:
         b: Builder,
         problem: Problem,
         plan: Schedule,
-        result: Tensor,
+        result: Rows,
         *,
         activate: bool,
         hand_over: str,
@@ -58,11 +58,11 @@ class Cores:
         if plan.split_tiles:
             self._partials = b.workspace("partials", plan.workspace_floats, FLOAT32)
         # Chunks are added in GM, which takes fp32.
-        chunked = plan.tiling.split_k and problem.k >= 2 * CHUNK
+        chunked, dtype = plan.tiling.split_k and problem.k >= 2 * CHUNK, result.tensor.dtype
         self._hand_over: HandOver | None = None
-        if problem.k and not b.chip.unified and (activate or (chunked and result.dtype != FLOAT32)):
+        if problem.k and not b.chip.unified and (activate or (chunked and dtype != FLOAT32)):
             cast_first = isinstance(problem, FusedProblem) and problem.cast_first
-            dtype = result.dtype if cast_first and not chunked else FLOAT32
+            dtype = dtype if cast_first and not chunked else FLOAT32
             self._hand_over = (
                 Messages(b, plan.tiling, dtype)
                 if hand_over == "kfc"
@@ -115,11 +115,11 @@ class Cores:
 
     def _corner(self, item: Item[int]) -> int:
         row = item.batch_index * self._problem.m + item.row_start
-        return row * self._problem.n + item.col_start
+        return row * self._result.pitch + item.col_start
 
     def _item(self, shape: _Shape, *, a: Int, b: Int, col: Int, out: Int, core: Int) -> None:
         rows, cols, _, bias, slot_pitch = shape
-        dst, activate = Rows(self._result[out], self._problem.n), self._activate
+        dst, activate = self._result.from_element(out), self._activate
         if slot_pitch:
             dst, activate = Rows(self._partials[out], slot_pitch), False
         if not self._problem.k:
@@ -182,12 +182,12 @@ class Cores:
         for worker, (first, *later), row, rows in plan.reductions(vectors_per_core=per_core):
             others = tuple((item.slot - first.slot) * plan.slot_floats for item in later)
             source = first.slot * plan.slot_floats + row * first.pitch
-            out = self._corner(first) + row * self._problem.n
+            out = self._corner(first) + row * self._result.pitch
             with b.vector_core(worker):
                 b.call(self._piece, rows, first.cols, first.pitch, others, source=source, out=out)
 
     def _piece(
         self, rows: int, cols: int, pitch: int, others: Sequence[int], *, source: Int, out: Int
     ) -> None:
-        dst, src = Rows(self._result[out], self._problem.n), Rows(self._partials[source], pitch)
+        dst, src = self._result.from_element(out), Rows(self._partials[source], pitch)
         self.epilogue.from_gm(dst, src, rows, cols, activate=self._activate, others=others)

@@ -15,13 +15,17 @@ _SLABS_IN_UB = 7
 
 
 class Rows(NamedTuple):
-    """Rows of a tensor in GM."""
+    """Rows of a tensor in GM. `padded` ones have room to be written in whole blocks."""
 
     tensor: Tensor
     pitch: int
+    padded: bool = False
 
     def row(self, index: Int) -> "Rows":
-        return Rows(self.tensor[index * self.pitch], self.pitch)
+        return self.from_element(index * self.pitch)
+
+    def from_element(self, at: Int) -> "Rows":
+        return self._replace(tensor=self.tensor[at])
 
 
 class Epilogue:
@@ -61,7 +65,7 @@ class Epilogue:
                     continue
                 b.data_copy(self._sum, values, count)
             for (offset,) in b.each((offset,) for offset in others):
-                with self._loaded(Rows(own.tensor[offset], own.pitch), height, cols) as values:
+                with self._loaded(own.from_element(offset), height, cols) as values:
                     b.add(self._sum, self._sum, values, count)
             self._finish(dst.row(first), self._sum, height, cols, activate)
 
@@ -113,7 +117,8 @@ class Epilogue:
             self.b.cast(result, values, rows * pitch)
         self._stores.en_que(result)
         self._stores.de_que()
-        self.b.copy_rows(dst.tensor, result, cols, rows=rows, pitches=(dst.pitch, pitch))
+        count = round_up(cols, BLOCK_BYTES // result.dtype.itemsize) if dst.padded else cols
+        self.b.copy_rows(dst.tensor, result, count, rows=rows, pitches=(dst.pitch, pitch))
         self._stores.free_tensor(result)
 
     def _activate(self, result: Tensor, values: Tensor, count: int) -> None:

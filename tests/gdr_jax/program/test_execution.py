@@ -43,6 +43,12 @@ def test_a_port_equals_the_reference_and_has_no_error(chip):
     assert_sound(Problem((131, 0, 2), 1, 2, 80, 88), chip)
 
 
+@pytest.mark.parametrize("chip", ["310P3", pytest.param("910B3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sizes", [(20, 69), pytest.param((7, 5), marks=pytest.mark.slow)], ids=str)
+def test_narrow_tiles_and_ragged_states_on_several_cores(sizes, chip):
+    assert_sound(Problem((8, 0, 3), 1, 2, *sizes), chip)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(9))
 def test_seeded_shapes_on_every_family(seed):
@@ -83,10 +89,11 @@ def test_the_first_revision_equals_the_vector_only_reference():
 
 
 @pytest.mark.parametrize("chip", FAMILIES)
-def test_the_repaired_program_has_only_unaligned_operands(chip):
+def test_the_repaired_program_has_unaligned_operands_on_the_310p_alone(chip):
     problem = Problem((130,), 1, 2, 96, 96)
     found = check(build_program(problem, chip=chip, tiling=Tiling(96, 96, cores=1)))
-    assert {(hazard.kind, hazard.severity) for hazard in found} == {("misaligned", "warning")}
+    expected = {("misaligned", "warning")} if chip == "310P3" else set()
+    assert {(hazard.kind, hazard.severity) for hazard in found} == expected
 
 
 def test_the_vendors_synchronisation_lacks_three_flags():

@@ -46,7 +46,12 @@ def test_each_template_is_its_reference(template, shape, types):
 @pytest.mark.parametrize("name", ["310P3", "910B3"])
 @pytest.mark.parametrize(
     ("template", "shape"),
-    [("auto", (2, 300, 21)), ("ar_recompute", (2, 30001)), ("ar_full_load", (5, 9000))],
+    [
+        ("auto", (2, 300, 21)),
+        ("auto", (8, 5, 3)),
+        ("ar_recompute", (2, 30001)),
+        ("ar_full_load", (5, 9000)),
+    ],
 )
 def test_templates_run_as_a_what_if(name, template, shape):
     chip, problem = get_chip(name, cube_cores=2), Problem(shape, 1, "float16")
