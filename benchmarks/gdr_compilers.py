@@ -6,7 +6,8 @@ paths does not compile. It needs Linux's `unshare`, and
     pip install "jax[tpu]"                                          # for v5e, v6e and v7
     pip install jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc  # for h100
 
-MaxText and tokamax are compiled too where they are installed.
+MaxText and tokamax are compiled too where they are installed. Only one process on a machine can
+load libtpu at a time.
 """
 
 import argparse
