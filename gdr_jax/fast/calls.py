@@ -38,6 +38,7 @@ def chunk_gated_delta_rule(
     precision: jax.lax.Precision | str | None = None,
     custom_vjp: bool = True,
     sequence_axis: str | None = None,
+    implementation: str | None = None,
 ) -> tuple[Float[Array, "B T Hv Dv"], Float[Array, "N Hv Dk Dv"] | None]:
     """The gated delta rule, a chunk of tokens at a time: the call for training and prefill.
 
@@ -68,10 +69,13 @@ def chunk_gated_delta_rule(
             document and the final state leaves its last. May be traced.
         chunk_size: Tokens in a chunk. It changes only speed and rounding. None suits the backend.
         precision: Of the matrix products on a GPU or TPU. None is the highest.
-        custom_vjp: Use the hand-written gradient, which stores little. JAX allows no
+        custom_vjp: Use the hand-written gradient, which is faster and stores less. JAX allows no
             `jax.jvp` through such a rule, so pass False for that.
         sequence_axis: Inside `jax.shard_map`, the mesh axis over which each row's tokens are
             split. The states are then the whole row's, the same on each of those devices.
+        implementation: "xla" is plain JAX. "pallas_gpu" (for H100 and H200) and "pallas_tpu" are
+            kernels; a CPU interprets them, and they refuse by name what they cannot take. None
+            is "pallas_gpu" for the bfloat16 calls that it can take on such a GPU, else "xla".
 
     Returns:
         `(o, final_state)`: o in v's type, and the states in the working type or None.
@@ -91,6 +95,7 @@ def chunk_gated_delta_rule(
         Method(l2_norm, checks.check_precision(precision)),
         None if chunk_size is None else whole_number("chunk_size", chunk_size, least=1),
         true_or_false("custom_vjp", custom_vjp),
+        checks.check_implementation(implementation),
     )
     return _check_and_run(
         partial(run_chunked, options=options),

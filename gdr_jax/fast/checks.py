@@ -11,6 +11,7 @@ from gdr_jax.fast.tokens import Tokens
 from npu_model.arguments import one_of
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16", "float64")
+IMPLEMENTATIONS = ("xla", "pallas_tpu", "pallas_gpu")
 
 
 def _require_array(name: str, value: Any) -> None:
@@ -137,6 +138,10 @@ def check_sequence_axis(name: Any) -> str | None:
             f"({', '.join(map(str, axes)) or 'there is none'}); got {name!r}"
         )
     return name
+
+
+def check_implementation(name: Any) -> str | None:
+    return None if name is None else one_of("implementation", name, IMPLEMENTATIONS)
 
 
 def check_precision(precision: Any) -> jax.lax.Precision:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from gdr_jax.fast import parallel, serial
+from gdr_jax.fast import pallas, parallel, serial
 from gdr_jax.fast.operands import Method, Operands, Results, Saved
 from gdr_jax.fast.packing import documents_from_ids, find_spoiled
 from gdr_jax.fast.schedule import Schedule, choose_span_length, with_bfloat16_as_bits
@@ -28,6 +28,7 @@ class Options(NamedTuple):
     method: Method
     chunk_size: int | None
     custom_vjp: bool
+    implementation: str | None
 
 
 def _may_be_partitioned() -> bool:
@@ -106,14 +107,33 @@ _forward_with_rule = jax.custom_vjp(_forward, nondiff_argnums=(1,))
 _forward_with_rule.defvjp(_forward_for_rule, _backward)
 
 
+def _run(operands: Operands, options: Options) -> Results:
+    """The implementation that was asked for, or else the fastest that can take the call."""
+    method, chunk_size, custom_vjp, implementation = options
+    plain = partial(_forward_with_rule if custom_vjp else _forward, options=options)
+    if implementation == "xla":
+        return plain(operands)
+    name = implementation or "pallas_gpu"
+    refusal = pallas.find_refusal(name, operands, chunk_size, custom_vjp)
+    differentiable = partial(_forward, options=options._replace(custom_vjp=False))
+    kernels = partial(pallas.run_kernels, method=method, implementation=name, plain=differentiable)
+    if implementation is not None:
+        if refusal:
+            raise ValueError(f"{refusal} (implementation='xla' has no such limit)")
+        return kernels(operands)
+    if refusal or _may_be_partitioned() or not pallas.suits_gpu(operands):
+        return plain(operands)
+    results: Results = jax.lax.platform_dependent(operands, cuda=kernels, default=plain)
+    return results
+
+
 @partial(jax.jit, static_argnames="options")
 def run_chunked(
     operands: Operands, segment_ids: Int[Array, "B T"] | None, options: Options
 ) -> Results:
     """The outputs and final states of a call with at least one token."""
-    run = _forward_with_rule if options.custom_vjp else _forward
     if segment_ids is None:
-        return run(operands, options)
+        return _run(operands, options)
 
     tokens, states = operands.tokens, operands.states
     documents = documents_from_ids(segment_ids)
@@ -122,5 +142,5 @@ def run_chunked(
     # A gate of -inf forgets exactly, since no decay here is a difference of running sums.
     tokens = tokens._replace(g=jnp.where(documents.restarts[..., None], -np.inf, tokens.g))
     states = keep(jnp.isfinite(states), states)
-    out, states = run(Operands(tokens, operands.scale, states, presence), options)
+    out, states = _run(Operands(tokens, operands.scale, states, presence), options)
     return out, jnp.where(ends_spoiled[..., None, None], np.nan, states)

@@ -1,23 +1,178 @@
-"""One layer out of a Qwen3.5 or Qwen3-Next checkpoint, and back."""
+"""One layer out of a Qwen3.5 or Qwen3-Next model folder, and back under its tensors' names."""
 
+import contextlib
+import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array
+from safetensors import SafetensorError, safe_open
 
-from gdr_jax.nnx.config import as_config
-from gdr_jax.nnx.folder import find_tensors, read_json, read_tensor
+from gdr_jax.nnx.config import Config, as_config
 from gdr_jax.nnx.forward import Weights
 from gdr_jax.nnx.layer import GatedDeltaNet, Origin, float_type
-from gdr_jax.nnx.tensors import FAMILIES, join_tensor, split_tensor, tensor_shape
 from npu_model.arguments import one_of, whole_number
 from npu_model.numerics import Arithmetic
+
+# Each tensor stacks the transposes of these parameters.
+_SHARED = {
+    "conv1d.weight": ("q_conv", "k_conv", "v_conv"),
+    "A_log": ("A_log",),
+    "dt_bias": ("dt_bias",),
+    "norm.weight": ("norm_scale",),
+    "out_proj.weight": ("out_kernel",),
+}
+FAMILIES = {
+    "qwen3_5": {
+        "in_proj_qkv.weight": ("q_kernel", "k_kernel", "v_kernel"),
+        "in_proj_z.weight": ("z_kernel",),
+        "in_proj_b.weight": ("b_kernel",),
+        "in_proj_a.weight": ("a_kernel",),
+        **_SHARED,
+    },
+    "qwen3_next": {
+        "in_proj_qkvz.weight": ("q_kernel", "k_kernel", "v_kernel", "z_kernel"),
+        "in_proj_ba.weight": ("b_kernel", "a_kernel"),
+        **_SHARED,
+    },
+}
+# These repeat the stack for each key head.
+_BY_KEY_HEAD = ("in_proj_qkvz.weight", "in_proj_ba.weight")
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def _groups(name: str, config: Config) -> int:
+    return config.linear_num_key_heads if name in _BY_KEY_HEAD else 1
+
+
+def tensor_shape(name: str, family: str, shapes: Shapes) -> tuple[int, ...]:
+    """The stored shape of a tensor, given those of the parameters."""
+    parts = [shapes[part] for part in FAMILIES[family][name]]
+    return (
+        sum(part[-1] for part in parts),
+        *([1] if name == "conv1d.weight" else []),
+        *parts[0][:-1],
+    )
+
+
+def split_tensor(
+    name: str, tensor: np.ndarray, family: str, config: Config, shapes: Shapes
+) -> dict[str, np.ndarray]:
+    """The parameters in one tensor."""
+    parts, groups = FAMILIES[family][name], _groups(name, config)
+    ends = np.cumsum([shapes[part][-1] // groups for part in parts])
+    pieces = np.split(tensor.reshape(groups, ends[-1], -1), ends[:-1], axis=1)
+    return {
+        part: piece.reshape(shapes[part][::-1]).T for part, piece in zip(parts, pieces, strict=True)
+    }
+
+
+def join_tensor(name: str, parameters: Mapping[str, Array], family: str, config: Config) -> Array:
+    """The reverse of `split_tensor`."""
+    parts, groups = [parameters[part] for part in FAMILIES[family][name]], _groups(name, config)
+    pieces = [part.T.reshape(groups, part.shape[-1] // groups, -1) for part in parts]
+    shapes = {part: value.shape for part, value in parameters.items()}
+    return jnp.concatenate(pieces, axis=1).reshape(tensor_shape(name, family, shapes))
+
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+MOST_JSON_BYTES = 2**28  # the index of a model with 200,000 tensors takes a tenth of this
+STORED_TYPES = ("F32", "BF16", "F16", "F64")
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing")
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise ValueError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, in UTF-8, UTF-16 or UTF-32."""
+    _require_file(path)
+    if (size := path.stat().st_size) > MOST_JSON_BYTES:
+        raise ValueError(f"{path} must hold at most {MOST_JSON_BYTES} bytes; got {size}")
+    if not size:
+        raise ValueError(f"{path} is empty; download or write it again")
+    try:
+        contents = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(contents, dict):
+        raise ValueError(f"{path} must hold a JSON object; got {type(contents).__name__}")
+    return contents
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    _require_file(path)
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(f"{path} is cut short or is not a safetensors file: {error}") from None
+
+
+def _indexed_files(index: Path) -> dict[str, Path]:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise ValueError(f"{index} must have a weight_map from tensor names to file names")
+    for name, file in files.items():
+        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+            raise ValueError(f"{index} must place {name} in a file of its folder; got {file!r}")
+    return {name: index.parent / file for name, file in files.items()}
+
+
+def find_tensors(folder: Path) -> dict[str, Path]:
+    """The file of each tensor. As in transformers, a single file comes before an index."""
+    if (folder / SINGLE_FILE).exists():
+        paths = [folder / SINGLE_FILE]
+    elif (folder / INDEX).exists():
+        return _indexed_files(folder / INDEX)
+    else:
+        paths = sorted(folder.glob("[!.]*.safetensors"))
+    if not paths:
+        raise FileNotFoundError(f"{folder} holds no .safetensors file; no other format is read")
+    files: dict[str, Path] = {}
+    for path in paths:
+        with _opened(path) as file:
+            names = file.keys()
+        if twice := sorted(files.keys() & names):
+            raise ValueError(f"{twice[0]} is in both {files[twice[0]]} and {path}; remove one")
+        files |= dict.fromkeys(names, path)
+    return files
+
+
+def read_tensor(path: Path, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """One tensor in its stored type. Its shape is checked before its bytes are read."""
+    with _opened(path) as file:
+        if name not in set(file.keys()):
+            raise ValueError(f"{path} lacks {name}, which the index places there")
+        header = file.get_slice(name)
+        if header.get_dtype() not in STORED_TYPES:
+            raise ValueError(
+                f"{name} must have type {', '.join(STORED_TYPES)}; got {header.get_dtype()} "
+                f"(quantized checkpoints are not read)"
+            )
+        if tuple(header.get_shape()) != shape:
+            raise ValueError(
+                f"{name} must have shape {list(shape)} to match config.json; "
+                f"got {header.get_shape()} in {path}"
+            )
+        tensor: np.ndarray = file.get_tensor(name)
+        return tensor
+
 
 LAYER_PREFIX = re.compile(r"(?:.*\.)?layers\.(\d{1,9})\.linear_attn\.")
 
@@ -55,13 +210,14 @@ def load_layer(
     param_dtype: DTypeLike | None = None,
     precision: jax.lax.Precision | str | None = None,
     arithmetic: Arithmetic | None = None,
+    implementation: str | None = None,
 ) -> GatedDeltaNet:
     """One Gated DeltaNet layer of a Qwen3.5 or Qwen3-Next model. Only its tensors are read.
 
     Args:
         folder: Holds config.json and safetensors files, with or without an index.
         index: The layer's place among all the model's layers, from 0.
-        dtype, precision, arithmetic: As for `GatedDeltaNet`.
+        dtype, precision, arithmetic, implementation: As for `GatedDeltaNet`.
         param_dtype: Converts the parameters. None keeps each tensor's stored type.
 
     Raises:
@@ -79,7 +235,12 @@ def load_layer(
         raise ValueError(f"{root / 'config.json'}: {error}") from None
     layer = nnx.eval_shape(
         lambda: GatedDeltaNet(
-            config, dtype=dtype, precision=precision, arithmetic=arithmetic, rngs=nnx.Rngs(0)
+            config,
+            dtype=dtype,
+            precision=precision,
+            arithmetic=arithmetic,
+            implementation=implementation,
+            rngs=nnx.Rngs(0),
         )
     )
     files = find_tensors(root)

@@ -12,9 +12,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gdr_jax.fast import checks
-from gdr_jax.nnx.cache import Cache, check_cache, empty_cache
 from gdr_jax.nnx.config import Config, as_config
-from gdr_jax.nnx.forward import Settings, Weights, apply_layer
+from gdr_jax.nnx.forward import Cache, Settings, Weights, apply_layer, check_cache, empty_cache
 from npu_model.arguments import whole_number
 from npu_model.numerics import Arithmetic
 
@@ -58,6 +57,8 @@ class GatedDeltaNet(nnx.Module):
         precision: Of the matrix products on a GPU or TPU. None is the highest.
         arithmetic: If given, such as `npu_model.EXACT`, the rule is `gdr_jax.reference`: the
             310P's kernel with all its roundings, which gradients pass straight through.
+        implementation: Of the rule, as in `chunk_gated_delta_rule`. A single token always takes
+            the recurrent rule.
         rngs: For the initial values.
 
     Example:
@@ -77,14 +78,18 @@ class GatedDeltaNet(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         precision: jax.lax.Precision | str | None = None,
         arithmetic: Arithmetic | None = None,
+        implementation: str | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         if not (arithmetic is None or isinstance(arithmetic, Arithmetic)):
             raise TypeError(f"arithmetic must be an Arithmetic or None; got {arithmetic!r}")
+        if arithmetic is not None and implementation is not None:
+            raise ValueError("expected at most one of arithmetic and implementation; got both")
         self.config = config = as_config(config)
         self.dtype = None if dtype is None else float_type("dtype", dtype)
         self.precision = checks.check_precision(precision)
         self.arithmetic = arithmetic
+        self.implementation = checks.check_implementation(implementation)
         self._origin = Origin()
         param_dtype = float_type("param_dtype", param_dtype)
 
@@ -183,7 +188,7 @@ class GatedDeltaNet(nnx.Module):
     ) -> tuple[Array, Cache]:
         weights = Weights(*(getattr(self, name)[...] for name in Weights._fields))
         axis = checks.check_sequence_axis(sequence_axis)
-        settings = Settings(self.config, self.precision, self.arithmetic, axis)
+        settings = Settings(self.config, self.precision, self.arithmetic, self.implementation, axis)
         return apply_layer(weights, x, cache, segment_ids, settings)
 
 
@@ -194,12 +199,13 @@ def linen_layer(
     param_dtype: DTypeLike = jnp.float32,
     precision: jax.lax.Precision | str | None = None,
     arithmetic: Arithmetic | None = None,
+    implementation: str | None = None,
     name: str | None = None,
 ) -> nnx.bridge.ToLinen:
     """`GatedDeltaNet` as a Linen module, with parameters of the same names.
 
     Args:
-        config, dtype, param_dtype, precision, arithmetic: As for `GatedDeltaNet`.
+        config, dtype, param_dtype, precision, arithmetic, implementation: As for `GatedDeltaNet`.
         name: The module's name within its parent.
 
     Example:
@@ -215,5 +221,6 @@ def linen_layer(
         param_dtype=param_dtype,
         precision=precision,
         arithmetic=arithmetic,
+        implementation=implementation,
     )
     return module

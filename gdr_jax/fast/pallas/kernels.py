@@ -1,0 +1,230 @@
+"""Which kernels make up a pass, and the primitive through which JAX calls them.
+
+A TPU has one large core, so one kernel does all of a pass. A GPU has more cores than a call has
+strips, so whatever need not run in order is a kernel of its own, over all chunks at once.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jaxtyping import Array
+
+from gdr_jax.fast.pallas import chunk
+from gdr_jax.fast.pallas.chunk import Chunk, Head, State, Strip
+from gdr_jax.fast.pallas.tiles import Kernel, Ops, Stored, Tile, Tiles
+
+Arrays = dict[str, Stored]
+
+
+class Plan(NamedTuple):
+    """The sizes and choices of a call."""
+
+    platform: str  # "tpu" or "cuda"
+    size: int  # C
+    key_heads: int
+    heads: int
+    key_tiles: int
+    strips: int  # in a head
+    parts: int
+    l2_norm: bool
+
+
+def _cut(items: Sequence[Any], count: int) -> list[Any]:
+    width = len(items) // count
+    return [items[i * width : (i + 1) * width] for i in range(count)]
+
+
+def _prepare(ops: Ops, tiles: Tiles) -> None:
+    q, k, vectors = (ops.fetch(*tiles[name]) for name in ("q", "k", "vectors"))
+    ops.write([*tiles["coupling"], *tiles["scores"]], chunk.prepare(ops, q, k, *vectors))
+
+
+def _chunks(ops: Ops, tiles: Tiles, prepared: bool) -> list[Chunk]:
+    """One for each value head. If they do not come prepared, they are prepared and saved."""
+    q, k, heads = tiles["q"], tiles["k"], tiles["vectors"]
+    if prepared:
+        return [
+            Chunk(q, k, *x) for x in zip(heads, tiles["coupling"], tiles["scores"], strict=True)
+        ]
+    found = [Chunk(q, k, vectors, *chunk.prepare(ops, q, k, vectors)) for vectors in heads]
+    for name in {"coupling", "scores"} & set(tiles):
+        ops.write(tiles[name], [getattr(x, name) for x in found])
+    return found
+
+
+def _advance(ops: Ops, tiles: Tiles, state: State, *, prepared: bool) -> State:
+    chunks, count, after = _chunks(ops, tiles, prepared), len(tiles["v"]), []
+    for i, strip in enumerate(_cut(state, count)):
+        saved = [tiles["errors"][i], *_cut(tiles["states"], count)[i]] if "states" in tiles else []
+        head = chunks[i * len(chunks) // count]
+        after += chunk.advance(ops, head, strip, tiles["v"][i], tiles["out"][i], saved)
+    return after
+
+
+def _retreat(ops: Ops, tiles: Tiles, d_state: State, *, l2_norm: bool) -> State:
+    chunks, count, before = _chunks(ops, tiles, True), len(tiles["d_out"]), []
+    found: dict[str, list[Tile]] = {"d_states": [ops.split(x) for x in d_state], "d_updates": []}
+    if "d_states" in tiles:
+        ops.write(tiles["d_states"], found["d_states"])
+    for i, (strip, split) in enumerate(
+        zip(*(_cut(x, count) for x in (d_state, found["d_states"])))
+    ):
+        head = chunks[i * len(chunks) // count]
+        strip, d_updates = chunk.retreat(
+            ops, head, strip, split, tiles["d_out"][i], tiles["d_v"][i]
+        )
+        before += strip
+        found["d_updates"].append(d_updates)
+    if "d_updates" in tiles:
+        ops.write(tiles["d_updates"], found["d_updates"])
+    else:
+        _differentiate(ops, {**tiles, **found}, l2_norm=l2_norm)
+    return before
+
+
+def _differentiate(ops: Ops, tiles: Tiles, *, l2_norm: bool) -> None:
+    count = len(tiles["d_out"])
+    states = (_cut(tiles[name], count) for name in ("states", "d_states"))
+    strips = list(map(Strip, tiles["d_out"], tiles["errors"], tiles["d_updates"], *states))
+    heads = map(Head, tiles["vectors"], tiles["d_vectors"], _cut(strips, len(tiles["vectors"])))
+    q, k = ops.fetch(*tiles["q"]), ops.fetch(*tiles["k"])
+    chunk.key_gradients(ops, q, k, list(heads), (tiles["d_q"], tiles["d_k"]), l2_norm)
+
+
+def _run(
+    plan: Plan, name: str, body: Any, units: int, arrays: Arrays, counts: Array, names: str
+) -> Arrays:
+    """Runs a body. `names` lists its inputs, then "->", then its outputs."""
+    chunks, strips = len(arrays["k"][0]), plan.heads * plan.strips
+    like = {"out": "v", "d_v": "d_out", "d_q": "q", "d_k": "k", "d_vectors": "vectors"}
+    like["last"] = "first"
+    tiles = {"coupling": plan.heads, "scores": plan.heads, "errors": strips, "d_updates": strips}
+
+    def shapes(name: str) -> Stored:
+        if name in like:
+            return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[like[name]])
+        shape = (chunks, tiles.get(name, strips * plan.key_tiles), plan.size, plan.size)
+        return (jax.ShapeDtypeStruct(shape, jnp.bfloat16),) * plan.parts
+
+    inputs, outputs = (side.split() for side in names.split("->"))
+    kernel = Kernel(
+        f"gated_delta_rule_{name}",
+        body,
+        units,
+        {name: shapes(name) for name in outputs},
+        plan.parts,
+        plan.key_tiles,
+        reverse=name == "retreat",
+    )
+    return _launch(kernel, {name: arrays[name] for name in inputs}, counts, plan.platform)
+
+
+def forward(plan: Plan, arrays: Arrays, counts: Array, save: bool) -> Arrays:
+    """From q, k, v, vectors and first: out and last, and with `save` what `backward` needs."""
+    results = "out last" + " errors states" * save
+    if plan.platform == "tpu":
+        names = f"q k v vectors first -> {results}" + " coupling scores" * save
+        body = partial(_advance, prepared=False)
+        return _run(plan, "advance", body, plan.key_heads, arrays, counts, names)
+    names = "q k vectors -> coupling scores"
+    found = _run(plan, "prepare", _prepare, plan.heads, arrays, counts, names)
+    names = f"q k v vectors coupling scores first -> {results}"
+    body, strips = partial(_advance, prepared=True), plan.heads * plan.strips
+    return found | _run(plan, "advance", body, strips, arrays | found, counts, names)
+
+
+def backward(plan: Plan, arrays: Arrays, counts: Array) -> Arrays:
+    """d_q, d_k, d_v, d_vectors and last. Here first and last are the states' gradients."""
+    body, inputs = partial(_retreat, l2_norm=plan.l2_norm), "q k vectors d_out"
+    if plan.platform == "tpu":
+        names = f"{inputs} coupling scores errors states first -> d_q d_k d_v d_vectors last"
+        return _run(plan, "retreat", body, plan.key_heads, arrays, counts, names)
+    names = f"{inputs} coupling scores first -> d_v d_updates d_states last"
+    found = _run(plan, "retreat", body, plan.heads * plan.strips, arrays, counts, names)
+    names = f"{inputs} errors states d_updates d_states -> d_q d_k d_vectors"
+    body = partial(_differentiate, l2_norm=plan.l2_norm)
+    return found | _run(plan, "gradients", body, plan.key_heads, arrays | found, counts, names)
+
+
+# A primitive of our own waits until it is lowered to choose between the device and the
+# interpreter. It also spares the kernels from knowing of `jax.vmap` and `jax.shard_map`.
+_kernel_p = Primitive("gated_delta_rule_kernel")
+_kernel_p.multiple_results = True
+
+
+class _Call:
+    """The primitive's parameter."""
+
+    def __init__(self, kernel: Kernel, platform: str, inputs: Any) -> None:
+        self.kernel, self.platform, self.inputs = kernel, platform, inputs
+
+
+def _launch(kernel: Kernel, inputs: Arrays, counts: Array, platform: str) -> Arrays:
+    leaves, tree = jax.tree.flatten(inputs)
+    results = _kernel_p.bind(counts, *leaves, call=_Call(kernel, platform, tree))
+    outputs: Arrays = jax.tree.structure(kernel.outputs).unflatten(results)
+    return outputs
+
+
+@_kernel_p.def_abstract_eval
+def _result_types(counts: Any, like: Any, *_: Any, call: _Call) -> list[Any]:
+    def result(x: Any) -> Any:
+        sharding = like.sharding.update(spec=jax.P(*(None,) * x.ndim))
+        return like.update(shape=x.shape, dtype=x.dtype, sharding=sharding)
+
+    return [result(x) for x in jax.tree.leaves(call.kernel.outputs)]
+
+
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: _Call) -> Any:
+    """A batch of calls is one call with more sequences."""
+    size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+    stacked = (batching.bdim_at_front(x, axis, size) for x, axis in zip(arrays, axes, strict=True))
+    outputs = jax.tree.map(
+        lambda x: x.update(shape=(size * x.shape[0], *x.shape[1:])), call.kernel.outputs
+    )
+    longer = _Call(call.kernel._replace(outputs=outputs), call.platform, call.inputs)
+    results = _kernel_p.bind(*(jax.lax.collapse(x, 0, 2) for x in stacked), call=longer)
+    return [x.reshape(size, -1, *x.shape[1:]) for x in results], [0] * len(results)
+
+
+def _launcher(platform: str) -> Callable[..., Mapping[str, Stored]]:
+    # Pallas is slow to import, and most programs never get here.
+    if platform == "cuda":
+        from gdr_jax.fast.pallas import hopper
+
+        return hopper.launch
+    from gdr_jax.fast.pallas import tpu
+
+    return partial(tpu.launch, interpret=platform == "cpu")
+
+
+def _lower(platform: str, context: Any, *values: Any, call: _Call) -> Any:
+    if platform not in ("cpu", call.platform):
+        raise ValueError(
+            f"implementation names a kernel for {call.platform}; got a {platform} device"
+        )
+
+    def run(counts: Array, *leaves: Array) -> list[Array]:
+        inputs = call.inputs.unflatten(leaves)
+        return jax.tree.leaves(_launcher(platform)(call.kernel, inputs, counts))
+
+    # The kernels see one device's arrays, and none of the caller's settings.
+    local = [jax.core.ShapedArray(x.shape, x.dtype) for x in context.avals_in]
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
+        return mlir.lower_fun(run, multiple_results=True)(context.replace(avals_in=local), *values)
+
+
+@_kernel_p.def_impl
+def _run_now(*arrays: Array, call: _Call) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(partial(_kernel_p.bind, call=call))(*arrays)
+
+
+batching.primitive_batchers[_kernel_p] = _batch
+for _platform in ("cpu", "cuda", "tpu"):
+    mlir.register_lowering(_kernel_p, partial(_lower, _platform), _platform)
