@@ -164,8 +164,8 @@ def _through_squares(
     ops.write_vectors(head.d_vectors, {D_BETA: ops.row_sums(jnp.where(row == column, d_kk, 0.0))})
     d_qk = ops.settle(d_qk * decays)
     d_kk = ops.settle(jnp.where(row > column, d_kk * decays * -_down(ops, vectors, BETA, KEY), 0.0))
-    d_spans = ops.settle(ops.dot(*_inner(q, k)) * ops.down(vectors, QUERY) * d_qk)
     totals = [ops.settle(totals[0] + d_qk), ops.settle(totals[1] + d_kk)]
+    d_spans = ops.settle(ops.dot(*_inner(q, k)) * ops.down(vectors, QUERY) * d_qk)
     spans = ops.stage(ops.split(d_spans + ops.dot(*_inner(k, k)) * d_kk))
     # Gate m is in the spans (i, j) with j < m <= i. Adding only those keeps its gradient accurate
     # under strong decay, and keeps other documents out of it.

@@ -87,7 +87,10 @@ class _HopperOps(Ops):
         return _pinned(super().round(x))  # LLVM would convert one number at a time, not two.
 
     def settle(self, x: Array) -> Array:
-        return _pinned(x)
+        x = _pinned(x)
+        # ptxas ignores that, but moves no work past a loop, even one that never runs.
+        jax.lax.fori_loop(jnp.int32(0), self._zero(), lambda *_: _meet(), None)
+        return x
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -123,6 +126,7 @@ class _HopperOps(Ops):
     def request(self, tiles: Sequence[Tile], half: Any = 0) -> list[Tile]:
         """Begins to copy stored tiles."""
         reserved = self.reserve(tiles, half)
+        plgpu.commit_smem()  # puts the threads' reads of these slots before the copies
         for slot, place in zip(_parts(reserved), _parts(tiles), strict=True):
             plgpu.copy_gmem_to_smem(place.ref(), slot.pool.slots.at[slot.index], slot.barrier)
         return reserved
@@ -299,7 +303,6 @@ def _scan(
     slots = sum(not part.holds_vectors for part in _parts(flat(0)))
     ahead = int(2 * slots + kernel.key_tiles * kernel.parts <= MOST_SLOTS)
     if ahead:
-        plgpu.commit_smem()
         request(jnp.int32(0))
     state = jax.lax.fori_loop(jnp.int32(0), count, advance, state)
     ops.write(states["last"], [ops.split(x, EXACT_PARTS) for x in state])
