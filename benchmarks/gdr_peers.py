@@ -55,3 +55,22 @@ def load_transformers() -> Callable[..., Any]:
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
     return inspect.unwrap(torch_chunk_gated_delta_rule)
+
+
+def load_flash_linear_attention() -> Callable[..., Any]:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return chunk_gated_delta_rule
+
+
+def load_tokamax() -> Callable[..., Any]:
+    """Its Kimi delta attention with a scalar gate. That takes heads first, and no groups."""
+    from tokamax._src.ops.kda.api import kimi_delta_attention
+
+    def rule(q, k, v, g, beta):
+        q, k = (x.repeat(v.shape[2] // k.shape[2], axis=2) for x in (q, k))
+        tokens = (jax.numpy.moveaxis(x, 2, 0) for x in (q, k, v, g[..., None], beta))
+        out, _ = kimi_delta_attention(*tokens, per_channel_gate=False, implementation="mosaic")
+        return jax.numpy.moveaxis(out, 0, 2)
+
+    return rule

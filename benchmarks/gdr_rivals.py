@@ -61,12 +61,15 @@ class JaxRival:
         self.compiled = jax.jit(run).lower(*inputs).compile()
         self.temporary_mib = self.compiled.memory_analysis().temp_size_in_bytes / 2**20
 
-    def __call__(self):
-        return jax.block_until_ready(self.compiled(*self.inputs))
+    def __call__(self, times=1):
+        """Calls that follow each other without a wait hide the time of launching them."""
+        for _ in range(times):
+            results = self.compiled(*self.inputs)
+        return jax.block_until_ready(results)
 
 
-def our_rule(q, k, v, g, beta, segment_ids):
-    return chunk_gated_delta_rule(q, k, v, g=g, beta=beta, segment_ids=segment_ids)[0]
+def our_rule(q, k, v, g, beta, segment_ids, **options):
+    return chunk_gated_delta_rule(q, k, v, g=g, beta=beta, segment_ids=segment_ids, **options)[0]
 
 
 def maxtext_rivals(which, inputs, chunk_sizes):
@@ -86,19 +89,29 @@ def maxtext_rivals(which, inputs, chunk_sizes):
     }
 
 
-def transformers_rival(which, inputs):
-    rule = load_transformers()
+def torch_rival(rule, which, inputs, device="cpu"):
+    """As `JaxRival`, for a torch `rule(q, k, v, g, beta) -> (o, state)`."""
     import torch
 
-    tensors = [torch.tensor(np.asarray(x), requires_grad=which != "forward") for x in inputs.tokens]
-    weights = torch.tensor(np.asarray(inputs.d_out))
+    *tensors, weights = (
+        torch.tensor(np.array(x, np.float32), dtype=getattr(torch, x.dtype.name), device=device)
+        for x in (*inputs.tokens, inputs.d_out)
+    )
+    tensors = [x.requires_grad_(which != "forward") for x in tensors]
 
-    def run():
-        out = rule(*tensors)[0]
-        gradients = torch.autograd.grad(out, tensors, weights) if out.requires_grad else ()
+    def run(times=1):
+        for _ in range(times):
+            out = rule(*tensors)[0]
+            gradients = torch.autograd.grad(out, tensors, weights) if out.requires_grad else ()
+        if device != "cpu":
+            torch.cuda.synchronize()
         return [out.detach(), *gradients]
 
     return run
+
+
+def transformers_rival(which, inputs):
+    return torch_rival(load_transformers(), which, inputs)
 
 
 def reference_rival(inputs):

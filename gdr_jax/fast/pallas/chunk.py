@@ -151,7 +151,7 @@ def _through_squares(
 ) -> list[Array]:
     """Adds to the gradients of `Q K^T`, less q's factor, and `K K^T`. Writes beta's and D's."""
     (vectors,) = ops.fetch(head.vectors)
-    decays = ops.settle(_decays(ops, vectors) * _across(ops, vectors, BETA, KEY))
+    decays = ops.settle(ops.settle(_decays(ops, vectors)) * _across(ops, vectors, BETA, KEY))
 
     def add_strip(squares: list[Array], strip: Strip) -> list[Array]:
         d_out, errors, d_updates = ops.fetch(strip.d_out, strip.errors, strip.d_updates)
