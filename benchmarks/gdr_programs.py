@@ -10,7 +10,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from gdr_peers import load_maxtext
+from gdr_peers import load_maxtext, load_tokamax
 from jax.experimental.topologies import get_topology_desc
 
 from gdr_jax import chunk_gated_delta_rule
@@ -58,16 +58,11 @@ def maxtext(_, *tokens):
     return load_maxtext()(*tokens)[:1]
 
 
-def tokamax(_, q, k, v, g, beta):
-    """Its Kimi delta attention with a scalar gate. That takes heads first, and no groups."""
+def tokamax(_, *tokens):
     from tokamax import config
-    from tokamax._src.ops.kda.api import kimi_delta_attention
 
-    q, k = (x.repeat(v.shape[2] // k.shape[2], axis=2) for x in (q, k))
-    tokens = (jnp.moveaxis(x, 2, 0) for x in (q, k, v, g[..., None], beta))
     with config.cross_compile(True):
-        out, _ = kimi_delta_attention(*tokens, per_channel_gate=False, implementation="mosaic")
-    return (jnp.moveaxis(out, 0, 2),)
+        return (load_tokamax()(*tokens),)
 
 
 def describe_device(target):

@@ -73,9 +73,9 @@ def chunk_gated_delta_rule(
             `jax.jvp` through such a rule, so pass False for that.
         sequence_axis: Inside `jax.shard_map`, the mesh axis over which each row's tokens are
             split. The states are then the whole row's, the same on each of those devices.
-        implementation: "xla" is plain JAX. "pallas_gpu" (for H100 and H200) and "pallas_tpu" are
-            kernels; a CPU interprets them, and they refuse by name what they cannot take. None
-            is "pallas_gpu" for the bfloat16 calls that it can take on such a GPU, else "xla".
+        implementation: "xla" is plain JAX, and None means that. "pallas_tpu" and "pallas_gpu"
+            (for H100 and H200) are kernels. A CPU interprets them, and they refuse by name what
+            they cannot take.
 
     Returns:
         `(o, final_state)`: o in v's type, and the states in the working type or None.

@@ -108,23 +108,14 @@ _forward_with_rule.defvjp(_forward_for_rule, _backward)
 
 
 def _run(operands: Operands, options: Options) -> Results:
-    """The implementation that was asked for, or else the fastest that can take the call."""
     method, chunk_size, custom_vjp, implementation = options
-    plain = partial(_forward_with_rule if custom_vjp else _forward, options=options)
-    if implementation == "xla":
-        return plain(operands)
-    name = implementation or "pallas_gpu"
-    refusal = pallas.find_refusal(name, operands, chunk_size, custom_vjp)
-    differentiable = partial(_forward, options=options._replace(custom_vjp=False))
-    kernels = partial(pallas.run_kernels, method=method, implementation=name, plain=differentiable)
-    if implementation is not None:
-        if refusal:
-            raise ValueError(f"{refusal} (implementation='xla' has no such limit)")
-        return kernels(operands)
-    if refusal or _may_be_partitioned() or not pallas.suits_gpu(operands):
-        return plain(operands)
-    results: Results = jax.lax.platform_dependent(operands, cuda=kernels, default=plain)
-    return results
+    # No kernel is a default until it has run on its device.
+    if implementation is None or implementation == "xla":
+        run = _forward_with_rule if custom_vjp else _forward
+        return run(operands, options)
+    pallas.check_call(implementation, operands, chunk_size, custom_vjp)
+    plain = partial(_forward, options=options._replace(custom_vjp=False))
+    return pallas.run_kernels(operands, method, implementation, plain)
 
 
 @partial(jax.jit, static_argnames="options")

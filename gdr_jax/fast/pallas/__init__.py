@@ -4,6 +4,6 @@ From the top: `rule` (limits and derivatives), `passes` (the work around the ker
 (which there are), `chunk` (their arithmetic), `tpu` and `hopper` (the devices), and `tiles`.
 """
 
-from gdr_jax.fast.pallas.rule import find_refusal, run_kernels, suits_gpu
+from gdr_jax.fast.pallas.rule import check_call, run_kernels
 
-__all__ = ["find_refusal", "run_kernels", "suits_gpu"]
+__all__ = ["check_call", "run_kernels"]

@@ -151,7 +151,7 @@ def _through_squares(
 ) -> list[Array]:
     """Adds to the gradients of `Q K^T`, less q's factor, and `K K^T`. Writes beta's and D's."""
     (vectors,) = ops.fetch(head.vectors)
-    decays = ops.settle(ops.settle(_decays(ops, vectors)) * _across(ops, vectors, BETA, KEY))
+    decays = ops.settle(_decays(ops, vectors) * _across(ops, vectors, BETA, KEY))
 
     def add_strip(squares: list[Array], strip: Strip) -> list[Array]:
         d_out, errors, d_updates = ops.fetch(strip.d_out, strip.errors, strip.d_updates)
@@ -160,9 +160,9 @@ def _through_squares(
         ]
 
     d_qk, d_kk = ops.fold(add_strip, [ops.zeros(), ops.zeros()], head.strips)
+    d_qk = ops.settle(d_qk * decays)
     row, column = ops.indices()
     ops.write_vectors(head.d_vectors, {D_BETA: ops.row_sums(jnp.where(row == column, d_kk, 0.0))})
-    d_qk = ops.settle(d_qk * decays)
     d_kk = ops.settle(jnp.where(row > column, d_kk * decays * -_down(ops, vectors, BETA, KEY), 0.0))
     totals = [ops.settle(totals[0] + d_qk), ops.settle(totals[1] + d_kk)]
     d_spans = ops.settle(ops.dot(*_inner(q, k)) * ops.down(vectors, QUERY) * d_qk)

@@ -2,6 +2,7 @@
 
 Tiles travel between main memory and a pool of slots in shared memory. The barriers are placed by
 hand, on one rule: all threads meet before a slot is filled, and again after they have filled it.
+The interpreter of Mosaic GPU runs this file in the tests, and looks for races.
 """
 
 import itertools

@@ -5,6 +5,7 @@ strips, so whatever need not run in order is a kernel of its own, over all chunk
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,9 +17,18 @@ from jaxtyping import Array
 
 from gdr_jax.fast.pallas import chunk
 from gdr_jax.fast.pallas.chunk import Chunk, Head, State, Strip
-from gdr_jax.fast.pallas.tiles import Kernel, Ops, Stored, Tile, Tiles
+from gdr_jax.fast.pallas.tiles import Kernel, Ops, Stored, Tiles
 
 Arrays = dict[str, Stored]
+# The outputs that have an input's shape. The others are stacks of tiles.
+SHAPED_LIKE = {
+    "out": "v",
+    "last": "first",
+    "d_q": "q",
+    "d_k": "k",
+    "d_v": "d_out",
+    "d_vectors": "vectors",
+}
 
 
 class Plan(NamedTuple):
@@ -44,46 +54,48 @@ def _prepare(ops: Ops, tiles: Tiles) -> None:
     ops.write([*tiles["coupling"], *tiles["scores"]], chunk.prepare(ops, q, k, *vectors))
 
 
-def _chunks(ops: Ops, tiles: Tiles, prepared: bool) -> list[Chunk]:
-    """One for each value head. If they do not come prepared, they are prepared and saved."""
-    q, k, heads = tiles["q"], tiles["k"], tiles["vectors"]
-    if prepared:
-        return [
-            Chunk(q, k, *x) for x in zip(heads, tiles["coupling"], tiles["scores"], strict=True)
-        ]
-    found = [Chunk(q, k, vectors, *chunk.prepare(ops, q, k, vectors)) for vectors in heads]
-    for name in {"coupling", "scores"} & set(tiles):
-        ops.write(tiles[name], [getattr(x, name) for x in found])
-    return found
+def _chunk_of(tiles: Tiles, strip: int, strips: int) -> Chunk:
+    """That of the value head which a strip is in."""
+    head = strip * len(tiles["vectors"]) // strips
+    own = (tiles[name][head] for name in ("vectors", "coupling", "scores"))
+    return Chunk(tiles["q"], tiles["k"], *own)
 
 
-def _advance(ops: Ops, tiles: Tiles, state: State, *, prepared: bool) -> State:
-    chunks, count, after = _chunks(ops, tiles, prepared), len(tiles["v"]), []
-    for i, strip in enumerate(_cut(state, count)):
-        saved = [tiles["errors"][i], *_cut(tiles["states"], count)[i]] if "states" in tiles else []
-        head = chunks[i * len(chunks) // count]
-        after += chunk.advance(ops, head, strip, tiles["v"][i], tiles["out"][i], saved)
+def _advance(ops: Ops, tiles: Tiles, state: State) -> State:
+    strips, after = len(tiles["v"]), []
+    for i, strip in enumerate(_cut(state, strips)):
+        saved = [tiles["errors"][i], *_cut(tiles["states"], strips)[i]] if "states" in tiles else []
+        own = _chunk_of(tiles, i, strips)
+        after += chunk.advance(ops, own, strip, tiles["v"][i], tiles["out"][i], saved)
     return after
 
 
+def _prepare_and_advance(ops: Ops, tiles: Tiles, state: State) -> State:
+    prepared = (chunk.prepare(ops, tiles["q"], tiles["k"], x) for x in tiles["vectors"])
+    coupling, scores = zip(*prepared, strict=True)
+    if "coupling" in tiles:
+        ops.write([*tiles["coupling"], *tiles["scores"]], coupling + scores)
+    return _advance(ops, {**tiles, "coupling": coupling, "scores": scores}, state)
+
+
 def _retreat(ops: Ops, tiles: Tiles, d_state: State, *, l2_norm: bool) -> State:
-    chunks, count, before = _chunks(ops, tiles, True), len(tiles["d_out"]), []
-    found: dict[str, list[Tile]] = {"d_states": [ops.split(x) for x in d_state], "d_updates": []}
+    """Stores what `_differentiate` needs if there are places for it, and else runs that too."""
+    strips, before, d_updates = len(tiles["d_out"]), [], []
+    d_states = [ops.split(x) for x in d_state]
     if "d_states" in tiles:
-        ops.write(tiles["d_states"], found["d_states"])
-    for i, (strip, split) in enumerate(
-        zip(*(_cut(x, count) for x in (d_state, found["d_states"])))
-    ):
-        head = chunks[i * len(chunks) // count]
-        strip, d_updates = chunk.retreat(
-            ops, head, strip, split, tiles["d_out"][i], tiles["d_v"][i]
-        )
+        ops.write(tiles["d_states"], d_states)
+    for i in range(strips):
+        own = _chunk_of(tiles, i, strips)
+        whole, split = _cut(d_state, strips)[i], _cut(d_states, strips)[i]
+        strip, d_update = chunk.retreat(ops, own, whole, split, tiles["d_out"][i], tiles["d_v"][i])
         before += strip
-        found["d_updates"].append(d_updates)
-    if "d_updates" in tiles:
-        ops.write(tiles["d_updates"], found["d_updates"])
+        d_updates.append(d_update)
+    if "d_states" in tiles:
+        ops.write(tiles["d_updates"], d_updates)
     else:
-        _differentiate(ops, {**tiles, **found}, l2_norm=l2_norm)
+        _differentiate(
+            ops, {**tiles, "d_states": d_states, "d_updates": d_updates}, l2_norm=l2_norm
+        )
     return before
 
 
@@ -101,13 +113,11 @@ def _run(
 ) -> Arrays:
     """Runs a body. `names` lists its inputs, then "->", then its outputs."""
     chunks, strips = len(arrays["k"][0]), plan.heads * plan.strips
-    like = {"out": "v", "d_v": "d_out", "d_q": "q", "d_k": "k", "d_vectors": "vectors"}
-    like["last"] = "first"
     tiles = {"coupling": plan.heads, "scores": plan.heads, "errors": strips, "d_updates": strips}
 
     def shapes(name: str) -> Stored:
-        if name in like:
-            return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[like[name]])
+        if name in SHAPED_LIKE:
+            return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[SHAPED_LIKE[name]])
         shape = (chunks, tiles.get(name, strips * plan.key_tiles), plan.size, plan.size)
         return (jax.ShapeDtypeStruct(shape, jnp.bfloat16),) * plan.parts
 
@@ -129,13 +139,12 @@ def forward(plan: Plan, arrays: Arrays, counts: Array, save: bool) -> Arrays:
     results = "out last" + " errors states" * save
     if plan.platform == "tpu":
         names = f"q k v vectors first -> {results}" + " coupling scores" * save
-        body = partial(_advance, prepared=False)
-        return _run(plan, "advance", body, plan.key_heads, arrays, counts, names)
+        return _run(plan, "advance", _prepare_and_advance, plan.key_heads, arrays, counts, names)
     names = "q k vectors -> coupling scores"
     found = _run(plan, "prepare", _prepare, plan.heads, arrays, counts, names)
     names = f"q k v vectors coupling scores first -> {results}"
-    body, strips = partial(_advance, prepared=True), plan.heads * plan.strips
-    return found | _run(plan, "advance", body, strips, arrays | found, counts, names)
+    strips = plan.heads * plan.strips
+    return found | _run(plan, "advance", _advance, strips, arrays | found, counts, names)
 
 
 def backward(plan: Plan, arrays: Arrays, counts: Array) -> Arrays:
@@ -157,11 +166,13 @@ _kernel_p = Primitive("gated_delta_rule_kernel")
 _kernel_p.multiple_results = True
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class _Call:
     """The primitive's parameter."""
 
-    def __init__(self, kernel: Kernel, platform: str, inputs: Any) -> None:
-        self.kernel, self.platform, self.inputs = kernel, platform, inputs
+    kernel: Kernel
+    platform: str
+    inputs: Any  # the tree of the operands
 
 
 def _launch(kernel: Kernel, inputs: Arrays, counts: Array, platform: str) -> Arrays:

@@ -16,35 +16,32 @@ MOST_KEY_CHANNELS = 256
 MOST_TPU_STATE_TILES = 16
 
 
-def find_refusal(
+def check_call(
     implementation: str, operands: Operands, chunk_size: int | None, custom_vjp: bool
-) -> str | None:
-    """Why these kernels cannot take a call, if they cannot."""
+) -> None:
+    """Refuses a call that these kernels cannot take."""
+
+    def require(holds: bool, what: str, got: object) -> None:
+        if not holds:
+            raise ValueError(
+                f"implementation={implementation!r} takes {what}; got {got} "
+                f"('xla' has no such limit)"
+            )
+
     k, v, size = operands.tokens.k, operands.tokens.v, CHUNK_SIZES[implementation]
     group, key_dim, value_dim = v.shape[2] // k.shape[2], k.shape[3], v.shape[3]
-    on_gpu, name = implementation == "pallas_gpu", f"implementation={implementation!r}"
+    on_gpu = implementation == "pallas_gpu"
     most = MOST_KEY_CHANNELS // (2 if on_gpu and k.dtype != jnp.bfloat16 else 1)
     tiles = group * -(-key_dim // size) * -(-value_dim // size)
-    if k.dtype == jnp.float64:
-        return f"{name} takes q, k and v in bfloat16, float16 or float32; got float64"
-    if key_dim > most:
-        return f"{name} takes Dk up to {most} in {k.dtype}; got {key_dim}"
-    if not on_gpu and tiles > MOST_TPU_STATE_TILES:
-        return (
-            f"{name} takes up to {MOST_TPU_STATE_TILES} tiles of {size} x {size} in the states of "
-            f"one key head; got {tiles}, for Hv / H = {group}, Dk = {key_dim} and Dv = {value_dim}"
-        )
-    if chunk_size not in (None, size):
-        return f"{name} takes chunk_size None or {size}; got {chunk_size}"
-    if not custom_vjp:
-        return f"{name} takes only custom_vjp=True, since JAX cannot differentiate a kernel"
-    return None
-
-
-def suits_gpu(operands: Operands) -> bool:
-    """Whether the GPU kernels should be the default: for bfloat16, where they have been run."""
-    capability = getattr(jax.local_devices()[0], "compute_capability", None)
-    return bool(capability == "9.0" and operands.tokens.k.dtype == jnp.bfloat16)
+    require(k.dtype != jnp.float64, "q, k and v in bfloat16, float16 or float32", k.dtype)
+    require(key_dim <= most, f"Dk up to {most} in {k.dtype}", key_dim)
+    require(
+        on_gpu or tiles <= MOST_TPU_STATE_TILES,
+        f"up to {MOST_TPU_STATE_TILES} tiles of {size} x {size} in the states of one key head",
+        f"{tiles}, for Hv / H = {group}, Dk = {key_dim} and Dv = {value_dim}",
+    )
+    require(chunk_size in (None, size), f"chunk_size None or {size}", chunk_size)
+    require(custom_vjp, "only custom_vjp=True", custom_vjp)
 
 
 def run_kernels(

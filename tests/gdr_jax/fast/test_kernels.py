@@ -6,8 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from gdr_jax.fast import chunk_gated_delta_rule, pallas
+from gdr_jax.fast import chunk_gated_delta_rule
+from gdr_jax.fast.operands import Method, Operands
+from gdr_jax.fast.pallas import hopper, kernels, passes
+from gdr_jax.fast.tokens import Tokens
 from tests.gdr_jax import oracle
 from tests.gdr_jax.fast.cases import (
     REFLECTING_TOLERANCE,
@@ -19,7 +23,7 @@ from tests.gdr_jax.fast.cases import (
     outputs_and_gradients,
     random_case,
 )
-from tests.gdr_jax.fast.test_hard_inputs import scalar_rule
+from tests.gdr_jax.fast.test_hard_inputs import UNIT, scalar_rule
 from tests.gdr_jax.fast.test_transforms import oracle_slope, short_case, split
 
 slow = pytest.mark.slow
@@ -105,15 +109,19 @@ def test_extreme_gates_give_right_values_and_gradients(either, where, gate):
 @pytest.mark.parametrize(
     ("v", "gates", "last"),
     [
-        (np.ones(130), {"g": 0, "beta": 0.5}, 1),
-        (np.ones(130), {"g": -20, "beta": 0.5}, 0.5),
-        (np.arange(-1, 129) / 128, {"g": 0, "beta": 1}, 1),
-        (np.arange(-1, 129) / 128, {"g": 0, "beta": 0.9}, 0.99913194),
-        (np.arange(-1, 129) / 128, {"g": 0, "beta": 0.5}, 0.9921875),
+        (np.ones(150), {"g": 0, "beta": 0.5}, 1),
+        (np.ones(150), {"g": -20, "beta": 0.5}, 0.5),
+        (np.arange(-21, 129) / 128, {"g": 0, "beta": 1}, 1),
+        (np.arange(-21, 129) / 128, {"g": 0, "beta": 0.9}, 0.99913194),
+        (np.arange(-21, 129) / 128, {"g": 0, "beta": 0.5}, 0.9921875),
     ],
 )
 def test_identical_keys_follow_the_scalar_recurrence(either, v, gates, last):
-    out, _ = scalar_rule(rule_of(either), v, **gates)
+    case = random_case(**ONE_HEAD)
+    case["q"][:] = case["k"][:] = UNIT[0]
+    case["v"][0, :, 0], case["initial_state"][:], case["scale"][...] = v[:, None], 0, 1
+    case["g"][:], case["beta"][:] = gates["g"], gates["beta"]
+    out = compiled(chunk_gated_delta_rule, implementation=either)(case)["o"][0, :, 0, 0]
     expected = [0]
     for value in v:
         decayed = np.exp(gates["g"]) * expected[-1]
@@ -122,11 +130,11 @@ def test_identical_keys_follow_the_scalar_recurrence(either, v, gates, last):
     assert out[-1] == pytest.approx(last, abs=2e-6)
 
 
-def test_each_sequence_has_its_own_state_and_an_empty_one_keeps_it(kernel):
+def test_each_sequence_has_its_own_state_and_an_empty_one_keeps_it(either):
     states = np.zeros((3, 1, 16, 16), np.float32)
     states[1, 0, 0, 0] = 7
     out, final = scalar_rule(
-        rule_of(kernel), [1] * 6, g=0, beta=0.5, initial_state=states, cu_seqlens=[0, 3, 3, 5]
+        rule_of(either), [1] * 6, g=0, beta=0.5, initial_state=states, cu_seqlens=[0, 3, 3, 5]
     )
     assert out.tolist() == [0.5, 0.75, 0.875, 0.5, 0.75, 0]
     assert final.tolist() == [0.875, 7, 0.75]
@@ -154,7 +162,7 @@ def test_float64_is_refused_and_not_narrowed():
 
 
 def lowered_text(platform, case, **options):
-    program = jax.jit(functools.partial(outputs_and_gradients, chunk_gated_delta_rule, **options))
+    program = compiled(chunk_gated_delta_rule, **options)
     return program.trace(case).lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -163,19 +171,60 @@ def test_a_kernel_is_refused_on_the_other_device():
         lowered_text("tpu", random_case(**ONE_HEAD), implementation="pallas_gpu")
 
 
+def test_no_kernel_is_a_default_before_it_has_run_on_its_device():
+    inputs = arguments(in_type(random_case(**ONE_HEAD), jnp.bfloat16))
+    default, named = (jax.jit(rule_of(name)).trace(**inputs).jaxpr for name in (None, "pallas_tpu"))
+    assert "gated_delta_rule_kernel" in str(named)
+    assert "gated_delta_rule_kernel" not in str(default)
+
+
 @slow
-def test_the_default_takes_the_gpu_kernels_only_where_it_can(monkeypatch):
-    case = in_type(random_case(**ONE_HEAD, seed=1), jnp.bfloat16)
-    monkeypatch.setattr(pallas, "suits_gpu", lambda _: True)
-    jax.clear_caches()
-    try:
-        assert lowered_text("cuda", case).count("custom_call @mosaic_gpu") == 4
-        for options in ({"chunk_size": 32}, {"custom_vjp": False}, {"implementation": "xla"}):
-            assert "mosaic_gpu" not in lowered_text("cuda", case, **options)
-        assert "custom_call @" not in lowered_text("tpu", case)
-        assert_right(None, case)
-    finally:
-        jax.clear_caches()
+@pytest.mark.parametrize(
+    ("name", "platform", "target", "count"),
+    [("pallas_gpu", "cuda", "mosaic_gpu", 4), ("pallas_tpu", "tpu", "tpu_custom_call", 2)],
+)
+def test_its_own_device_gets_the_kernel_and_not_the_interpreter(name, platform, target, count):
+    case = in_type(random_case(**GROUPED), jnp.bfloat16)
+    text = lowered_text(platform, case, implementation=name)
+    assert text.count(f"custom_call @{target}") == count
+
+
+@slow
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "packing"),
+    [
+        ("bfloat16", {**GROUPED, "length": 140, "key_dim": 128, "value_dim": 128}, {}),
+        ("bfloat16", {**ONE_HEAD, "key_dim": 256, "states": 3}, {"cu_seqlens": [0, 3, 3, 140]}),
+        ("float32", {**ONE_HEAD, "rows": 2, "key_dim": 128}, {}),
+    ],
+)
+def test_the_gpu_copies_and_barriers_give_right_values_without_races(
+    monkeypatch, dtype, sizes, packing
+):
+    """The other tests run the GPU's kernels without `hopper.py`. This one interprets that too."""
+    if jax.__version_info__ < (0, 12, 1) or jax.default_backend() != "cpu":
+        pytest.skip("needs a CPU and the Mosaic GPU interpreter of jax 0.12.1")
+
+    def interpreted(kernel, inputs, counts, _):
+        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+            return hopper.launch(kernel, inputs, counts)
+
+    case = in_type(random_case(**sizes), dtype) | {name: np.int32(x) for name, x in packing.items()}
+    monkeypatch.setattr(kernels, "_launch", interpreted)
+    # The interpreter's callbacks cannot stand inside a derivative rule, so the passes run bare.
+    tokens = Tokens(*(jnp.asarray(case[name]) for name in Tokens._fields))
+    scale = jnp.full(case["g"].shape[::2], case["scale"])
+    operands = Operands(tokens, scale, case["initial_state"], offsets=case.get("cu_seqlens"))
+
+    @jax.jit
+    def run(operands, d_results):
+        method = Method(True, jax.lax.Precision.HIGHEST)
+        results, saved = passes.forward_pass(operands, method, "pallas_gpu", save=True)
+        return results, passes.backward_pass(operands, saved, d_results, method, "pallas_gpu")
+
+    (out, state), d = run(operands, (case["d_out"], case["d_state"]))
+    results = {"o": out, "final_state": state, "scale": d.scale.sum(), "initial_state": d.states}
+    assert_close(results | d.tokens._asdict(), expected_of(case, **L2_NORM), TOLERANCES[dtype])
 
 
 @slow
