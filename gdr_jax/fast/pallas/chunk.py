@@ -248,7 +248,7 @@ def key_gradients(
     d_qk, d_kk = ops.fold(partial(_through_squares, ops, q, k), [ops.zeros(), ops.zeros()], heads)
     # One gradient after the other, since a GPU has too few registers for both.
     with ops.scope():
-        query = ops.down(*ops.fetch(heads[0].vectors), QUERY)
+        query = ops.down(ops.fetch(heads[0].vectors)[0], QUERY)
         by_query, by_key = ops.stage(ops.split(query * d_qk)), ops.stage(ops.split(d_kk))
         unscaled = ops.split(d_qk)
         d_q = [ops.dot((unscaled, key)) for key in k]

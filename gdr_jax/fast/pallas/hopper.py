@@ -5,6 +5,8 @@ hand, on one rule: all threads meet before a slot is filled, and again after the
 The interpreter of Mosaic GPU runs this file in the tests, and looks for races.
 """
 
+# mypy: allow-untyped-calls
+
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -184,7 +186,8 @@ class _HopperOps(Ops):
         zero = self._zero()
         refs = (self._open(slot, tile.transposed, zero) for slot in tile.parts)
         parts = (plgpu.layout_cast(ref[...], LAYOUT) for ref in refs)
-        return reduce(jnp.add, (part.astype(jnp.float32) for part in parts))
+        total: Array = reduce(jnp.add, (part.astype(jnp.float32) for part in parts))
+        return total
 
     def dot(self, *pairs: Pair, add: Array | None = None) -> Array:
         if add is not None and self.parts == EXACT_PARTS:
@@ -200,7 +203,9 @@ class _HopperOps(Ops):
             for a, b in passes:
                 plgpu.wgmma(total, a, b)
 
-        result: Array = pl.run_state(multiply)(plgpu.ACC.init(self.zeros() if add is None else add))
+        result: Array = pl.run_state(multiply)(
+            plgpu.WGMMAAccumulatorRef.init(self.zeros() if add is None else add)
+        )
         return result
 
     def indices(self) -> tuple[Array, Array]:
@@ -234,7 +239,7 @@ def _parts(tiles: Sequence[Tile]) -> list[Any]:
 
 def _pinned(x: Array) -> Array:
     """`x`, worked out here and as written."""
-    same: Array = jax.lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+    same: Array = jax.lax.optimization_barrier(x)
     return same
 
 
@@ -296,8 +301,8 @@ def _scan(
                 ops.reserve(wanted)  # keeps the body out of the second half
             tiles = dict(located(arrays, step))
             tiles |= {name: [next(arriving) for _ in tiles[name]] for name in inputs}
-            state = kernel.body(ops, tiles, state)
-        return state
+            after: list[Array] = kernel.body(ops, tiles, state)
+        return after
 
     with ops.scope():
         state = [ops.read(tile) for tile in ops.fetch(*states["first"])]
@@ -318,8 +323,8 @@ def launch(kernel: Kernel, inputs: Mapping[str, Stored], counts: Array) -> dict[
     needed = [MOST_SLOTS, 2]
 
     def body(*refs: Any) -> None:
-        arrays, bounds = input_tree.unflatten(refs[: len(flat_inputs)])
-        arrays |= output_tree.unflatten(refs[len(flat_inputs) : -4])
+        arrays, bounds = jax.tree.unflatten(input_tree, refs[: len(flat_inputs)])
+        arrays |= jax.tree.unflatten(output_tree, refs[len(flat_inputs) : -4])
         ops = _HopperOps(kernel.parts, refs[-4:])
         if scans:
             _scan(ops, kernel, arrays, *bounds)
@@ -351,5 +356,5 @@ def launch(kernel: Kernel, inputs: Mapping[str, Stored], counts: Array) -> dict[
 
     # A first trace counts the slots. With no more than it needs, more blocks share a core.
     jax.eval_shape(lambda *arrays: call(*arrays), *flat_inputs)
-    outputs: dict[str, Stored] = output_tree.unflatten(call(*flat_inputs))
+    outputs: dict[str, Stored] = jax.tree.unflatten(output_tree, call(*flat_inputs))
     return outputs

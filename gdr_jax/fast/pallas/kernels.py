@@ -4,6 +4,8 @@ A TPU has one large core, so one kernel does all of a pass. A GPU has more cores
 strips, so whatever need not run in order is a kernel of its own, over all chunks at once.
 """
 
+# mypy: allow-untyped-calls
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -156,8 +158,8 @@ def backward(plan: Plan, arrays: Arrays, counts: Array) -> Arrays:
     names = f"{inputs} coupling scores first -> d_v d_updates d_states last"
     found = _run(plan, "retreat", body, plan.heads * plan.strips, arrays, counts, names)
     names = f"{inputs} errors states d_updates d_states -> d_q d_k d_vectors"
-    body = partial(_differentiate, l2_norm=plan.l2_norm)
-    return found | _run(plan, "gradients", body, plan.key_heads, arrays | found, counts, names)
+    finish = partial(_differentiate, l2_norm=plan.l2_norm)
+    return found | _run(plan, "gradients", finish, plan.key_heads, arrays | found, counts, names)
 
 
 # A primitive of our own waits until it is lowered to choose between the device and the
@@ -178,11 +180,10 @@ class _Call:
 def _launch(kernel: Kernel, inputs: Arrays, counts: Array, platform: str) -> Arrays:
     leaves, tree = jax.tree.flatten(inputs)
     results = _kernel_p.bind(counts, *leaves, call=_Call(kernel, platform, tree))
-    outputs: Arrays = jax.tree.structure(kernel.outputs).unflatten(results)
+    outputs: Arrays = jax.tree.unflatten(jax.tree.structure(kernel.outputs), results)
     return outputs
 
 
-@_kernel_p.def_abstract_eval
 def _result_types(counts: Any, like: Any, *_: Any, call: _Call) -> list[Any]:
     def result(x: Any) -> Any:
         sharding = like.sharding.update(spec=jax.P(*(None,) * x.ndim))
@@ -230,12 +231,13 @@ def _lower(platform: str, context: Any, *values: Any, call: _Call) -> Any:
         return mlir.lower_fun(run, multiple_results=True)(context.replace(avals_in=local), *values)
 
 
-@_kernel_p.def_impl
 def _run_now(*arrays: Array, call: _Call) -> Any:
     with jax.disable_jit(False):
         return jax.jit(partial(_kernel_p.bind, call=call))(*arrays)
 
 
+_kernel_p.def_abstract_eval(_result_types)
+_kernel_p.def_impl(_run_now)
 batching.primitive_batchers[_kernel_p] = _batch
 for _platform in ("cpu", "cuda", "tpu"):
     mlir.register_lowering(_kernel_p, partial(_lower, _platform), _platform)

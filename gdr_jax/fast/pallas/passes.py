@@ -193,7 +193,7 @@ def backward_pass(
     arrays = saved | {"d_out": layout.store(d_out), "first": layout.store_states(d_states)}
     found = kernels.backward(plan, arrays, layout.counts)
     (d_vectors,), (vectors,) = found["d_vectors"], saved["vectors"]
-    d_tokens = Tokens(
+    d_tokens = (
         *(layout.load(found[f"d_{name}"], getattr(tokens, name)) for name in "qkv"),
         layout.join(_gate_gradient(d_vectors, vectors).mT, tokens.g),
         layout.join(d_vectors[:, :, chunk.D_BETA].mT, tokens.beta),

@@ -43,7 +43,8 @@ class _TpuOps(Ops):
 
     def read(self, tile: Tile) -> Array:
         parts = (x.mT if tile.transposed else x for x in tile.parts)
-        return reduce(jnp.add, (x.astype(jnp.float32) for x in parts))
+        total: Array = reduce(jnp.add, (x.astype(jnp.float32) for x in parts))
+        return total
 
     def write(self, places: Sequence[Tile], tiles: Sequence[Tile]) -> None:
         for place, tile in zip(places, tiles, strict=True):

@@ -3,6 +3,8 @@
 `test_sharding.py` runs these in a process with eight devices.
 """
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -45,11 +47,11 @@ def packed_case():
     return case
 
 
-def under_shard_map(mesh):
+def under_shard_map(mesh, call=chunk_gated_delta_rule):
     def rule(output_final_state, **inputs):
         def work(inputs):
             axis = "t" if "t" in mesh.axis_names else None
-            return chunk_gated_delta_rule(**inputs, output_final_state=True, sequence_axis=axis)
+            return call(**inputs, output_final_state=True, sequence_axis=axis)
 
         specs = {name: spec(mesh, LETTERS[name]) for name in inputs}
         results = (spec(mesh, "bth"), spec(mesh, "bh"))
@@ -139,3 +141,22 @@ def test_offsets_work_with_sharded_heads_and_without_states_over_sharded_tokens(
         chunk_gated_delta_rule(**placed)
 
     run_sharded(chunk_gated_delta_rule, make_mesh("explicit", h=2), case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("implementation", "mode", "sizes"),
+    [
+        ("pallas_gpu", "manual", {"b": 2, "h": 2}),
+        ("pallas_gpu", "explicit", {"t": 4}),
+        ("pallas_tpu", "manual", {"t": 2, "h": 2}),
+        ("pallas_tpu", "explicit", {"b": 2, "h": 2}),
+    ],
+)
+def test_the_kernels_run_on_each_share(implementation, mode, sizes):
+    mesh = make_mesh(mode, **sizes)
+    rule = functools.partial(chunk_gated_delta_rule, implementation=implementation)
+    program = run_sharded(
+        under_shard_map(mesh, rule) if mode == "manual" else rule, mesh, packed_case()
+    )
+    assert {kind for kind, _ in collectives(program)} <= {"collective-permute", "all-reduce"}

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 from gdr_jax.nnx import Config, linen_layer
+from npu_model import EXACT
 from tests.gdr_jax.nnx.layers import CONFIG, assert_close, inputs, new_layer, results_and_gradients
 from tests.gdr_jax.settings import unusual_settings
 
@@ -220,3 +221,21 @@ def test_bad_arguments_are_named(layer, call, error, message):
     with pytest.raises(error) as raised:
         call(layer)
     assert message in str(raised.value)
+
+
+def test_the_implementation_reaches_the_rule_however_the_layer_is_made():
+    x, wide = inputs(length=2), Config(24, 1, 1, 257, 8)
+    with pytest.raises(ValueError, match="'pallas_tpu' takes Dk up to 256"):
+        new_layer(wide, implementation="pallas_tpu")(x)
+    with pytest.raises(ValueError, match="'pallas_gpu' takes Dk up to 128"):
+        linen_layer(wide, implementation="pallas_gpu").init(jax.random.key(0), x)
+    with pytest.raises(ValueError, match="at most one of arithmetic and implementation"):
+        new_layer(arithmetic=EXACT, implementation="xla")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_tpu"])
+def test_the_kernels_give_the_same_layer(implementation):
+    x, ids = inputs(), np.int32([[1] * 5 + [2] * 65, [0] * 5 + [1] * 65])
+    run = jax.jit(lambda layer: results_and_gradients(layer, x, x[::-1], segment_ids=ids))
+    assert_close(run(new_layer(implementation=implementation)), run(new_layer()))
