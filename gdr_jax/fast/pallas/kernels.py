@@ -119,9 +119,9 @@ def _run(
 
     def shapes(name: str) -> Stored:
         if name in SHAPED_LIKE:
-            return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[SHAPED_LIKE[name]])
+            return tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in arrays[SHAPED_LIKE[name]])
         shape = (chunks, tiles.get(name, strips * plan.key_tiles), plan.size, plan.size)
-        return (jax.ShapeDtypeStruct(shape, jnp.bfloat16),) * plan.parts
+        return (jax.core.ShapedArray(shape, jnp.bfloat16),) * plan.parts
 
     inputs, outputs = (side.split() for side in names.split("->"))
     kernel = Kernel(

@@ -139,7 +139,7 @@ class Kernel(NamedTuple):
     # inputs come fetched. The state enters as the array "first" and leaves as "last".
     body: Callable[..., Any]
     units: int
-    outputs: Mapping[str, Stored]  # of `jax.ShapeDtypeStruct`
+    outputs: Mapping[str, Stored]  # their shapes and types
     parts: int
     key_tiles: int
     reverse: bool = False
