@@ -1,8 +1,8 @@
 """Runs a kernel on a Hopper GPU, through Mosaic GPU. Each unit is one block of 128 threads.
 
-Tiles travel between main memory and a pool of slots in shared memory. The barriers are placed by
-hand, on one rule: all threads meet before a slot is filled, and again after they have filled it.
-The interpreter of Mosaic GPU runs this file in the tests, and looks for races.
+Tiles travel between main memory and a pool of slots in shared memory. Copies run in the background:
+one that fills a slot is waited for when the slot is first used, and those that empty slots are
+waited for before any slot is filled again.
 """
 
 # mypy: allow-untyped-calls
@@ -92,7 +92,7 @@ class _HopperOps(Ops):
     def settle(self, x: Array) -> Array:
         x = _pinned(x)
         # ptxas ignores that, but moves no work past a loop, even one that never runs.
-        jax.lax.fori_loop(jnp.int32(0), self._zero(), lambda *_: _meet(), None)
+        jax.lax.fori_loop(jnp.int32(0), self._zero(), lambda *_: _finish_writes(), None)
         return x
 
     @contextmanager
@@ -135,7 +135,7 @@ class _HopperOps(Ops):
         return reserved
 
     def fetch(self, *tiles: Tile) -> list[Tile]:
-        _meet()
+        _finish_writes()
         fetched = self.request(tiles)
         self.arriving += _parts(fetched)
         return fetched
@@ -163,7 +163,7 @@ class _HopperOps(Ops):
         return zeros
 
     def _fill(self, tiles: Sequence[Tile], transposed: bool = False) -> list[_Slot]:
-        _meet()
+        _finish_writes()
         slots, zero = [self.tiles.take() for _ in _parts(tiles)], self._zero()
         for slot, part in zip(slots, _parts(tiles), strict=True):
             self._open(slot, transposed, zero)[...] = part
@@ -248,8 +248,8 @@ def _broadcast(x: Array, axis: int) -> Array:
     return tile
 
 
-def _meet() -> None:
-    """A barrier, after which neither a thread nor a copy is reading a free slot."""
+def _finish_writes() -> None:
+    """After this, no copy to main memory is still reading a free slot."""
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
@@ -291,7 +291,7 @@ def _scan(
             ops.request(flat(step), step & ahead)
 
     def advance(step: Any, state: list[Array]) -> list[Array]:
-        _meet()
+        _finish_writes()
         pl.when(step + ahead < count)(lambda: request(step + ahead))
         with ops.scope():
             wanted = flat(step)
@@ -349,7 +349,6 @@ def launch(kernel: Kernel, inputs: Mapping[str, Stored], counts: Array) -> dict[
             kernel_name=kernel.name,
             compiler_params=plgpu.CompilerParams(
                 approx_math=True,
-                unsafe_no_auto_barriers=True,
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
             ),
         )(*arrays)
