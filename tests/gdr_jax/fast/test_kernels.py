@@ -37,21 +37,16 @@ IDS = np.int32([[1] * 5 + [2] * 100 + [0] * 30 + [2] * 3 + [3] * 120 + [0] * 2])
 L2_NORM = {"use_qk_l2norm_in_kernel": True}
 
 
-def _on_this_device(name):
-    if jax.default_backend() not in ("cpu", name.removeprefix("pallas_")):
-        pytest.skip(f"{name} does not run on this device")
-    return name
-
-
 @pytest.fixture(params=["pallas_gpu", "pallas_tpu"])
 def kernel(request):
-    return _on_this_device(request.param)
+    if jax.default_backend() not in ("cpu", request.param.removeprefix("pallas_")):
+        pytest.skip(f"{request.param} does not run on this device")
+    return request.param
 
 
-@pytest.fixture(params=["pallas_gpu", pytest.param("pallas_tpu", marks=slow)])
-def either(request):
-    """For what the two share. The default tests try it on one."""
-    return _on_this_device(request.param)
+def shared_case(**options):
+    """The default tests share these sizes and the L2 norm, and so one program for each kernel."""
+    return random_case(**GROUPED, value_dim=72, **options) | {"segment_ids": np.ones_like(IDS)}
 
 
 def rule_of(kernel, **options):
@@ -77,7 +72,7 @@ def assert_right(kernel, case, tolerance=None, **options):
 
 @pytest.mark.parametrize("keys", [{}, ALIKE], ids=["random", "alike"])
 def test_bfloat16_is_rounded_once_with_grouped_heads_packing_and_the_norm(kernel, keys):
-    case = random_case(**GROUPED, **keys, value_dim=72) | {"segment_ids": IDS}
+    case = shared_case(**keys) | {"segment_ids": IDS}
     case["k"] *= 3
     for name in ("q", "k", "v", "g", "beta", "d_out"):
         case[name][IDS == 0] = np.nan
@@ -88,7 +83,7 @@ def test_bfloat16_is_rounded_once_with_grouped_heads_packing_and_the_norm(kernel
 @pytest.mark.parametrize(
     ("where", "gate"),
     [
-        (np.random.default_rng(0).random(150) < 0.5, 0),
+        (np.random.default_rng(0).random(260) < 0.5, 0),
         (np.s_[:], -3),
         (np.s_[:], -27.6),
         (np.s_[1:33], -80),
@@ -99,13 +94,21 @@ def test_bfloat16_is_rounded_once_with_grouped_heads_packing_and_the_norm(kernel
         (np.s_[:], -np.inf),
     ],
 )
-def test_extreme_gates_give_right_values_and_gradients(either, where, gate):
-    case = random_case(**ONE_HEAD, beta=(0, 1))
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=slow)])
+def test_extreme_gates_give_right_values_and_gradients(kernel, where, gate, dtype):
+    case = shared_case(beta=(0, 1))
     case["g"][:, where] = gate
     case["beta"][:, 5::7] = 0
-    assert_right(either, case)
+    assert_right(kernel, in_type(case, dtype), **L2_NORM)
 
 
+@pytest.mark.parametrize("beta", [1, 0.9, 0.5])
+def test_identical_keys_do_not_blow_up_the_inverse(kernel, beta):
+    case = shared_case(correlation=1, decay="none", beta=(beta, beta))
+    assert_right(kernel, in_type(case, jnp.bfloat16), **L2_NORM)
+
+
+@slow
 @pytest.mark.parametrize(
     ("v", "gates", "last"),
     [
@@ -116,12 +119,12 @@ def test_extreme_gates_give_right_values_and_gradients(either, where, gate):
         (np.arange(-21, 129) / 128, {"g": 0, "beta": 0.5}, 0.9921875),
     ],
 )
-def test_identical_keys_follow_the_scalar_recurrence(either, v, gates, last):
+def test_identical_keys_follow_the_scalar_recurrence(kernel, v, gates, last):
     case = random_case(**ONE_HEAD)
     case["q"][:] = case["k"][:] = UNIT[0]
     case["v"][0, :, 0], case["initial_state"][:], case["scale"][...] = v[:, None], 0, 1
     case["g"][:], case["beta"][:] = gates["g"], gates["beta"]
-    out = compiled(chunk_gated_delta_rule, implementation=either)(case)["o"][0, :, 0, 0]
+    out = compiled(chunk_gated_delta_rule, implementation=kernel)(case)["o"][0, :, 0, 0]
     expected = [0]
     for value in v:
         decayed = np.exp(gates["g"]) * expected[-1]
@@ -130,11 +133,12 @@ def test_identical_keys_follow_the_scalar_recurrence(either, v, gates, last):
     assert out[-1] == pytest.approx(last, abs=2e-6)
 
 
-def test_each_sequence_has_its_own_state_and_an_empty_one_keeps_it(either):
+@slow
+def test_each_sequence_has_its_own_state_and_an_empty_one_keeps_it(kernel):
     states = np.zeros((3, 1, 16, 16), np.float32)
     states[1, 0, 0, 0] = 7
     out, final = scalar_rule(
-        rule_of(either), [1] * 6, g=0, beta=0.5, initial_state=states, cu_seqlens=[0, 3, 3, 5]
+        rule_of(kernel), [1] * 6, g=0, beta=0.5, initial_state=states, cu_seqlens=[0, 3, 3, 5]
     )
     assert out.tolist() == [0.5, 0.75, 0.875, 0.5, 0.75, 0]
     assert final.tolist() == [0.875, 7, 0.75]
@@ -166,6 +170,7 @@ def lowered_text(platform, case, **options):
     return program.trace(case).lower(lowering_platforms=(platform,)).as_text()
 
 
+@slow
 def test_a_kernel_is_refused_on_the_other_device():
     with pytest.raises(ValueError, match="implementation names a kernel for cuda; got a tpu"):
         lowered_text("tpu", random_case(**ONE_HEAD), implementation="pallas_gpu")
@@ -254,9 +259,8 @@ def test_the_default_precision_gives_up_only_a_few_bits(kernel):
     assert TOLERANCES["bfloat16"] < max(errors(run(case), expected_of(case)).values()) < 6e-3
 
 
-@slow
 def test_a_document_is_untouched_by_the_others(kernel):
-    case = in_type(random_case(**GROUPED, value_dim=72), jnp.bfloat16) | {"segment_ids": IDS}
+    case = in_type(shared_case(), jnp.bfloat16) | {"segment_ids": IDS}
     run = compiled(chunk_gated_delta_rule, implementation=kernel, **L2_NORM)
     second = IDS == 2
     case["d_out"][second] = 0
@@ -288,12 +292,12 @@ def test_vmap_maps_every_argument_offsets_included(kernel):
 @pytest.mark.parametrize(
     ("mode", "packing"), [("forward", "segment_ids"), ("reverse", "cu_seqlens")]
 )
-def test_second_derivatives_pass_through_plain_jax(either, mode, packing):
+def test_second_derivatives_pass_through_plain_jax(kernel, mode, packing):
     case = short_case(packing)
     point, direction = split(case)
 
     def gradients(point):
-        results = outputs_and_gradients(rule_of(either), case | point)
+        results = outputs_and_gradients(rule_of(kernel), case | point)
         return {name: results[name] for name in point}
 
     @jax.jit
