@@ -12,6 +12,7 @@ Bools = npt.NDArray[np.bool_]
 
 NONE = -1  # as an index: there is no such entry
 
+_PAIRS_AT_ONCE = 2_000_000
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -78,3 +79,21 @@ def last_before(keys: npt.NDArray[Any], wanted: npt.NDArray[Any], rows: Ints) ->
     places = keys[order].astype(np.int64) * len(keys) + order
     found = np.searchsorted(places, wanted.astype(np.int64) * len(keys) + rows) - 1
     return np.where((found >= 0) & (keys[order[found]] == wanted), order[found], NONE)
+
+
+def merged(start: Ints, stop: Ints) -> tuple[Ints, Ints]:
+    """The fewest ranges that cover the same bytes."""
+    order = np.argsort(start)
+    start, reach = start[order], np.maximum.accumulate(stop[order])
+    gaps = np.flatnonzero(start[1:] > reach[:-1])
+    return np.append(start[:1], start[gaps + 1]), np.append(reach[gaps], reach[-1:])
+
+
+def overlapping_pairs(start: Ints, stop: Ints) -> Iterator[tuple[Ints, Ints]]:
+    """Every pair of ranges that share a byte, in batches."""
+    order = np.argsort(start, kind="stable")
+    later = np.searchsorted(start[order], stop[order]) - np.arange(len(order)) - 1
+    batch = np.cumsum(later) // _PAIRS_AT_ONCE
+    for own in np.split(np.arange(len(order)), np.flatnonzero(np.diff(batch)) + 1):
+        first, distance = ragged_range(later[own])
+        yield order[own[first]], order[own[first] + distance + 1]

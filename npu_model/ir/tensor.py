@@ -12,7 +12,11 @@ from npu_model.isa.types import BLOCK_BYTES, FLOAT32, DType, as_dtype
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Buffer:
-    """A region of one memory. In "GM" it is an input, an output or a workspace of the kernel."""
+    """A region of one memory.
+
+    In "GM" its `role` is "input", "output", "input_output", "workspace", "dump", or "private" for
+    a workspace that each group of cores has for itself.
+    """
 
     name: str
     memory: str
@@ -22,6 +26,19 @@ class Buffer:
     shape: tuple[int, ...] = ()
     dtype: DType = FLOAT32
     l2: str = "cold"  # for an input; see Builder.input
+    zeroed: bool = False  # for an output: whether the host clears it before the launch
+
+    @property
+    def is_given(self) -> bool:
+        return self.role in ("input", "input_output")
+
+    @property
+    def is_returned(self) -> bool:
+        return self.role in ("output", "input_output", "dump")
+
+    @property
+    def starts_written(self) -> bool:
+        return self.is_given or self.zeroed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

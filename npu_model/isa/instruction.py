@@ -113,11 +113,13 @@ class Mode(NamedTuple):
         name: What messages call it.
         reset: The call that puts it back.
         harmful: Whether leaving it set changes the next kernel's results.
+        reset_by_init: The families on which InitSocState puts it back.
     """
 
     name: str
     reset: str
     harmful: bool
+    reset_by_init: tuple[str, ...] = ("A2", "950")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -242,6 +244,8 @@ class Instruction:
         signal: "set" or "wait", for the two halves of a flag.
         reserved_ub: For each family, the bytes at the end of UB that it takes for itself.
         mode: The setting that it changes.
+        resets_modes: Whether it puts the core's settings back.
+        flushes: Whether it writes the scalar unit's cache back to GM.
         register_op: What each repeat runs in a routine on the 950, if not an operation of its own
             name. "" stands for a call that is nothing but its loads and stores.
     """
@@ -260,6 +264,8 @@ class Instruction:
     signal: str | None = None
     reserved_ub: Mapping[str, int] = dataclasses.field(default_factory=dict)
     mode: Mode | None = None
+    resets_modes: bool = False
+    flushes: bool = False
     register_op: str | None = None
 
     def __repr__(self) -> str:

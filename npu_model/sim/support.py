@@ -53,8 +53,6 @@ def _missing_sync(op: Op, chip: Chip) -> str | None:
         return f"it uses mode {signal.mode} and the {chip.name} has {has}"
     if not chip.unified and op.unit == CUBE_UNIT and "S" in (signal.source, signal.target):
         return f"a cube core of the {chip.name} has no flags with the scalar unit"
-    if chip.family == "A2" and signal.kind == "flag" and signal.id > 5:
-        return f"event ids 6 and 7 are reserved on the {chip.name}"
     return None
 
 

@@ -1,8 +1,9 @@
 """`Builder`: declares memory, picks cores, and closes a recording into a `Program`."""
 
 import contextlib
-import math
+import difflib
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -32,10 +33,22 @@ from npu_model.tile.queues import Queue, Ring
 from npu_model.tile.recorder import T, user_line
 from npu_model.tile.reduce import ReduceCalls
 from npu_model.tile.sync import SyncCalls
+from npu_model.tile.system import SystemCalls
 from npu_model.tile.vector import VectorCalls
 
+# Basic calls that are known, and refused.
+NOT_MODELLED = {
+    "convolution loads": (
+        *("set_fmatrix", "set_load_data_padding_value", "set_load_data_boundary"),
+        *("set_load_data_repeat", "set_load_data_repeat_with_stride", "load_data_with_stride"),
+        "load_image_to_local",
+    ),
+    "collectives": ("get_hccl_context",),
+    "the 950's mutexes": ("alloc_mutex_id", "release_mutex_id"),
+}
 
-class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, FixpipeCalls, SyncCalls):
+
+class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, FixpipeCalls, SyncCalls, SystemCalls):
     """Records a kernel, call by call, for one chip.
 
     Calls go to core 0 unless they are inside `core`, `cube_core` or `vector_core`.
@@ -55,7 +68,6 @@ class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, FixpipeCalls, Sync
 
     def __init__(self, chip: Chip | str) -> None:
         super().__init__(chip)
-        self._buffers: list[Buffer] = []
         self._fixed_inputs: dict[str, object] = {}
 
     def input(
@@ -67,12 +79,22 @@ class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, FixpipeCalls, Sync
         "bypass" if its reads always come from memory and push nothing out of L2.
         """
         return self._global(
-            name, shape, dtype, "input", one_of("l2", l2, ("cold", "warm", "bypass"))
+            name, shape, dtype, "input", l2=one_of("l2", l2, ("cold", "warm", "bypass"))
         )
 
-    def output(self, name: str, shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
-        """A tensor in GM that `execute` returns. It starts as zeros."""
-        return self._global(name, shape, dtype, "output")
+    def output(
+        self, name: str, shape: int | Sequence[int], dtype: DTypeLike, *, zeroed: bool = False
+    ) -> Tensor:
+        """A tensor in GM that `execute` returns.
+
+        `execute` starts it as zeros, but on a chip it holds whatever was there before. `zeroed`
+        tells `check` that the host clears it before the launch, as atomic adds need.
+        """
+        return self._global(name, shape, dtype, "output", zeroed=bool(zeroed))
+
+    def input_output(self, name: str, shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
+        """A tensor in GM that is filled from `inputs[name]`, updated in place, and returned."""
+        return self._global(name, shape, dtype, "input_output")
 
     def workspace(self, name: str, shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
         """Scratch space in GM, shared by all cores. It starts unwritten."""
@@ -189,7 +211,9 @@ class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, FixpipeCalls, Sync
     def own_vector_core(self, which: int) -> contextlib.AbstractContextManager[None]:
         """Records for vector core 0 or 1 of the present cube core, also inside its loops."""
         whole_number("which", which, least=0, most=0 if self.chip.unified else 1)
-        return self._within(unit=CUBE_UNIT if self.chip.unified else VECTOR_UNITS[which])
+        return self._within(
+            unit=CUBE_UNIT if self.chip.unified else VECTOR_UNITS[which], mixed=True
+        )
 
     def finish(self, *, name: str = "program", what_if: bool = False, launches: int = 1) -> Program:
         """Ends the recording.
@@ -216,27 +240,16 @@ class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, FixpipeCalls, Sync
         )
         return Program(recording)
 
+    if not TYPE_CHECKING:  # where it would make every misspelt name pass
+
+        def __getattr__(self, name: str) -> NoReturn:
+            for kind, names in NOT_MODELLED.items():
+                if name in names:
+                    raise AttributeError(f"{name} is refused: {kind} are not modelled")
+            near = difflib.get_close_matches(name, [n for n in dir(type(self)) if n[0] != "_"], 1)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            raise AttributeError(f"the tile language has no call {name!r}{hint}")
+
     def _next_address(self, memory: str, alignment: int) -> int:
         ends = [b.at + b.size_bytes for b in self._buffers if b.memory == memory]
         return round_up(max(ends, default=0), alignment)
-
-    def _global(
-        self, name: str, shape: int | Sequence[int], dtype: DTypeLike, role: str, l2: str = "cold"
-    ) -> Tensor:
-        self._take_name(name)
-        listed = shape if isinstance(shape, Sequence) else (shape,)
-        sizes = tuple(whole_number(f"each size of {name}", size, least=0) for size in listed)
-        found = as_dtype(dtype)
-        size_bytes = math.prod(sizes) * found.itemsize
-        self._buffers.append(Buffer(name, "GM", size_bytes, 0, role, sizes, found, l2))
-        return Tensor(self._buffers[-1], found)
-
-    @contextlib.contextmanager
-    def _on(self, group: int, unit: int | None) -> Iterator[None]:
-        if self._open and group != self._context.group:
-            raise ValueError(
-                "a repeat(), each() or call() stays within one cube core and its vector cores; "
-                "loop over cores with a Python range, outside it"
-            )
-        with self._within(group=group, unit=unit):
-            yield

@@ -83,7 +83,9 @@ class Loops(Recorder):
         if not known:
             parameters = {name: new_variable() for name in offsets}
             self._open.append([])
+            outer, self._in_block = self._in_block, True
             block(*static, **{name: Index({v: 1}) for name, v in parameters.items()})
+            self._in_block = outer
             body = Body(self._open.pop())
             if body.free - set(parameters.values()):
                 raise ValueError("a block uses an outer loop's index; pass it to call() by keyword")

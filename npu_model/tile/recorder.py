@@ -6,6 +6,7 @@ calls `_record`. The instruction's row checks them.
 
 import contextlib
 import dataclasses
+import math
 import numbers
 import os
 import sys
@@ -14,6 +15,7 @@ from types import FrameType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from npu_model.arguments import one_of, whole_number
 from npu_model.chips import Chip, get_chip
@@ -22,7 +24,7 @@ from npu_model.ir.tensor import Access, Buffer, Tensor, broadcast
 from npu_model.ir.tree import ELEMENTS, Node, Op, Signal, call_of
 from npu_model.isa import scalar, sync
 from npu_model.isa.instruction import Instruction, Mode
-from npu_model.isa.types import CUBE_UNIT, FLOATS, REGISTER_BYTES, REGISTERS, DType
+from npu_model.isa.types import CUBE_UNIT, FLOATS, REGISTER_BYTES, REGISTERS, DType, as_dtype
 
 MAX_RECORDED = 2_000_000
 
@@ -35,7 +37,7 @@ _LANGUAGE_FILES = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 
 
 class Context(NamedTuple):
-    """Where the next call goes, and how it is labelled. The fields are as in `Op`."""
+    """Where the next call goes, and how it is labelled. Most fields are as in `Op`."""
 
     group: int
     unit: int | None
@@ -45,6 +47,7 @@ class Context(NamedTuple):
     timed: bool = True
     part_of: str = ""
     in_routine: bool = False
+    mixed: bool = False  # whether a cube core's code has reached for one of its vector cores
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +69,8 @@ class Recorder:
         self._states_of_group: dict[int, States] = {}
         self._checked: set[Op] = set()
         self._recorded = 0
+        self._buffers: list[Buffer] = []
+        self._in_block = False
         self._names: set[str] = set()
         self._register_file = Buffer("registers", REGISTERS, 2**31)
         self._registers = bytearray()  # their contents at launch
@@ -101,7 +106,7 @@ class Recorder:
             )
         # A path that the chip lacks is recorded all the same, for `check` to report.
         pipe = pipe or instruction.pipe or self._copy_pipe(*accesses) or "MTE3"
-        _, unit, stage, listed, runs, timed, part_of, in_routine = self._context
+        _, unit, stage, listed, runs, timed, part_of, in_routine, _ = self._context
         op = Op(
             *(instruction, pipe, unit, stage, user_line()),
             attributes=tuple(attributes.items()) if attributes else (),
@@ -193,6 +198,27 @@ class Recorder:
         """Records a call that changes its row's `mode`."""
         self._set_state((instruction.mode, self._context.unit), value, default)
         self._record(instruction, attributes={"resets": value == default}, **more)
+
+    def _global(
+        self, name: str, shape: int | Sequence[int], dtype: DTypeLike, role: str, **more: Any
+    ) -> Tensor:
+        self._take_name(name)
+        listed = shape if isinstance(shape, Sequence) else (shape,)
+        sizes = tuple(whole_number(f"each size of {name}", size, least=0) for size in listed)
+        found = as_dtype(dtype)
+        size_bytes = math.prod(sizes) * found.itemsize
+        self._buffers.append(Buffer(name, "GM", size_bytes, 0, role, sizes, found, **more))
+        return Tensor(self._buffers[-1], found)
+
+    @contextlib.contextmanager
+    def _on(self, group: int, unit: int | None) -> Iterator[None]:
+        if self._open and group != self._context.group:
+            raise ValueError(
+                "a repeat(), each() or call() stays within one cube core and its vector cores; "
+                "loop over cores with a Python range, outside it"
+            )
+        with self._within(group=group, unit=unit):
+            yield
 
     def _take_name(self, name: str) -> None:
         if name in self._names:

@@ -36,9 +36,9 @@ class SyncCalls(Recorder):
             flag_id: 0 to 15. In mode 4 a cube core adds 16 to mean its second vector core.
             mode: 0 for all cores of this kind; 1 for the two vector cores of a group; 2 between
                 a cube core and both its vector cores; 4 between it and one of them.
-            pipe: Any pipe but "S".
+            pipe: Any pipe; "S" in mode 4 only.
         """
-        one_of("pipe", pipe, PIPES[1:])
+        one_of("pipe", pipe, PIPES if mode == 4 else PIPES[1:])
         self._record(sync.CROSS_CORE_SET_FLAG, pipe=pipe, signal=self._cross_core(flag_id, mode))
 
     def cross_core_wait_flag(
@@ -54,13 +54,21 @@ class SyncCalls(Recorder):
         """
         self._wait_for_cores(self._cross_core(flag_id, mode), one_of("pipe", pipe, PIPES), cores)
 
-    def sync_all(self, cores: int, flag_id: int = 14) -> None:
-        """Holds this vector core until the first `cores` have finished their stores and called it.
+    def sync_all(self, cores: int, flag_id: int = 14, *, mixed: bool = False) -> None:
+        """Holds this core until the first `cores` have finished their earlier work and called it.
 
         On split chips that is a mode 0 flag. The 310P has none, and polls GM instead. Meetings
         of different numbers of cores need different ids; the vendor keeps 11 to 14 for them.
+
+        With `mixed`, AscendC's `isAIVOnly=false`, `cores` cube cores and both vector cores of
+        each meet, and all must call it. It takes the three ids below `flag_id`.
         """
         signal = self._cross_core(flag_id, 0)
+        with self._within(listed=False, timed=False):
+            self._barrier("ALL")
+        if mixed:
+            self._sync_mixed(cores, whole_number("flag_id", flag_id, least=3))
+            return
         if self.chip.unified:
             signal = signal._replace(kind="polled")
         self._record(sync.CROSS_CORE_SET_FLAG, pipe="MTE3", signal=signal)
@@ -78,6 +86,18 @@ class SyncCalls(Recorder):
     def await_message(self, partner: int) -> None:
         """Stops this core until the other side's next `post_message`."""
         self._record(sync.CROSS_CORE_WAIT_FLAG, pipe="S", signal=self._message(partner))
+
+    def _sync_mixed(self, cores: int, flag_id: int) -> None:
+        """Each cube core waits for its vector cores, meets the others, and signals back."""
+        among_cubes, arrived, released = range(flag_id - 3, flag_id)
+        if self._context.unit != CUBE_UNIT:
+            self.cross_core_set_flag(arrived, mode=2, pipe="MTE3")
+            self.cross_core_wait_flag(released, mode=2)
+            return
+        self.cross_core_wait_flag(arrived, mode=2)
+        self.cross_core_set_flag(among_cubes, mode=0, pipe="FIX")
+        self.cross_core_wait_flag(among_cubes, mode=0, cores=cores)
+        self.cross_core_set_flag(released, mode=2, pipe="FIX")
 
     def _user_flag(self, half: Instruction, source: str, target: str, event_id: int) -> None:
         if one_of("source", source, PIPES) == one_of("target", target, PIPES):

@@ -110,7 +110,7 @@ def run_steps(
                     # Waiting keeps the progress bar true, and batches from piling up.
                     memory.block_until_ready()
                 advance(share)
-        outputs = (buffer for buffer in layout.shared if buffer.role == "output")
+        outputs = (buffer for buffer in layout.shared if buffer.is_returned)
         return {buffer.name: _read_out(memory, layout, buffer) for buffer in outputs}
 
 
@@ -170,9 +170,9 @@ def _initial_memory(
     memory = np.full(max(size_bytes, _LEAST_MEMORY_BYTES), _UNWRITTEN, np.uint8)
     contents: list[tuple[int, Any]] = []
     for buffer, at in layout.shared.items():
-        if buffer.role == "input":
+        if buffer.is_given:
             contents.append((at, _checked(buffer, inputs[buffer.name], arithmetic)))
-        elif buffer.role == "output":
+        elif buffer.is_returned:
             memory[at : at + buffer.size_bytes] = 0
     for at in layout.group_start(np.array(list(recording.streams), np.int64)).tolist():
         contents.append((at, recording.registers))
@@ -195,7 +195,7 @@ def _initial_memory(
 def _check_names(recording: Recording, inputs: Mapping[str, Any]) -> None:
     if not isinstance(inputs, Mapping):
         raise TypeError(f"inputs must map names to arrays; got a {type(inputs).__name__}")
-    needed = [buffer.name for buffer in recording.buffers if buffer.role == "input"]
+    needed = [buffer.name for buffer in recording.buffers if buffer.is_given]
     needed += [name for name, (_, default) in recording.arguments.items() if default is None]
     if missing := [name for name in needed if inputs.get(name) is None]:
         raise ValueError(

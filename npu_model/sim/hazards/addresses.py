@@ -12,6 +12,7 @@ from npu_model.isa.instruction import ACCUMULATOR, ELEMENT, NEVER, Parameter
 from npu_model.isa.types import ALIGNMENT
 from npu_model.sim.hazards.findings import ERROR, WARNING, Hazard, Location
 from npu_model.sim.hazards.operands import Operands
+from npu_model.sim.hazards.tensors import outside
 
 
 def address_hazards(operands: list[Operands]) -> Iterator[Hazard]:
@@ -49,10 +50,7 @@ def _out_of_bounds(o: Operands) -> Iterator[Hazard]:
     stop = start + o.static(lambda operand, _: operand.buffer.size_bytes, np.int64)
     at, writes = o.geometry.at, o.writes
     for n, calls, count in _each_op(o, (at < start) | (at + np.where(o.exact, o.span, 0) > stop)):
-        verb, name = "writes" if writes[n] else "reads", o.buffer(n).name
-        message = f"it {verb} outside {name}, which is bytes {start[n]}..{stop[n]}"
-        fix = f"touch less, or make {name} larger"
-        yield Hazard("out-of-bounds", ERROR, message, fix, calls, o.bytes(n), count)
+        yield outside(o.buffer(n), calls, o.bytes(n), count, writes=writes[n])
 
 
 def _alignment(operand: Operand, parameter: Parameter) -> int:
@@ -68,7 +66,8 @@ def _misaligned(o: Operands) -> Iterator[Hazard]:
     for n, calls, count in _each_op(o, wrong):
         op = o.table.op_at(o.rows[n])
         message = f"its {o.parameter(n).name} does not start on a multiple of {needed[n]} bytes"
-        lenient = op.pipe == "V" and not op.path and g.at[n] % g.size[n] == 0
+        forgiving = o.table.recording.chip.family == "310P"
+        lenient = forgiving and op.pipe == "V" and not op.path and g.at[n] % g.size[n] == 0
         if lenient:
             message += "; the documents forbid that, though it is reported to work on the 310P"
         severity, fix = WARNING if lenient else ERROR, f"align it to {needed[n]} bytes"

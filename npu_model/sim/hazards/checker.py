@@ -13,19 +13,31 @@ from npu_model.isa.types import ALIGNMENT
 from npu_model.progress import track
 from npu_model.sim.hazards import races
 from npu_model.sim.hazards.addresses import address_hazards, field_hazards
-from npu_model.sim.hazards.findings import ERROR, Bytes, Findings, Hazard, Location
+from npu_model.sim.hazards.clashes import ClashJudge
+from npu_model.sim.hazards.findings import (
+    ERROR,
+    WARNING,
+    Bytes,
+    Findings,
+    Hazard,
+    Location,
+    identity,
+)
 from npu_model.sim.hazards.operands import operands_of
 from npu_model.sim.hazards.ordering import Ordering
-from npu_model.sim.hazards.signals import COUNTER_LIMIT, signal_hazards
-from npu_model.sim.hazards.unwritten import TaintTracker, unfinished_outputs
+from npu_model.sim.hazards.signals import COUNTER_LIMIT, modes_left_set, signal_hazards
+from npu_model.sim.hazards.tensors import Party, Tensors
+from npu_model.sim.hazards.unwritten import TaintTracker
 from npu_model.sim.links import link
 from npu_model.sim.memory_map import MemoryMap
 from npu_model.sim.support import unsupported
 
-# Up to this many rows, every call is checked. Beyond it, repeated blocks are sampled.
+# Up to this many rows, every call is checked. Beyond it, the calls of long loops are sampled,
+# and GM is checked from the address ranges of all of them.
 CHECKED_WHOLE = 500_000
 MAX_CHECKED = 4_000_000
 
+_FIRST_RESERVED_EVENT = 6
 _ROWS_AT_ONCE = 200_000
 _ROWS_OF_A_SAMPLE = 4096
 
@@ -58,32 +70,34 @@ def check(program: Program, *, auto_sync: bool = True) -> Findings:
     recording.require_size(sizes, MAX_CHECKED, "check")
     all_calls = recording.size(sizes) == whole
     layout, hazards = MemoryMap(recording), [*_static_hazards(recording)]
-    taint, shared, calls = TaintTracker(recording, layout, all_calls=all_calls), [], 0
+    taint, tensors = TaintTracker(recording, layout, all_calls=all_calls), Tensors(recording)
+    judge = ClashJudge(recording, tensors, of_bytes=not all_calls)
+    shared, calls = [races.Accesses._make(np.zeros((len(races.Accesses._fields), 0), np.int64))], 0
     for groups in track(recording.batches(sizes, _ROWS_AT_ONCE), "Checking"):
         table = expanded(recording, groups, Expansion(keep, with_last=True))
         links = link(table)
         order = np.arange(len(table)) if links.order is None else links.order
         ordering = Ordering(table, links, order, auto_sync=auto_sync)
         hazards += signal_hazards(table, links, ordering)
-        hazards += field_hazards(table)
+        hazards += [*field_hazards(table), *modes_left_set(table)]
         calls += int(table.static(lambda op: op.listed, rows=order).sum())
         if not len(table.working(order)):
             continue
-        operands = operands_of(table, order, layout)
+        operands, met = operands_of(table, order, layout), set[frozenset[Party]]()
         accesses = races.accesses_of(operands, auto_sync=auto_sync)
         hazards += address_hazards(operands)
-        hazards += races.races_within_clusters(table, accesses, ordering, auto_sync=auto_sync)
+        hazards += races.races_within_clusters(table, accesses, ordering, met, auto_sync=auto_sync)
+        hazards += () if len(links.stuck) else judge.within(table, ordering, met)
         taint.follow(operands)
-        shared.append(races.in_shared_memory(accesses, layout))
-    everywhere = races.Accesses._make(
-        np.concatenate([np.zeros(0, np.int64), *(part[field] for part in shared)])
-        for field in range(len(races.Accesses._fields))
-    )
+        if all_calls:
+            shared.append(races.in_shared_memory(accesses, layout))
+    everywhere = races.Accesses._make(map(np.concatenate, zip(*shared, strict=True)))
     hazards += races.races_between_clusters(recording, everywhere)
-    hazards += taint.hazards()
+    hazards += [*judge.between_clusters(), *taint.hazards(), *tensors.unfinished_outputs()]
+    found = set(map(identity, hazards))
+    from_ranges = [*(() if all_calls else tensors.out_of_bounds()), *tensors.updates_of_unwritten()]
+    hazards += [hazard for hazard in from_ranges if identity(hazard) not in found]
     total = program.counts().total()
-    if calls == total:
-        hazards += unfinished_outputs(everywhere, layout)
     return Findings(hazards, _coverage(calls, total, all_calls=all_calls))
 
 
@@ -102,8 +116,8 @@ def _coverage(calls: int, total: int, *, all_calls: bool) -> str:
     if all_calls:
         return f"Checked {calls:,} of {total:,} calls: those before the deadlock."
     return (
-        f"Checked {calls:,} of {total:,} calls: on every core, the first iterations and the last "
-        "of each long loop whose iterations differ only in GM addresses."
+        f"Checked the GM addresses of every call, and all else for {calls:,} of {total:,} calls: "
+        "the first iterations and the last of each long loop that changes only GM addresses."
     )
 
 
@@ -112,6 +126,18 @@ def _static_hazards(recording: Recording) -> Iterator[Hazard]:
     for op, reason in unsupported(recording, chip):
         fix = f"use what the {chip.name} has; Builder.core routes copies and flags by itself"
         yield Hazard("unsupported", ERROR, reason, fix, (Location.of_op(op),))
+    used, capacity = recording.extent_of("UB"), chip.ub_bytes
+    for op in recording.ops:
+        reserved, calls = op.instruction.reserved_ub.get(chip.family, 0), (Location.of_op(op),)
+        if reserved and used > capacity - reserved:
+            message = f"it takes the last {reserved} bytes of UB for itself, and buffers lie there"
+            where = Bytes("UB", "reserved", capacity - reserved, capacity)
+            fix = f"keep the buffers below byte {where.start}"
+            yield Hazard("over-capacity", ERROR, message, fix, calls, where)
+        if op.signal and op.signal.kind == "flag" and op.signal.id >= _FIRST_RESERVED_EVENT:
+            message = f"event id {op.signal.id} is kept for the library and the compiler"
+            fix = f"use an id below {_FIRST_RESERVED_EVENT}"
+            yield Hazard("reserved", WARNING, message, fix, calls)
     for buffer in recording.buffers:
         end = buffer.at + buffer.size_bytes
         if buffer.memory in ALIGNMENT and end > (capacity := chip.capacity(buffer.memory)):

@@ -51,9 +51,7 @@ class Hazard:
     """One finding, standing for all `count` like it on the same source lines.
 
     Attributes:
-        kind: "read-after-write", "write-after-read", "write-after-write", "overlap",
-            "out-of-bounds", "over-capacity", "misaligned", "unwritten", "unmatched-flag",
-            "doubled-flag", "counter-overflow", "deadlock" or "unsupported".
+        kind: Such as "read-after-write" or "out-of-bounds". The manual lists them all.
         severity: "error" if it can change a result or stop the kernel, else "warning".
         message: What is wrong.
         fix: What would put it right, such as the flag to add.
@@ -91,8 +89,7 @@ class Findings(list[Hazard]):
     def __init__(self, hazards: Iterable[Hazard], coverage: str) -> None:
         alike: dict[object, Hazard] = {}
         for hazard in hazards:
-            places = tuple((call.call, call.line) for call in hazard.calls) or hazard.message
-            key = hazard.kind, hazard.severity, hazard.fix, places
+            key = identity(hazard)
             alike[key] = _merged(alike[key], hazard) if key in alike else hazard
         super().__init__(sorted(alike.values(), key=_rank))
         self.coverage = coverage
@@ -112,6 +109,12 @@ class Findings(list[Hazard]):
             "coverage": self.coverage,
             "hazards": [hazard.to_dict() for hazard in self],
         }
+
+
+def identity(hazard: Hazard) -> object:
+    """Equal for hazards that make one finding."""
+    places = tuple((call.call, call.line) for call in hazard.calls) or hazard.message
+    return hazard.kind, hazard.severity, hazard.fix, places
 
 
 def _merged(first: Hazard, later: Hazard) -> Hazard:

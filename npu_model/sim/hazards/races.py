@@ -11,11 +11,12 @@ from npu_model.ir.recording import Recording
 from npu_model.ir.table import CallTable, Geometry, core_name
 from npu_model.ir.tree import Op
 from npu_model.isa.cube import SMALL_MMAD_FRACTALS
-from npu_model.isa.types import FRACTAL, PIPES, REGISTERS, UNITS, VECTOR_REGISTERS
+from npu_model.isa.types import FLOATS, FRACTAL, PIPES, REGISTERS, UNITS, VECTOR_REGISTERS
 from npu_model.sim.hazards.findings import ERROR, WARNING, Bytes, Hazard, Location
 from npu_model.sim.hazards.operands import Operands
 from npu_model.sim.hazards.ordering import Ordering
 from npu_model.sim.hazards.segments import Conflicts, conflicts, segments_of
+from npu_model.sim.hazards.tensors import Party
 from npu_model.sim.memory_map import MemoryMap
 
 _S, _V, _M = (PIPES.index(pipe) for pipe in ("S", "V", "M"))
@@ -51,6 +52,8 @@ def accesses_of(operands: list[Operands], *, auto_sync: bool) -> Accesses:
         def may_race(op: Op, slot: int = o.slot) -> bool:
             buffer = op.operands[slot].buffer if slot < len(op.operands) else None
             if buffer is None or buffer.memory in (REGISTERS, VECTOR_REGISTERS):
+                return False
+            if op.operands[0].buffer.role == "dump":
                 return False
             if buffer.memory == "GM":
                 return buffer in written
@@ -90,20 +93,46 @@ def _segments(o: Operands, numbers: Ints, geometry: Geometry) -> tuple[Ints, ...
     return turn, start, stop, o.base[turn], slot, writes, row, op, core, geometry.elements[owner]
 
 
+def _conflicts(recording: Recording, accesses: Accesses, start: Ints) -> Iterator[Conflicts]:
+    """Pairs of accesses that, if all are in order, put every two that may not race in order."""
+    stop = start + accesses.stop - accesses.start
+    atomic = np.array([bool(op.atomic) for op in recording.ops], bool)[accesses.op]
+    atomic &= accesses.writes > 0
+    # Atomic updates need no order among themselves, so towards plain writes they are like reads.
+    yield from conflicts(start, stop, (accesses.writes > 0) & ~atomic)
+    updated = np.isin(accesses.base, accesses.base[atomic])
+    reads = updated & (accesses.writes == 0)
+    cores = np.unique(accesses.core[atomic]) if reads.any() else ()
+    for chosen in [atomic, *(reads | (atomic & (accesses.core == core)) for core in cores)]:
+        own = np.flatnonzero(chosen)
+        for found in conflicts(start[own], stop[own], atomic[own]) if len(own) else ():
+            yield found._replace(earlier=own[found.earlier], later=own[found.later])
+
+
 def races_within_clusters(
-    table: CallTable, accesses: Accesses, ordering: Ordering, *, auto_sync: bool
+    table: CallTable,
+    accesses: Accesses,
+    ordering: Ordering,
+    met: set[frozenset[Party]],
+    *,
+    auto_sync: bool,
 ) -> Iterator[Hazard]:
+    """It adds to `met` the parties on different cores whose accesses it has compared."""
     # Moving each cluster to addresses of its own keeps it from meeting the others in GM.
     apart = _cluster(table.recording, accesses) << 48
-    for found in conflicts(accesses.start + apart, accesses.stop + apart, accesses.writes > 0):
+    for found in _conflicts(table.recording, accesses, accesses.start + apart):
         first, second = accesses.row[found.earlier], accesses.row[found.later]
-        pipe = table.pipe[first]
+        pipe, across = table.pipe[first], table.core[first] != table.core[second]
         unsafe = np.isin(pipe, _COPY_PIPES) & (accesses.writes[found.earlier] > 0)
         unsafe |= (pipe == _V) & (not auto_sync)
         unsafe |= (pipe == _M) & (accesses.elements[found.later] < SMALL_MMAD_FRACTALS * FRACTAL**2)
         suspect = (first != second) & (unsafe | (table.core_pipe[first] != table.core_pipe[second]))
         if auto_sync:
-            suspect &= (pipe != _S) | (table.core[first] != table.core[second])
+            suspect &= (pipe != _S) | across
+        parties = [x[rows[across]] for rows in (first, second) for x in (table.op, table.core)]
+        for n, _ in first_of_each(*parties):
+            ends = [int(x[n]) for x in parties]
+            met.add(frozenset((Party(*ends[:2]), Party(*ends[2:]))))
         pairs = np.flatnonzero(suspect)
         pairs = pairs[~ordering.holds(first[pairs], second[pairs])]
         yield from _hazards(table.recording, accesses, Conflicts._make(x[pairs] for x in found))
@@ -112,14 +141,14 @@ def races_within_clusters(
 def races_between_clusters(recording: Recording, shared: Accesses) -> Iterator[Hazard]:
     """Cores that never signal each other are in no order at all."""
     cluster = _cluster(recording, shared)
-    for found in conflicts(shared.start, shared.stop, shared.writes > 0):
+    for found in _conflicts(recording, shared, shared.start):
         across = cluster[found.earlier] != cluster[found.later]
         yield from _hazards(recording, shared, Conflicts._make(x[across] for x in found))
 
 
 def in_shared_memory(accesses: Accesses, layout: MemoryMap) -> Accesses:
     shared = accesses.take(accesses.base < layout.shared_bytes)
-    key = combined(shared.start, shared.stop, shared.writes, shared.core)
+    key = combined(shared.start, shared.stop, shared.writes, shared.core, shared.op)
     return shared.take(np.sort(np.unique(key, return_index=True)[1]))
 
 
@@ -134,27 +163,55 @@ def _hazards(recording: Recording, accesses: Accesses, found: Conflicts) -> Iter
     earlier, later = (accesses.take(side[pairs]) for side in found[:2])
     same_core = (earlier.core == later.core).astype(np.int64)
     for n, count in first_of_each(earlier.op, later.op, earlier.slot, later.slot, same_core):
+        ops = recording.ops[earlier.op[n]], recording.ops[later.op[n]]
         first, second = (
-            Location.of_op(recording.ops[side.op[n]], core_name(recording.chip, side.core[n]))
-            for side in (earlier, later)
+            Location.of_op(op, core_name(recording.chip, side.core[n]))
+            for op, side in zip(ops, (earlier, later), strict=True)
         )
-        verbs = ["write" if side.writes[n] else "read" for side in (earlier, later)]
-        operand = recording.ops[later.op[n]].operands[later.slot[n]]
+        buffer = ops[1].operands[later.slot[n]].buffer
         start = max(earlier.start[n], later.start[n]) - later.base[n]
         stop = min(earlier.stop[n], later.stop[n]) - later.base[n]
+        where = Bytes(buffer.memory, buffer.name, int(start), int(stop))
         own = (accesses.op == later.op[n]) & (accesses.core == later.core[n])
-        again = same_core[n] and (accesses.row[own] <= earlier.row[n]).any()
-        waiter = f"{second.call}, when it runs again," if again else second.call
-        yield Hazard(
-            kind=f"{verbs[1]}-after-{verbs[0]}",
-            # The scalar unit issues the later call itself, so only the documents object.
-            severity=WARNING if first.pipe == "S" and same_core[n] else ERROR,
-            message=f"nothing makes {waiter} wait for the {verbs[0]} of {first.call}",
-            fix=_fix(recording.chip, first, second),
-            calls=(first, second),
-            bytes=Bytes(operand.buffer.memory, operand.buffer.name, int(start), int(stop)),
-            count=count,
-        )
+        again = bool(same_core[n] and (accesses.row[own] <= earlier.row[n]).any())
+        writes = bool(earlier.writes[n]), bool(later.writes[n])
+        yield from race(recording.chip, ops, (first, second), writes, where, count, again=again)
+
+
+def race(
+    chip: Chip,
+    ops: tuple[Op, Op],
+    calls: tuple[Location, Location],
+    writes: tuple[bool, bool],
+    where: Bytes,
+    count: int = 1,
+    *,
+    again: bool = False,
+) -> Iterator[Hazard]:
+    """The finding, if any, for two accesses that nothing puts in order."""
+    first, second = calls
+    if all(writes) and ops[0].atomic and ops[0].atomic == ops[1].atomic:
+        rounds = ops[0].atomic == "add" and ops[0].operands[0].dtype in FLOATS
+        if rounds and first.core != second.core:
+            message = (
+                "several cores add to these bytes atomically, so the order of the sum is free and "
+                "its last bits can differ from run to run"
+            )
+            fix = "if the bits must repeat, give each core a workspace and add those up in order"
+            yield Hazard("atomic-order", WARNING, message, fix, calls, where, count)
+        return
+    verbs = ["write" if each else "read" for each in writes]
+    waiter = f"{second.call}, when it runs again," if again else second.call
+    yield Hazard(
+        kind=f"{verbs[1]}-after-{verbs[0]}",
+        # The scalar unit issues the later call itself, so only the documents object.
+        severity=WARNING if first.pipe == "S" and first.core == second.core else ERROR,
+        message=f"nothing makes {waiter} wait for the {verbs[0]} of {first.call}",
+        fix=_fix(chip, first, second),
+        calls=calls,
+        bytes=where,
+        count=count,
+    )
 
 
 def _fix(chip: Chip, first: Location, second: Location) -> str:

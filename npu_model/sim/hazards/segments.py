@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_model.ir.arrays import Bools, Ints, distinct, ragged_range
+from npu_model.ir.arrays import Bools, Ints, distinct, merged, ragged_range
 from npu_model.ir.table import Geometry
 
 _PIECES_AT_ONCE = 500_000
@@ -42,14 +42,6 @@ def _pattern(one: Geometry) -> tuple[Ints, Ints]:
         return merged(starts, starts + one.lanes * one.size)
     starts = one.addresses(0)
     return merged(starts, starts + one.size)
-
-
-def merged(start: Ints, stop: Ints) -> tuple[Ints, Ints]:
-    """The fewest ranges that cover the same bytes."""
-    order = np.argsort(start)
-    start, reach = start[order], np.maximum.accumulate(stop[order])
-    gaps = np.flatnonzero(start[1:] > reach[:-1])
-    return np.append(start[:1], start[gaps + 1]), np.append(reach[gaps], reach[-1:])
 
 
 def conflicts(start: Ints, stop: Ints, writes: Bools) -> Iterator[Conflicts]:

@@ -1,13 +1,15 @@
-"""Faults of the flags themselves: hangs, leftovers, doubled sets and overflowing counters."""
+"""Faults of flags and modes: hangs, leftovers, doubled sets and overflowing counters."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from npu_model.ir.arrays import NONE, Ints, combined, earlier_with_same, first_of_each
+from npu_model.ir.arrays import NONE, Ints, combined, distinct, earlier_with_same, first_of_each
 from npu_model.ir.table import CallTable
+from npu_model.ir.tree import Op
+from npu_model.isa.instruction import Mode
 from npu_model.isa.sync import SET, WAIT
-from npu_model.sim.hazards.findings import ERROR, Hazard, Location
+from npu_model.sim.hazards.findings import ERROR, WARNING, Hazard, Location
 from npu_model.sim.hazards.ordering import Ordering
 from npu_model.sim.links import Links, signal_keys
 
@@ -109,3 +111,21 @@ def _overflowing(
     yield from _report(
         table, "counter-overflow", message, fix, cleared[~held[call]], sets[~held[call]]
     )
+
+
+def modes_left_set(table: CallTable) -> Iterator[Hazard]:
+    family, ops = table.recording.chip.family, table.recording.ops
+    for mode in dict.fromkeys(op.instruction.mode for op in ops if op.instruction.mode):
+
+        def changes(op: Op, mode: Mode = mode) -> bool:
+            by_init = op.instruction.resets_modes and family in mode.reset_by_init
+            return by_init or op.instruction.mode == mode
+
+        rows = np.flatnonzero(table.static(changes))[::-1]
+        last = np.sort(rows[distinct(table.core[rows])[0]])
+        left = last[table.static(lambda op: not dict(op.attributes).get("resets", True), rows=last)]
+        message = f"the {mode.name} is still set when the kernel ends, and the next one inherits it"
+        severity, fix = ERROR if mode.harmful else WARNING, f"call {mode.reset} before the end"
+        for n, count in first_of_each(table.op[left]):
+            calls = (Location.of_row(table, left[n]),)
+            yield Hazard("left-set", severity, message, fix, calls, None, count)

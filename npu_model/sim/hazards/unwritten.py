@@ -11,10 +11,9 @@ from npu_model.ir.arrays import Ints
 from npu_model.ir.recording import Recording
 from npu_model.isa.instruction import CALL, LANES, MATRIX, READ, WRITE
 from npu_model.isa.types import BLOCK_BYTES, FRACTAL, REGISTERS
-from npu_model.sim.hazards.findings import ERROR, WARNING, Bytes, Hazard, Location
+from npu_model.sim.hazards.findings import ERROR, Bytes, Hazard, Location
 from npu_model.sim.hazards.operands import Operands
-from npu_model.sim.hazards.races import Accesses
-from npu_model.sim.hazards.segments import merged
+from npu_model.sim.hazards.tensors import update_of_unwritten, writes_gm
 from npu_model.sim.memory_map import GUARD_BYTES, MemoryMap
 
 # A GM tensor larger than this is taken to be written, and is judged as it is stored to.
@@ -43,11 +42,18 @@ class TaintTracker:
         self._cell_bytes = min(sizes, default=1)
         self._reads: list[tuple[Location, Bytes]] = []
         self._stores: list[tuple[Location, Bytes, int, Ints, int]] = []
-        # Calls that were not checked may have written the workspace.
+        self._updates: list[Hazard] = []
+        read = {
+            op.operands[slot].buffer
+            for op in recording.ops
+            if (slot := op.gm_slot) is not None and (op.atomic or not writes_gm(op))
+        }
+        # Calls that were not checked may have written GM.
         self._regions = {
             at: self._region(buffer.size_bytes, tainted=True)
             for buffer, at in layout.shared.items()
-            if buffer.role == "workspace" and all_calls and buffer.size_bytes <= MAX_FOLLOWED_BYTES
+            if buffer in read and not buffer.starts_written
+            if all_calls and buffer.size_bytes <= MAX_FOLLOWED_BYTES
         }
 
     def _region(self, size_bytes: int, *, tainted: bool) -> _Region:
@@ -88,6 +94,8 @@ class TaintTracker:
     def _propagate(self, operands: list[Operands], n: int) -> None:
         op = operands[0].table.op_at(operands[0].rows[n])
         own = [o for o in operands[: len(op.operands)] if o.used[n]]
+        if op.atomic and own and own[0].slot == 0:
+            self._check_update(own[0], n)
         sources = [
             (o, self._origins(o, n))
             for o in own
@@ -100,10 +108,19 @@ class TaintTracker:
                 np.maximum(origins, _spread(source, dst, n, found), out=origins)
             self._store(dst, n, origins[dst.geometry.in_use(n)])
 
+    def _check_update(self, dst: Operands, n: int) -> None:
+        """Reports an atomic update of unwritten bytes there and then, and only once."""
+        cells = dst.cells(n, self._cell_bytes)
+        if region := self._regions.get(int(dst.base[n])):
+            if len(cells := cells[region.tainted[cells] & (region.origin[cells] == 0)]):
+                call = Location.of_row(dst.table, dst.rows[n])
+                self._updates.append(update_of_unwritten(call, self._bytes(dst, n, cells)))
+            region.tainted[cells] = False
+
     def _store(self, dst: Operands, n: int, origins: Ints) -> None:
         base, cells = int(dst.base[n]), dst.cells(n, self._cell_bytes)
         if origins.any():
-            if dst.buffer(n).role == "output":
+            if dst.buffer(n).role in ("output", "input_output"):
                 store, where = Location.of_row(dst.table, dst.rows[n]), cells[origins > 0]
                 first = int(origins[origins > 0].min())
                 self._stores.append((store, self._bytes(dst, n, where), base, where, first))
@@ -128,6 +145,7 @@ class TaintTracker:
         return o.bytes(n, cells.min() * self._cell_bytes, (cells.max() + 1) * self._cell_bytes)
 
     def hazards(self) -> Iterator[Hazard]:
+        yield from self._updates
         for store, stored, base, cells, origin in self._stores:
             if base not in self._regions or self._regions[base].tainted[cells].any():
                 read, unwritten = self._reads[origin - 1]
@@ -171,16 +189,3 @@ def _through_product(factor: Operands, c: Operands, n: int, origins: Ints) -> In
         lines = fractals.max(axis=(0, 3))[None, :, None, :]
     down, across = c.geometry.repeats[n], c.geometry.lanes[n] // FRACTAL**2
     return np.broadcast_to(lines, (down, across, FRACTAL, FRACTAL)).ravel()
-
-
-def unfinished_outputs(shared: Accesses, layout: MemoryMap) -> Iterator[Hazard]:
-    for buffer, at in layout.shared.items():
-        stores = shared.take((shared.base == at) & (shared.writes > 0))
-        start, stop = merged(stores.start - at, stores.stop - at)
-        gap_start, gap_stop = np.append(0, stop), np.append(start, buffer.size_bytes)
-        gaps = np.flatnonzero(np.minimum(gap_stop, buffer.size_bytes) > gap_start)
-        if buffer.role == "output" and len(gaps):
-            message = f"part of the output {buffer.name} is never written"
-            fix = "write it, or tell callers that it keeps its old contents"
-            gap = Bytes("GM", buffer.name, int(gap_start[gaps[0]]), int(gap_stop[gaps[0]]))
-            yield Hazard("unwritten", WARNING, message, fix, (), gap, len(gaps))

@@ -72,7 +72,7 @@ def traffic_of(recording: Recording, chip: Chip, elements: Floats) -> Traffic:
 def _misses(recording: Recording, chip: Chip, read: Mapping[Reader, float]) -> dict[Reader, float]:
     """An input comes from memory first, in the earliest stages that read it, and if evicted."""
     tensors = [buffer for buffer in recording.buffers if buffer.memory == "GM"]
-    unread = {b: float(b.size_bytes * (b.role == "input" and b.l2 == "cold")) for b in tensors}
+    unread = {b: float(b.size_bytes * (b.is_given and b.l2 == "cold")) for b in tensors}
     first = {}
     for (buffer, stage), size in read.items():
         first[buffer, stage] = size if buffer.l2 == "bypass" else min(size, unread[buffer])

@@ -179,7 +179,8 @@ def crossed(b, x, y, ub):
             lambda b, x, y, ub: b.cast(ub[64].reinterpret_cast("bfloat16"), ub, 8),
             "unsupported",
         ),
-        ("910B3", lambda b, x, y, ub: b.flag("V", "MTE3", 7), "unsupported"),
+        ("910B3", lambda b, x, y, ub: b.duplicate(ub[1], 0.0, 8), "misaligned"),
+        ("950PR", lambda b, x, y, ub: b.exp(ub, ub[65], 8), "misaligned"),
         ("910B3", lambda b, x, y, ub: b.flag("M", "V"), "unsupported"),
         (
             "910B3",
@@ -192,7 +193,7 @@ def test_each_fault_is_reported_as_its_kind_alone(chip, write, kind):
     assert kinds(findings(write, chip=chip)) == {kind}
 
 
-def test_an_unaligned_vector_operand_is_a_warning():
+def test_an_unaligned_vector_operand_is_only_a_warning_on_the_310p():
     found = findings(lambda b, x, y, ub: b.duplicate(ub[1], 0.0, 8))
     assert (kinds(found), kinds(found, "warning")) == (set(), {"misaligned"})
 

@@ -1,0 +1,146 @@
+"""The scalar unit's calls, and those that ask about the core or act on its state."""
+
+import operator
+
+import numpy as np
+import pytest
+
+from npu_model import check, estimate, execute
+from npu_model.isa.types import INTEGERS
+from npu_model.tile import Builder
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(t, marks=[pytest.mark.slow] * (t.name not in ("int8", "int64")))
+        for t in INTEGERS
+    ],
+    ids=str,
+)
+def test_integer_scalars_keep_their_type_and_wrap(dtype):
+    x = np.array([np.iinfo(dtype).max, np.iinfo(dtype).min, 3], dtype)
+    b = Builder("910B3")
+    source, y = b.input("x", 3, dtype), b.output("y", 4, dtype)
+    with b.vector_core(0):
+        most, least, three = (b.get_value(source, i) for i in range(3))
+        for i, value in enumerate((most, most + three, least - 1, most * three)):
+            b.set_value(y, i, value)
+    expected = np.concatenate([x[:1], x[:1] + x[2:], x[1:2] - 1, x[:1] * x[2:]])
+    assert np.asarray(execute(b.finish(), {"x": x})["y"]).tolist() == expected.tolist()
+
+
+def test_a_scalar_converts_as_cpp_does():
+    b = Builder("310P3")
+    x, y, z = b.input("x", 2, "float32"), b.output("y", 2, "int32"), b.output("z", 1, "float32")
+    for i in range(2):
+        b.set_value(y, i, whole := b.get_value(x, i).astype("int32"))
+    b.set_value(z, 0, whole.astype("float32") / 4)
+    results = execute(b.finish(), {"x": np.array([2.9, -2.9])})
+    assert (results["y"].tolist(), results["z"].tolist()) == ([2, -2], [-0.5])
+
+
+@pytest.mark.parametrize("use", [operator.eq, operator.ne, operator.lt, operator.ge, max])
+def test_a_scalar_cannot_be_compared(use):
+    b = Builder("910B3")
+    value = b.get_value(b.input("x", 1, "float32"))
+    for pair in ((value, 0), (0.0, value), (value, value)):
+        with pytest.raises(TypeError, match="cannot branch on data"):
+            use(*pair)
+
+
+def test_an_input_that_does_not_fit_its_integer_type_is_refused():
+    b = Builder("910B3")
+    b.input("x", 2, "int8")
+    with pytest.raises(ValueError, match="x must fit int8; got the value 200"):
+        execute(b.finish(), {"x": np.array([1, 200])})
+
+
+def test_a_core_knows_its_place_in_the_launch():
+    b, seen = Builder("910B3"), []
+    for _ in b.blocks(3):
+        seen.append((b.get_block_idx(), b.get_block_num(), b.get_sub_block_num()))
+    assert seen == [(0, 3, 1), (1, 3, 1), (2, 3, 1)]
+    for block in b.blocks(2, "cube"):
+        with b.own_vector_core(1):
+            place = b.get_block_idx(), b.get_sub_block_idx(), b.get_sub_block_num()
+            assert place == (2 * block + 1, 1, 2)
+    assert b.get_data_block_size_in_bytes() == 32
+    assert b.get_t_pipe_ptr().get_sys_work_space_ptr().buffer is b.get_sys_work_space_ptr().buffer
+
+
+@pytest.mark.parametrize(
+    ("chip", "write", "message"),
+    [
+        ("910B3", lambda b: b.get_block_num(), "only inside"),
+        ("910B3", lambda b: b.call(b.get_block_idx), "pass it the block's index"),
+        ("910B3", lambda b: list(b.blocks(41)), "count must be from 1 to 40"),
+        ("310P3", lambda b: b.get_sub_block_idx(), "cores are not split"),
+        ("910B3", lambda b: b.i_cache_pre_load(8), "from 0 to 7; got 8"),
+        ("910B3", lambda b: b.set_flag("V", "MTE3", 8), "event_id must be from 0 to 7"),
+        ("910B3", lambda b: b.cross_core_set_flag(16, mode=2, pipe="V"), "from 0 to 15"),
+        ("950PR", lambda b: b.cross_core_set_flag(0, mode=2, pipe="S"), "pipe must be one of"),
+        ("910B3", lambda b: b.set_fmatrix(), "convolution loads are not modelled"),
+        ("910B3", lambda b: b.get_hccl_context(), "collectives are not modelled"),
+        ("910B3", lambda b: b.datacopy(), "did you mean data_copy"),
+    ],
+)
+def test_what_is_not_allowed_is_named(chip, write, message):
+    b = Builder(chip)
+    with b.vector_core(0), pytest.raises((ValueError, AttributeError), match=message):
+        write(b)
+
+
+def test_the_values_at_each_limit_are_accepted():
+    b = Builder("950PR")
+    with b.vector_core(0):
+        b.init_soc_state()
+        b.i_cache_pre_load(7)
+        b.flag("V", "MTE3", 5)
+        b.cross_core_set_flag(0, mode=4, pipe="S")
+    with b.cube_core(0):
+        b.i_cache_pre_load(15)
+        b.cross_core_wait_flag(0, mode=4)
+    assert check(program := b.finish()) == []
+    assert estimate(program).time_us > 0
+
+
+def test_the_event_ids_that_the_library_keeps_are_a_warning():
+    b = Builder("910B3")
+    with b.vector_core(0):
+        b.flag("V", "MTE3", 6)
+    assert {(h.severity, h.kind) for h in check(b.finish())} == {("warning", "reserved")}
+
+
+def test_a_dump_returns_each_iterations_values_and_costs_nothing():
+    def doubling(dumped):
+        b = Builder("910B3")
+        u = b.buffer("u", 8, "float32")
+        with b.vector_core(0):
+            b.duplicate(u, 1.0, 8)
+            for i in b.repeat(3):
+                b.muls(u, u, 2.0, 8)
+                if dumped:
+                    b.dump_tensor(u, "steps", 2, row=i, rows=3)
+        return b.finish()
+
+    assert execute(doubling(True), {})["steps"].tolist() == [[2, 2], [4, 4], [8, 8]]
+    assert check(doubling(True), auto_sync=True) == []
+    assert estimate(doubling(True)).time_us == pytest.approx(estimate(doubling(False)).time_us)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_only_a_mixed_meeting_orders_cube_cores_with_other_groups_vector_cores(mixed):
+    b = Builder("910B3")
+    rows, u = b.workspace("rows", (2, 8), "float32"), b.buffer("u", 8, "float32")
+    l1 = b.buffer("l1", 8, "float32", memory="L1")
+    for block in b.blocks(2, "cube"):
+        for which in (0, 1):
+            with b.own_vector_core(which):
+                if which == 0:
+                    b.data_copy(rows[8 * block], u, 8)
+                b.sync_all(2 if mixed else 4, mixed=mixed)
+        if mixed:
+            b.sync_all(2, mixed=True)
+        b.data_copy(l1, rows[8 * (1 - block)], 8)
+    assert bool(check(b.finish())) != mixed
