@@ -110,7 +110,8 @@ def _in_loop(loop: Loop, bound: _Bound, counts: Ints) -> tuple[_Bound, Ints]:
 def _pieces(call: Call, bound: _Bound, counts: Ints) -> Iterator[tuple[Ints, Ints, Ints, Ints]]:
     """The start, length, strides and counts of a call's whole blocks, and then of the rest."""
     access = call.access(call.op.gm_slot or 0)
-    at, size = _value(access.tensor.offset_bytes, bound, counts), access.tensor.dtype.itemsize
+    at: Ints = _value(access.tensor.offset_bytes, bound, counts)
+    size = access.tensor.dtype.itemsize
     repeats, lanes, repeat_stride, block, block_stride, lane_stride = (
         _value(number, bound, counts)[:, 0] for number in access[1:7]
     )
@@ -119,9 +120,10 @@ def _pieces(call: Call, bound: _Bound, counts: Ints) -> Iterator[tuple[Ints, Int
     whole, rest = np.divmod(np.maximum(lanes, 0), np.where(packed, np.maximum(lanes, 1), block))
     length, ones = np.full(len(at), size), np.ones_like(rest)
     block = np.where(packed, lanes, block)
-    yield at[:, 0], length, strides, np.column_stack([counts, repeats, whole, block])
+    start: Ints = at[:, 0]
+    yield start, length, strides, np.column_stack([counts, repeats, whole, block])
     if rest.any():
-        start = at[:, 0] + whole * block_stride
+        start = start + whole * block_stride
         yield start, length, strides, np.column_stack([counts, repeats, ones, rest])
 
 

@@ -112,13 +112,14 @@ class Mode(NamedTuple):
     Attributes:
         name: What messages call it.
         reset: The call that puts it back.
-        harmful: Whether leaving it set changes the next kernel's results.
+        harmful: Whether leaving it set changes the next kernel's results. None for a value that
+            every kernel sets before it uses it, and that so need not be put back.
         reset_by_init: The families on which InitSocState puts it back.
     """
 
     name: str
     reset: str
-    harmful: bool
+    harmful: bool | None
     reset_by_init: tuple[str, ...] = ("A2", "950")
 
 

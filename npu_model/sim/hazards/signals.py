@@ -116,6 +116,8 @@ def _overflowing(
 def modes_left_set(table: CallTable) -> Iterator[Hazard]:
     family, ops = table.recording.chip.family, table.recording.ops
     for mode in dict.fromkeys(op.instruction.mode for op in ops if op.instruction.mode):
+        if mode.harmful is None:
+            continue
 
         def changes(op: Op, mode: Mode = mode) -> bool:
             by_init = op.instruction.resets_modes and family in mode.reset_by_init
@@ -124,7 +126,7 @@ def modes_left_set(table: CallTable) -> Iterator[Hazard]:
         rows = np.flatnonzero(table.static(changes))[::-1]
         last = np.sort(rows[distinct(table.core[rows])[0]])
         left = last[table.static(lambda op: not dict(op.attributes).get("resets", True), rows=last)]
-        message = f"the {mode.name} is still set when the kernel ends, and the next one inherits it"
+        message = f"{mode.name} is still set when the kernel ends, and the next one inherits it"
         severity, fix = ERROR if mode.harmful else WARNING, f"call {mode.reset} before the end"
         for n, count in first_of_each(table.op[left]):
             calls = (Location.of_row(table, left[n]),)
