@@ -16,8 +16,9 @@ from npu_model.isa.instruction import (
     everywhere,
     is_float,
 )
+from npu_model.isa.types import FAMILIES
 
-ATOMIC = Mode("atomic mode", "set_atomic_none", harmful=True)
+ATOMIC = Mode("atomic mode", "set_atomic_none", harmful=True, reset_by_init=FAMILIES)
 ATOMIC_TYPES = everywhere("int8 int16 float16 bfloat16 int32 float32") | {
     "310P": "int16 float16 float32"
 }

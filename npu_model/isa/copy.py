@@ -178,7 +178,7 @@ DATA_COPY_TRANSPOSED = Instruction(
 )
 
 ND_DMA_DCI = setter("nd_dma_dci", None, "950")
-PAD_VALUE = Mode("padding value", "set_pad_value", harmful=False)
+PAD_VALUE = Mode("padding value", "set_pad_value", harmful=None, reset_by_init=())
 SET_PAD_VALUE = setter("set_pad_value", PAD_VALUE, "A2", "950")
 
 

@@ -146,6 +146,6 @@ BROADCAST_VEC_TO_MM = Instruction(
     move,
 )
 
-HF32 = Mode("HF32 mode", "set_hf32_mode", harmful=True)
+HF32 = Mode("HF32 mode", "set_hf32_mode", harmful=True, reset_by_init=("950",))
 SET_HF32_MODE = setter("set_hf32_mode", HF32, "A2", "950")
 SET_MM_LAYOUT_TRANSFORM = setter("set_mm_layout_transform", None, "A2", "950")

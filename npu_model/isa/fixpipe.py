@@ -141,9 +141,9 @@ FIXPIPE_SCALED_ATOMIC = atomic_form(FIXPIPE_SCALED)
 FIXPIPE_SCALED_L1 = replace(FIXPIPE_SCALED, parameters=(_TO_L1, _SUMS, _SCALES))
 
 # The registers that `data_copy_from_l0c` reads. A Fixpipe sets those that it needs by itself.
-NZ2ND = Mode("NZ to ND setting", "set_fixpipe_nz2nd_flag", harmful=False)
-PRE_QUANT = Mode("scalar scale", "set_fixpipe_pre_quant_flag", harmful=False)
-SCALE_TABLE = Mode("table of scales", "set_fix_pipe_config", harmful=False)
+NZ2ND = Mode("NZ to ND setting", "set_fixpipe_nz2nd_flag", harmful=None, reset_by_init=())
+PRE_QUANT = Mode("scalar scale", "set_fixpipe_pre_quant_flag", harmful=None, reset_by_init=())
+SCALE_TABLE = Mode("table of scales", "set_fix_pipe_config", harmful=None, reset_by_init=())
 SET_FIXPIPE_NZ2ND_FLAG = replace(
     setter(NZ2ND.reset, NZ2ND, "A2", "950"),
     limits=(Limit("matrices", 1, MAX_UINT16), *_MATRIX_LIMITS[1:]),

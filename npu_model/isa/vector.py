@@ -29,7 +29,7 @@ def add(x: Context, a: Array, b: Array) -> Array:
 
 
 def sub(x: Context, a: Array, b: Array) -> Array:
-    return x.arithmetic.sub(a, b)
+    return x.arithmetic.sub(a, b) if is_float(a) else a - b
 
 
 def mul(x: Context, a: Array, b: Array) -> Array:

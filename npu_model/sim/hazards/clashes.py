@@ -26,7 +26,9 @@ class Phases:
         last = np.zeros(len(first), np.int64)
         last[which] = rows
         parties = map(Party, table.op[last].tolist(), table.core[last].tolist())
-        self._ends = dict(zip(parties, zip(rows[first].tolist(), last.tolist(), strict=True), strict=True))
+        self._ends = dict(
+            zip(parties, zip(rows[first].tolist(), last.tolist(), strict=True), strict=True)
+        )
         self._flushes = np.flatnonzero(table.static(lambda op: op.instruction.flushes))
         self._core = table.core
 

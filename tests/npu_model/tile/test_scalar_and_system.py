@@ -7,6 +7,7 @@ import pytest
 
 from npu_model import check, estimate, execute
 from npu_model.isa.types import INTEGERS
+from npu_model.isa.vector import EXP
 from npu_model.tile import Builder
 
 
@@ -144,3 +145,35 @@ def test_only_a_mixed_meeting_orders_cube_cores_with_other_groups_vector_cores(m
             b.sync_all(2, mixed=True)
         b.data_copy(l1, rows[8 * (1 - block)], 8)
     assert bool(check(b.finish())) != mixed
+
+
+@pytest.mark.parametrize(
+    ("turn_on", "turn_off", "severity"),
+    [
+        (lambda b: b.set_atomic_add("float32"), Builder.set_atomic_none, "error"),
+        (Builder.set_mask_count, Builder.set_mask_norm, "error"),
+        (lambda b: b.set_vector_mask(5), Builder.reset_mask, "warning"),
+    ],
+)
+def test_a_mode_left_set_at_the_end_is_reported_for_the_core_that_left_it(
+    turn_on, turn_off, severity
+):
+    def findings(last_step):
+        b = Builder("910B3")
+        for core in b.blocks(2):
+            turn_on(b)
+            (last_step if core else turn_off)(b)
+        return [(h.kind, h.severity, h.calls[0].core) for h in check(b.finish())]
+
+    assert findings(turn_off) == findings(Builder.init_soc_state) == []
+    assert findings(lambda b: None) == [("left-set", severity, "vector core 1")]
+
+
+@pytest.mark.parametrize(("free_bytes", "kinds"), [(8192, []), (8160, ["over-capacity"])])
+def test_buffers_must_stay_out_of_the_ub_that_a_call_reserves(free_bytes, kinds, monkeypatch):
+    monkeypatch.setitem(EXP.reserved_ub, "A2", 8192)
+    b = Builder("910B3")
+    u = b.buffer("u", (b.chip.ub_bytes - free_bytes) // 4, "float32")
+    with b.vector_core(0):
+        b.exp(u, u, 8)
+    assert [hazard.kind for hazard in check(b.finish())] == kinds
