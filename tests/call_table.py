@@ -42,7 +42,9 @@ def types_text(signatures):
 def cost_text(rows):
     basis = {constant.name: constant.basis for constant in get_chip("A2").constants}
     names = dict.fromkeys(row.cost.name for row in rows if isinstance(row.cost, VectorCost))
-    assumed = (any(basis.get(f"{n}_{bits}_cycles") == "assumed" for bits in (16, 32)) for n in names)
+    assumed = (
+        any(basis.get(f"{n}_{bits}_cycles") == "assumed" for bits in (16, 32)) for n in names
+    )
     return ", ".join(f"`{n}`{' (assumed)' * flag}" for n, flag in zip(names, assumed, strict=True))
 
 
@@ -57,6 +59,11 @@ def page():
             {each for row in rows for each in row.signatures.get(family, ())} or None
             for family in FAMILIES
         ]
+        if name.startswith("cross_core"):
+            # The 310P has these rows only as the steps of sync_all, which polls GM there.
+            by_family = [
+                {()} if get_chip(family)["cross_core_modes"] else None for family in FAMILIES
+            ]
         pipes = " ".join(sorted({row.pipe or "any" for row in rows}))
         cells = [f"`{name}`", pipes, *map(types_text, by_family), cost_text(rows)]
         lines.append(f"| {' | '.join(cells)} |")
