@@ -14,11 +14,12 @@ from npu_model.isa.types import BLOCK_BYTES, FRACTAL, RESULT_FRACTAL_BYTES
 from npu_model.tile.copy_modes import CopyModes
 from npu_model.tile.recorder import Number, element_bytes
 from npu_model.tile.scalar import ScalarCalls
+from npu_model.tile.system import SystemCalls
 
 _TO_TABLES = {"BT": copy.DATA_COPY_BIAS, "FB": copy.DATA_COPY_SCALES}
 
 
-class CopyCalls(CopyModes, ScalarCalls):
+class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
     def data_copy(
         self,
         dst: Tensor,
@@ -227,7 +228,8 @@ class CopyCalls(CopyModes, ScalarCalls):
 
         On the 310P each row's whole blocks go by `data_copy` and the rest through the scalar
         unit. Flags make all of it count as work of the copy's own pipe. Rows that are too many or
-        too far apart for one call take several.
+        too far apart for one call take several. Scalar stores into GM are flushed at the end, but
+        no other core may be writing to their 64-byte cache lines.
         """
         size = element_bytes(copy.DATA_COPY, dst, src)
         dst_pitch, src_pitch = _checked_pitches(pitches)
@@ -287,6 +289,9 @@ class CopyCalls(CopyModes, ScalarCalls):
                     at = blocks * block + column
                     value = self.get_value(src, row * pitches[1] + at)
                     self.set_value(dst, row * pitches[0] + at, value)
+            if dst.memory == "GM":
+                # A line that is written back later would undo a later copy into it.
+                self.data_cache_clean_and_invalid(dst, entire=True)
             self._order("S", pipe)
 
     def _pad(

@@ -127,7 +127,9 @@ def _check(
             "use fused or unfused"
         )
     if chip.unified and tiling.split_k and problem.k >= 2 * CHUNK:
-        raise ValueError(f"tiling.split_k needs atomic adds, which the {chip.name} lacks; unset it")
+        raise ValueError(
+            f"tiling.split_k needs Fixpipe's atomic adds, which the {chip.name} lacks; unset it"
+        )
     if not chip.unified and chip.vector_cores < 2 * tiling.cores:
         raise ValueError(
             f"the kernel needs two vector cores for each of its {tiling.cores} cube cores; the "

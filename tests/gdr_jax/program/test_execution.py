@@ -103,6 +103,18 @@ def test_the_vendors_synchronisation_lacks_three_flags():
     assert missing == {("L0C", "M", "V"), ("L1", "MTE1", "MTE2"), ("UB", "MTE3", "V")}
 
 
+@pytest.mark.parametrize(
+    ("chip", "kinds"),
+    [("310P3", {"shared-cache-line"}), ("910B3", {"shared-cache-line", "misaligned"})],
+)
+def test_the_vendors_scalar_stores_and_unaligned_operands_are_reported(chip, kinds):
+    # Two tiles of 16 x 7 values meet in the middle of a cache line.
+    problem = Problem((8,), 1, 2, 7, 16)
+    batched = check(build_program(problem, chip=chip, revision="batched"))
+    assert {error.kind for error in batched.errors} == kinds
+    assert check(build_program(problem, chip=chip)).errors == []
+
+
 def with_bug(problem, bug):
     inputs = random_inputs(problem)
     program, wrong = executed(inputs, bugs=[bug])

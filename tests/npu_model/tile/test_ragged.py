@@ -34,6 +34,18 @@ def test_rows_arrive_whole_and_no_core_spoils_another(rows, columns, dtype):
     assert check(program) == []
 
 
+def test_without_the_second_pass_the_cores_share_lines():
+    errors = check(interleaved_copy("310P3", 7, 17, "float16", shared=False)).errors
+    assert {error.kind for error in errors} == {"shared-cache-line"}
+
+
+def test_a_scalar_tail_is_flushed_before_the_next_copy():
+    calls = [x.call for x in interleaved_copy("310P3", 4, 17, "float16", shared=False).listing()]
+    own = [call for call in calls if call.startswith(("data_", "set_value"))]
+    load, store = ["data_copy", "set_value"], ["data_copy", "set_value"]
+    assert own == [*load, *store, "data_cache_clean_and_invalid"] * 4
+
+
 def test_rows_that_are_not_listed_stay_as_they_were():
     program = interleaved_copy("310P3", 9, 17, "float16", written=[range(2), range(5, 9)])
     y = execute(program, {"x": np.ones((9, 17), np.float16)})["y"]
