@@ -80,7 +80,8 @@ def _instances(body: Body, bound: _Bound, counts: Ints) -> Iterator[tuple[Call, 
         elif not node.body.pipe_calls:
             continue
         elif isinstance(node, Block):
-            given = {v: _value(value, bound, counts) for v, value in node.bound.items()}
+            used = node.body.free & node.bound.keys()
+            given = {v: _value(node.bound[v], bound, counts) for v in used}
             yield from _instances(node.body, bound | given, counts)
         else:
             yield from _instances(node.body, *_in_loop(node, bound, counts))

@@ -43,8 +43,9 @@ def test_a_port_equals_the_reference_and_has_no_error(chip):
     assert_sound(Problem((131, 0, 2), 1, 2, 80, 88), chip)
 
 
-@pytest.mark.parametrize("chip", ["310P3", pytest.param("910B3", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("sizes", [(20, 69), pytest.param((7, 5), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["310P3", "910B3"])
+@pytest.mark.parametrize("sizes", [(20, 69), (7, 5)], ids=str)
 def test_narrow_tiles_and_ragged_states_on_several_cores(sizes, chip):
     assert_sound(Problem((8, 0, 3), 1, 2, *sizes), chip)
 
