@@ -83,10 +83,12 @@ def _brcb(steps: _Steps) -> Iterator[Node]:
 
 def _create_vec_index(steps: _Steps) -> Iterator[Node]:
     """The scalar unit writes one block. An Adds makes each further block, then each repeat."""
-    count, dst = steps.size(steps.call.number(ELEMENTS)), steps.call.access(0)
+    call, dst = steps.call, steps.call.access(0)
+    counted = ELEMENTS in call.op.fields
+    count = steps.size(call.number(ELEMENTS) if counted else dst.repeats * steps.size(dst.lanes))
     store = steps.of(scalar.SET_VALUE, "S", broadcast(_SCRATCH), broadcast(_REGISTER))
     yield from _repeated(min(count, dst.block), store)
-    lanes = steps.size(dst.lanes)
+    lanes = max(steps.size(dst.lanes), 1)
     yield from steps.adds_in_turn((min(count, lanes) - 1) // dst.block + (count - 1) // lanes)
 
 

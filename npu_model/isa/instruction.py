@@ -239,6 +239,9 @@ class Instruction:
         meaning: What it computes.
         limits: The ranges of its fields. A field that is not listed takes any count from 0.
         attributes: Its options, and the values that each takes.
+        options_by_type: For a family and an entry of its `types` that lacks some of those values,
+            the ones that it has.
+        count_only: The types that it takes with a count, but not with a mask and repeats.
         numbers: The fields that its meaning reads.
         flow: Which elements of the sources a result depends on.
         keeps_bits: Whether it only rearranges values. Its meaning then gets unsigned integers.
@@ -259,6 +262,10 @@ class Instruction:
     meaning: Meaning | None = None
     limits: tuple[Limit, ...] = ()
     attributes: Mapping[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    options_by_type: Mapping[tuple[str, str], Mapping[str, tuple[Any, ...]]] = dataclasses.field(
+        default_factory=dict
+    )
+    count_only: str = ""
     numbers: tuple[str, ...] = ()
     flow: str = LANES
     keeps_bits: bool = False

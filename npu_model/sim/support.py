@@ -6,7 +6,7 @@ from npu_model.chips import Chip, get_chip
 from npu_model.ir.program import Program
 from npu_model.ir.recording import Recording
 from npu_model.ir.tree import Op
-from npu_model.isa.instruction import signature_text
+from npu_model.isa.instruction import Signature, signature_text
 from npu_model.isa.types import BFLOAT16, CUBE_ONLY_PIPES, CUBE_UNIT
 
 # The chip constant `bf16` says whose bfloat16 instructions a chip has.
@@ -78,11 +78,22 @@ def _missing_types(op: Op, chip: Chip) -> str | None:
     signature = row.signature([operand.dtype for operand in op.operands])
     family = _FAMILY_BY_BF16[chip["bf16"]] if BFLOAT16 in signature else chip.family
     if signature in row.signatures.get(family, ()):
-        return None
+        return _missing_option(op, chip, family, signature)
     if BFLOAT16 in signature and chip["bf16"] == "none":
         return f"the {chip.name} has no bfloat16; use float16"
     taken = ", ".join(map(signature_text, row.signatures[chip.family]))
     return f"the {chip.name}'s {op.call} takes no {signature_text(signature)}; it takes {taken}"
+
+
+def _missing_option(op: Op, chip: Chip, family: str, signature: Signature) -> str | None:
+    options = op.instruction.options_by_type.get((family, "/".join(map(str, signature))), {})
+    for name, value in op.attributes:
+        if name in options and value not in options[name]:
+            return (
+                f"the {chip.name}'s {op.call} of {signature_text(signature)} has no {name} "
+                f"{value!r}; it has {', '.join(map(repr, options[name]))}"
+            )
+    return None
 
 
 def _core(op: Op) -> str:

@@ -26,6 +26,8 @@ from npu_model.isa.types import (
     VECTOR_UNITS,
     as_dtype,
 )
+from npu_model.tile.cast import CastCalls
+from npu_model.tile.compare import CompareCalls
 from npu_model.tile.copy import CopyCalls
 from npu_model.tile.cube import CubeCalls
 from npu_model.tile.fixpipe import FixpipeCalls
@@ -48,7 +50,17 @@ NOT_MODELLED = {
 }
 
 
-class Builder(VectorCalls, ReduceCalls, CopyCalls, CubeCalls, FixpipeCalls, SyncCalls, SystemCalls):
+class Builder(
+    CastCalls,
+    CompareCalls,
+    VectorCalls,
+    ReduceCalls,
+    CopyCalls,
+    CubeCalls,
+    FixpipeCalls,
+    SyncCalls,
+    SystemCalls,
+):
     """Records a kernel, call by call, for one chip.
 
     Calls go to core 0 unless they are inside `core`, `cube_core` or `vector_core`.

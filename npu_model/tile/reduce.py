@@ -6,8 +6,8 @@ from npu_model.ir.tensor import Access, Tensor, rows_of
 from npu_model.isa import reduce
 from npu_model.isa.instruction import Instruction
 from npu_model.isa.types import BLOCK_BYTES, FRACTAL, REPEAT_BYTES
+from npu_model.tile.lanewise import checked_strides
 from npu_model.tile.recorder import Recorder, element_bytes
-from npu_model.tile.vector import checked_strides
 
 _BLOCKS = REPEAT_BYTES // BLOCK_BYTES
 

@@ -1,164 +1,216 @@
-"""The vector unit's calls that work lane by lane, under AscendC's names and in its units."""
+"""The vector unit's arithmetic, logic and fills, under AscendC's names and in its units."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import Unpack
 
-from npu_model.arguments import whole_number
-from npu_model.ir.index import Int
-from npu_model.ir.tensor import Tensor, broadcast, rows_of
+from npu_model.arguments import one_of
+from npu_model.ir.index import checked_size
+from npu_model.ir.tensor import Tensor, broadcast
 from npu_model.isa import vector
 from npu_model.isa.instruction import Instruction
-from npu_model.isa.types import BLOCK_BYTES, REPEAT_BYTES
-from npu_model.tile.masks import MaskCalls
-from npu_model.tile.recorder import Number, element_bytes
+from npu_model.tile.lanewise import LanewiseCalls, Layout, Repeats
+from npu_model.tile.masks import Extent, Mask
+from npu_model.tile.recorder import InRegister, Number, element_bytes
 
 
-class Repeats(TypedDict, total=False):
-    """The keywords of a vector call's repeated form. `Builder.add` describes them."""
-
-    repeats: Int
-    block_strides: Sequence[int]
-    repeat_strides: Sequence[int]
-
-
-class VectorCalls(MaskCalls):
-    def add(self, dst: Tensor, a: Tensor, b: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+class VectorCalls(LanewiseCalls):
+    def add(self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst = a + b` over `count` elements of UB. The other vector calls take the same form.
 
         With `repeats=`, `count` is instead the mask of each repeat, and `block_strides=` and
         `repeat_strides=` may give one stride for each tensor, in 32-byte blocks. By default
-        blocks and repeats follow each other without a gap.
+        blocks and repeats follow each other without a gap. A mask is a count of leading lanes,
+        a bit for each lane as `[low word, high word]`, or None for `set_vector_mask`'s.
         """
         self._vector(vector.ADD, (dst, a, b), count, form)
 
-    def sub(self, dst: Tensor, a: Tensor, b: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+    def sub(self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst = a - b`."""
         self._vector(vector.SUB, (dst, a, b), count, form)
 
-    def mul(self, dst: Tensor, a: Tensor, b: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+    def mul(self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst = a * b`."""
         self._vector(vector.MUL, (dst, a, b), count, form)
 
-    def div(self, dst: Tensor, a: Tensor, b: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+    def div(self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst = a / b`."""
         self._vector(vector.DIV, (dst, a, b), count, form)
 
-    def max(self, dst: Tensor, a: Tensor, b: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+    def max(self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst` is the larger of `a` and `b`."""
         self._vector(vector.MAX, (dst, a, b), count, form)
 
-    def min(self, dst: Tensor, a: Tensor, b: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+    def min(self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst` is the smaller of `a` and `b`."""
         self._vector(vector.MIN, (dst, a, b), count, form)
 
     def mul_add_dst(
-        self, dst: Tensor, a: Tensor, b: Tensor, count: Int, **form: Unpack[Repeats]
+        self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]
     ) -> None:
-        """`dst += a * b`."""
-        self._vector(vector.MUL_ADD_DST, (dst, a, b), count, form)
+        """`dst += a * b`. A float32 `dst` also takes float16 sources."""
+        row = vector.MUL_ADD_DST_WIDENING if _differ(dst, a) else vector.MUL_ADD_DST
+        self._vector(row, (dst, a, b), count, form)
 
-    def adds(self, dst: Tensor, a: Tensor, s: Number, count: Int, **form: Unpack[Repeats]) -> None:
+    def fused_mul_add(
+        self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]
+    ) -> None:
+        """`dst = a * dst + b`."""
+        self._vector(vector.FUSED_MUL_ADD, (dst, a, b), count, form)
+
+    def and_(self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
+        """`dst = a & b`."""
+        self._vector(vector.AND, (dst, a, b), count, form)
+
+    def or_(self, dst: Tensor, a: Tensor, b: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
+        """`dst = a | b`."""
+        self._vector(vector.OR, (dst, a, b), count, form)
+
+    def not_(self, dst: Tensor, a: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
+        """`dst = ~a`."""
+        self._vector(vector.NOT, (dst, a), count, form)
+
+    def adds(self, dst: Tensor, a: Tensor, s: Number, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst = a + s`, for a number or a `Scalar`, which is first rounded to the type of `a`."""
         self._vector(vector.ADDS, (dst, a), count, form, s)
 
-    def muls(self, dst: Tensor, a: Tensor, s: Number, count: Int, **form: Unpack[Repeats]) -> None:
+    def muls(self, dst: Tensor, a: Tensor, s: Number, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst = a * s`."""
         self._vector(vector.MULS, (dst, a), count, form, s)
 
-    def maxs(self, dst: Tensor, a: Tensor, s: Number, count: Int, **form: Unpack[Repeats]) -> None:
+    def maxs(self, dst: Tensor, a: Tensor, s: Number, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst` is the larger of `a` and `s`."""
         self._vector(vector.MAXS, (dst, a), count, form, s)
 
-    def mins(self, dst: Tensor, a: Tensor, s: Number, count: Int, **form: Unpack[Repeats]) -> None:
+    def mins(self, dst: Tensor, a: Tensor, s: Number, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst` is the smaller of `a` and `s`."""
         self._vector(vector.MINS, (dst, a), count, form, s)
 
-    def axpy(self, dst: Tensor, a: Tensor, s: Number, count: Int, **form: Unpack[Repeats]) -> None:
-        """`dst += a * s`."""
-        self._vector(vector.AXPY, (dst, a), count, form, s)
+    def axpy(self, dst: Tensor, a: Tensor, s: Number, count: Mask, **form: Unpack[Repeats]) -> None:
+        """`dst += a * s`. A float32 `dst` also takes a float16 source."""
+        row = vector.AXPY_WIDENING if _differ(dst, a) else vector.AXPY
+        self._vector(row, (dst, a), count, form, s)
+
+    def divs(
+        self,
+        dst: Tensor,
+        a: Tensor | Number,
+        b: Tensor | Number,
+        count: Mask,
+        **form: Unpack[Repeats],
+    ) -> None:
+        """`dst = a / b`, where one of the two is a scalar. Only the 950 has it."""
+        if isinstance(a, Tensor) and not isinstance(b, Tensor):
+            self._vector(vector.DIVS, (dst, a), count, form, b)
+        elif isinstance(b, Tensor) and not isinstance(a, Tensor):
+            self._vector(vector.DIVS_SCALAR_FIRST, (dst, b), count, form, a)
+        else:
+            raise TypeError("divs takes one tensor and one scalar; use div for two tensors")
+
+    def shift_left(
+        self, dst: Tensor, a: Tensor, shift: Number, count: Mask, **form: Unpack[Repeats]
+    ) -> None:
+        """`dst = a << shift`, except that a signed value keeps its sign bit. The 310P lacks it."""
+        self._shift(vector.SHIFT_LEFT, dst, a, shift, count, form)
+
+    def shift_right(
+        self,
+        dst: Tensor,
+        a: Tensor,
+        shift: Number,
+        count: Mask,
+        *,
+        round_en: bool = False,
+        **form: Unpack[Repeats],
+    ) -> None:
+        """`dst = a >> shift`. The 310P lacks it.
+
+        With `round_en`, which needs A2 and `repeats=`, signed values round half up.
+        """
+        if one_of("round_en", round_en, (False, True)) and not form:
+            raise TypeError("shift_right takes round_en only together with repeats")
+        row = vector.SHIFT_RIGHT_ROUNDING if round_en else vector.SHIFT_RIGHT
+        self._shift(row, dst, a, shift, count, form)
 
     def leaky_relu(
-        self, dst: Tensor, a: Tensor, slope: Number, count: Int, **form: Unpack[Repeats]
+        self, dst: Tensor, a: Tensor, slope: Number, count: Mask, **form: Unpack[Repeats]
     ) -> None:
         """`dst = a if a >= 0 else a * slope`, for float16 and float32."""
         self._vector(vector.LEAKY_RELU, (dst, a), count, form, slope)
 
-    def copy(self, dst: Tensor, a: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
-        """`dst = a`, on the vector unit. The 310P lacks it."""
-        self._vector(vector.COPY, (dst, a), count, form)
-
-    def abs(self, dst: Tensor, a: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+    def abs(self, dst: Tensor, a: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst = |a|`."""
         self._vector(vector.ABS, (dst, a), count, form)
 
-    def exp(self, dst: Tensor, a: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+    def relu(self, dst: Tensor, a: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
+        """`dst` is the larger of `a` and 0."""
+        self._vector(vector.RELU, (dst, a), count, form)
+
+    def exp(self, dst: Tensor, a: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst = exp(a)`, as `Arithmetic.exp` has it."""
         self._vector(vector.EXP, (dst, a), count, form)
 
-    def sqrt(self, dst: Tensor, a: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
+    def ln(self, dst: Tensor, a: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
+        """`dst` is the natural logarithm of `a`."""
+        self._vector(vector.LN, (dst, a), count, form)
+
+    def sqrt(self, dst: Tensor, a: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
         """`dst = sqrt(a)`."""
         self._vector(vector.SQRT, (dst, a), count, form)
 
-    def cast(self, dst: Tensor, a: Tensor, count: Int, **form: Unpack[Repeats]) -> None:
-        """Converts between fp32 and a 16-bit float, to nearest even."""
-        self._vector(vector.CAST, (dst, a), count, form)
+    def rsqrt(self, dst: Tensor, a: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
+        """`dst = 1 / sqrt(a)`; on the 310P and A2, good to about 8 bits only."""
+        self._vector(vector.RSQRT, (dst, a), count, form, attributes=self._precision)
 
-    def duplicate(self, dst: Tensor, s: Number, count: Int, **form: Unpack[Repeats]) -> None:
-        """Fills `dst` with `s`."""
-        self._vector(vector.DUPLICATE, (dst,), count, form, s)
+    def reciprocal(self, dst: Tensor, a: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
+        """`dst = 1 / a`; on the 310P and A2, good to about 8 bits only."""
+        self._vector(vector.RECIPROCAL, (dst, a), count, form, attributes=self._precision)
 
-    def create_vec_index(self, dst: Tensor, first: Int, count: int) -> None:
-        """Writes the int32 values `first, first + 1, ...`."""
-        lanes = REPEAT_BYTES // element_bytes(vector.CREATE_VEC_INDEX, dst)
-        self._record(
-            vector.CREATE_VEC_INDEX,
-            rows_of(dst, 0, lanes, REPEAT_BYTES),
-            fields={"first": first},
-            count=whole_number("count", count, least=0),
-        )
+    def copy(self, dst: Tensor, a: Tensor, count: Mask, **form: Unpack[Repeats]) -> None:
+        """`dst = a`, on the vector unit. The 310P lacks it, and A2 has it only with `repeats=`.
 
-    def _vector(
-        self,
-        instruction: Instruction,
-        tensors: Sequence[Tensor],
-        count: Int,
-        form: Repeats,
-        scalar: Number | None = None,
-        attributes: Mapping[str, Any] | None = None,
+        In counter mode, unlike other calls, it keeps its repeats and copies `count` in each.
+        """
+        row = vector.COPY if form else vector.COPY_COUNT
+        extent = self._extent_of(row, (dst, a), count, form)
+        if form and extent.count is not None:
+            each = Extent(checked_size("repeats", form["repeats"]), extent.count)
+            layout = Layout((dst, a), form, each)
+            del layout.fields["mask"]
+        else:
+            layout = Layout((dst, a), form, extent)
+        self._record_lanes(row, layout.accesses, layout)
+
+    def duplicate(
+        self, dst: Tensor, s: Number | Tensor, count: Mask, **form: Unpack[Repeats]
     ) -> None:
-        if unknown := form.keys() - Repeats.__annotations__.keys():
-            raise TypeError(f"{instruction.name} has no argument {unknown.pop()!r}")
-        if form and "repeats" not in form:
-            raise TypeError(f"{instruction.name} takes strides only together with repeats")
-        full = REPEAT_BYTES // element_bytes(instruction, *tensors)
-        repeats, lanes, bits, total = (
-            self._extent(instruction, count, form["repeats"], full)
-            if form
-            else self._counted(count, full)
-        )
-        packed = [full * tensor.dtype.itemsize // BLOCK_BYTES for tensor in tensors]
-        steps = checked_strides("repeat_strides", form.get("repeat_strides", packed), len(tensors))
-        gaps = checked_strides(
-            "block_strides", form.get("block_strides", [1] * len(steps)), len(steps)
-        )
-        accesses = [
-            rows_of(tensor, repeats, lanes, step * BLOCK_BYTES, gap * BLOCK_BYTES)
-            for tensor, step, gap in zip(tensors, steps, gaps, strict=True)
-        ]
-        if scalar is not None:
-            accesses.append(broadcast(self._in_register(scalar, tensors[-1].dtype), repeats, lanes))
-        fields = {"mask": lanes, "repeats": repeats, "repeat_strides": steps, "block_strides": gaps}
-        self._record(
-            instruction,
-            *accesses,
-            fields=fields if form else None,
-            count=total,
-            attributes=attributes,
-            mask=bits,
-        )
+        """Fills `dst` with `s`. On the 950, `s` may be a tensor, whose first element is taken."""
+        if not isinstance(s, Tensor):
+            self._vector(vector.DUPLICATE, (dst,), count, form, s)
+            return
+        row = vector.DUPLICATE_ELEMENT
+        layout = Layout((dst,), form, self._extent_of(row, (dst,), count, form))
+        self._record_lanes(row, (*layout.accesses, broadcast(s, *layout.extent[:2])), layout)
+
+    def create_vec_index(
+        self, dst: Tensor, first: Number, count: Mask, **form: Unpack[Repeats]
+    ) -> None:
+        """Writes `first, first + 1, ...`. Lanes that a mask leaves out are counted too."""
+        row = vector.CREATE_VEC_INDEX
+        layout = Layout((dst,), form, self._extent_of(row, (dst,), count, form))
+        with self._within(listed=False):
+            accesses = (*layout.accesses, self._scalar_operand(first, dst.dtype, layout))
+        self._record_lanes(row, accesses, layout, fields={"mask": layout.extent.lanes})
+
+    @property
+    def _precision(self) -> dict[str, bool]:
+        return {"coarse": self.chip.family != "950"}
+
+    def _shift(
+        self, row: Instruction, dst: Tensor, a: Tensor, shift: Number, count: Mask, form: Repeats
+    ) -> None:
+        field = f"shift of {8 * element_bytes(row, dst, a)}-bit values"
+        known = {} if isinstance(shift, InRegister | float) else {field: shift}
+        self._vector(row, (dst, a), count, form, shift, fields=known)
 
 
-def checked_strides(name: str, strides: Sequence[int], operands: int) -> list[int]:
-    if not isinstance(strides, Sequence) or len(strides) != operands:
-        raise ValueError(f"{name} must list {operands} strides, dst first; got {strides!r}")
-    return [whole_number(name, stride, least=0) for stride in strides]
+def _differ(dst: Tensor, a: Tensor) -> bool:
+    return isinstance(dst, Tensor) and isinstance(a, Tensor) and dst.dtype != a.dtype
