@@ -16,6 +16,7 @@ PAIRS = {
     for (_, pair), options in cast.CAST.options_by_type.items()
     for mode in options["round_mode"]
 }
+QUICK = ("float16 int8", "int16 float16", "float32 float16")
 EXACTLY = object  # Python's integers and floats compare without rounding
 
 
@@ -46,7 +47,10 @@ def to_float(source, dtype, mode):
     else:
         # Rounding to nearest takes infinity for the next power of two.
         beyond = 2.0 ** (16 if dtype == np.float16 else 128)
-        number = lambda v: np.clip(v.astype(np.float64), -beyond, beyond)
+
+        def number(v):
+            return np.clip(v.astype(np.float64), -beyond, beyond)
+
     below = np.where(number(near) > x, np.nextafter(near, dtype.type(-np.inf)), near)
     below = np.where(near == np.inf, np.nextafter(near, dtype.type(0)), below).astype(dtype)
     above = np.nextafter(below, dtype.type(np.inf)).astype(dtype)
@@ -99,8 +103,7 @@ def meaning(source, dtype, mode, arithmetic=EXACT):
 
 
 def case(dtype, source, mode):
-    quick = source.itemsize == 2 or mode in ("rint", "floor", "odd")
-    marks = () if quick else pytest.mark.slow
+    marks = () if f"{source} {dtype}" in QUICK else pytest.mark.slow
     return pytest.param(dtype, source, mode, id=f"{source}-{dtype}-{mode}", marks=marks)
 
 

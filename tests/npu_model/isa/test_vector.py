@@ -298,7 +298,7 @@ def test_a2_shifts_by_at_most_the_width(dtype, most):
 
     assert findings("A2", by(most), dtype) == findings("950", by(most + 1), dtype) == ""
     assert f"from 0 to {most}" in findings("A2", by(most + 1), dtype)
-    assert "the shift" in findings("950", by(-1), dtype)
+    assert "got -1" in findings("950", by(-1), dtype)
 
 
 @pytest.mark.parametrize(
