@@ -68,7 +68,6 @@ COMPARE_TO_REGISTER = lanewise(
     _FLOATS,
     compare,
     attributes={"mode": CMP_MODES},
-    reserved_ub={"950": 8192},
 )
 
 
@@ -86,11 +85,12 @@ def _select(bits: Parameter, second: Parameter, reserved_ub: dict[str, int]) -> 
 
 
 _SEL_MASK = Parameter("sel_mask", type="uint8", masked=False)
+# The 8 KiB that calls borrow on the 950 lie outside the UB that kernels may use.
 _SCRATCH = {"310P": 8192, "A2": 8192}
 SELECT_SAME_BITS = _select(_SEL_MASK, SRC1, {})
 SELECT_SCALAR = _select(_SEL_MASK, SCALAR, _SCRATCH)
 SELECT = _select(_SEL_MASK, SRC1, _SCRATCH)
-SELECT_BY_REGISTER = _select(_CMP_MASK, SRC1, {"950": 8192})
+SELECT_BY_REGISTER = _select(_CMP_MASK, SRC1, {})
 
 _IN_UB = Parameter("tensor", type="uint8", memories=("UB",), alignment=CMP_MASK_BYTES)
 GET_CMP_MASK = Instruction(

@@ -24,7 +24,7 @@ from npu_model.isa.instruction import (
     move,
     register,
 )
-from npu_model.isa.types import BLOCK_BYTES, MAX_REPEATS, REPEAT_BYTES
+from npu_model.isa.types import BLOCK_BYTES, MAX_REPEAT_STRIDE, MAX_REPEATS, REPEAT_BYTES
 from npu_model.numerics import functions
 
 
@@ -171,7 +171,8 @@ def _strides(block: int, repeat: int) -> tuple[Limit, ...]:
 
 
 # The fields of the vendor's UnaryRepeatParams, BinaryRepeatParams and CopyRepeatParams.
-UNARY_STRIDES, BINARY_STRIDES = _strides(2**16 - 1, 255), _strides(255, 255)
+UNARY_STRIDES = _strides(2**16 - 1, MAX_REPEAT_STRIDE)
+BINARY_STRIDES = _strides(255, MAX_REPEAT_STRIDE)
 _COPY_STRIDES = _strides(2**16 - 1, 4095)[:2]
 
 DST, SRC0, SRC1 = Parameter("dst", WRITE), Parameter("src0"), Parameter("src1")

@@ -110,10 +110,14 @@ class LanewiseCalls(MaskCalls):
         attributes: Mapping[str, Any] | None = None,
         fields: Fields | None = None,
     ) -> None:
+        fields = {**layout.fields, **(fields or {})}
+        if self._context.in_routine:
+            # A routine works out each repeat's address, so no field has to hold the stride.
+            fields.pop("repeat_strides", None)
         self._record(
             instruction,
             *accesses,
-            fields={**layout.fields, **fields} if fields else layout.fields,
+            fields=fields,
             count=layout.extent.count,
             attributes=attributes,
             mask=layout.extent.bits,

@@ -7,14 +7,14 @@ is listed as levels of paired rows, and then run as such calls.
 import abc
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from npu_model.arguments import ceil_div
 from npu_model.ir.index import Index, Int
-from npu_model.isa.types import BLOCK_BYTES, CACHE_LINE_BYTES, MAX_REPEATS
+from npu_model.isa.types import BLOCK_BYTES, CACHE_LINE_BYTES, MAX_REPEAT_STRIDE, MAX_REPEATS
 from npu_model.tile import Builder, Tensor
 from npu_model.tile.ragged import RaggedOutput
 from softmax_jax.definition import Problem
@@ -42,7 +42,14 @@ def apply(
     steps = [strip.pitch * strip.tensor.dtype.itemsize // BLOCK_BYTES for strip in strips]
     gaps = [int(not strip.spread) for strip in strips]
     numbers = () if scalar is None else (scalar,)
-    for first, repeats in [(0, rows)] if isinstance(rows, Index) else cut_up(rows, MAX_REPEATS):
+    b: Builder = call.__self__  # type: ignore[attr-defined]
+    runs: Iterable[tuple[Int, Int]]
+    if max(steps) > MAX_REPEAT_STRIDE and not b.chip["vector_registers"]:
+        # The stride does not fit its field, so each row gets a call of its own.
+        runs, steps = ((row, 1) for row in b.repeat(rows)), [0] * len(steps)
+    else:
+        runs = [(0, rows)] if isinstance(rows, Index) else cut_up(rows, MAX_REPEATS)
+    for first, repeats in runs:
         tensors = (strip.row(first).tensor for strip in strips)
         call(*tensors, *numbers, lanes, repeats=repeats, repeat_strides=steps, block_strides=gaps)
 

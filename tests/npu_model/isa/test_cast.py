@@ -79,7 +79,7 @@ def converted(source, dtype, mode):
 @functools.cache
 @np.errstate(all="ignore")
 def sources(dtype):
-    """Every value of a narrow type. Of a wide one: ties, their neighbours, edges and random bits."""
+    """Every value of a narrow type. Of a wide one: ties, neighbours, edges and random bits."""
     if dtype.itemsize <= 2:
         return np.arange(256**dtype.itemsize).astype(f"uint{8 * dtype.itemsize}").view(dtype)
     rng, bits = np.random.default_rng(0), 8 * dtype.itemsize

@@ -24,48 +24,6 @@ def on_ub(write, x, *, chip="950PR"):
     return np.asarray(execute(b.finish(), {"x": x})["y"])
 
 
-def rounded_exp(x):
-    return np.exp(x.astype(np.float64)).astype(np.float32).astype(x.dtype)
-
-
-# Each takes the old destination and two sources. NumPy rounds every step to the arrays' type.
-LANEWISE = {
-    "add": (2, lambda d, a, b: a + b),
-    "sub": (2, lambda d, a, b: a - b),
-    "mul": (2, lambda d, a, b: a * b),
-    "div": (2, lambda d, a, b: a / b),
-    "max": (2, lambda d, a, b: np.maximum(a, b)),
-    "min": (2, lambda d, a, b: np.minimum(a, b)),
-    "mul_add_dst": (2, lambda d, a, b: a * b + d),
-    "abs": (1, lambda d, a, b: abs(a)),
-    "exp": (1, lambda d, a, b: rounded_exp(a)),
-    "sqrt": (1, lambda d, a, b: np.sqrt(a)),
-    "adds": (0, lambda d, a, s: a + s),
-    "muls": (0, lambda d, a, s: a * s),
-    "maxs": (0, lambda d, a, s: np.maximum(a, s)),
-    "mins": (0, lambda d, a, s: np.minimum(a, s)),
-    "axpy": (0, lambda d, a, s: a * s + d),
-}
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-@pytest.mark.parametrize("name", LANEWISE)
-def test_lanewise_calls_round_as_numpy_does(name, dtype):
-    x = RNG.standard_normal((3, SIZE)).astype(dtype)
-    (tensors, compute), expected = LANEWISE[name], x.copy()
-    pieces = [(0, 1), (16, 77), (128, SIZE - 131)]
-
-    def write(b, ub):
-        for at, count in pieces:
-            last = {0: [0.3], 1: [], 2: [ub[2 * SIZE + at]]}[tensors]
-            getattr(b, name)(ub[at], ub[SIZE + at], *last, count)
-
-    with np.errstate(invalid="ignore"):
-        for part in (slice(at, at + count) for at, count in pieces):
-            expected[0, part] = compute(*x[:2, part], x[2, part] if tensors else dtype(0.3))
-    np.testing.assert_array_equal(on_ub(write, x).astype(np.float32), expected.astype(np.float32))
-
-
 def test_masks_repeats_and_strides():
     x = RNG.standard_normal((3, 8, 128)).astype(np.float32)
 

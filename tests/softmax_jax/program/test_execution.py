@@ -5,7 +5,9 @@ import pytest
 
 from npu_model import check, execute, get_chip
 from npu_model.compare.metrics import differing_values
+from npu_model.tile import Builder
 from softmax_jax import Problem, build_program, default_tiling, softmax
+from softmax_jax.program.template import Strip, apply
 from softmax_jax.tiling.host import tilings
 from softmax_jax.tiling.tiles import TEMPLATES
 
@@ -116,3 +118,12 @@ def test_what_a_chip_cannot_run_is_refused():
         build_program(dataclasses.replace(problem, dtype="bfloat16"), chip="310P3")
     with pytest.raises(ValueError, match="axis may hold at most 2,147,483,648 values"):
         build_program(Problem((2**31 + 1, 2), 0, "float16"), chip="950PR")
+
+
+def test_rows_too_far_apart_for_a_repeat_stride_get_a_call_each():
+    b = Builder("910B3")
+    x = b.buffer("x", 3 * 2048, "float32")
+    apply(b.duplicate, 64, 3, Strip(x, 2040), scalar=1.0)
+    apply(b.abs, 64, 3, Strip(x, 2048), Strip(x, 2040))
+    counts = b.finish().counts()
+    assert (counts["duplicate"], counts["abs"]) == (1, 3)
