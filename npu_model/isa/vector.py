@@ -269,10 +269,10 @@ FUSED_MUL_ADD = lanewise(
 
 _BITS = everywhere("int16 uint16") | {"950": _INTEGERS}
 _AND_OR, _SHIFT = VectorCost("and_or", banked=True), VectorCost("shift")
-AND = lanewise("and", _AND_OR, BINARY, _BITS, bitwise_and, keeps_bits=True)
-OR = lanewise("or", _AND_OR, BINARY, _BITS, bitwise_or, keeps_bits=True)
+AND = lanewise("and_", _AND_OR, BINARY, _BITS, bitwise_and, keeps_bits=True)
+OR = lanewise("or_", _AND_OR, BINARY, _BITS, bitwise_or, keeps_bits=True)
 NOT = lanewise(
-    "not", _SHIFT, UNARY, _BITS | {"950": f"{_FLOATS} {_INTEGERS}"}, bitwise_not, keeps_bits=True
+    "not_", _SHIFT, UNARY, _BITS | {"950": f"{_FLOATS} {_INTEGERS}"}, bitwise_not, keeps_bits=True
 )
 _SHIFTED = {"A2": _16_AND_32, "950": _INTEGERS}
 _SHIFTS = tuple(Limit(f"shift of {bits}-bit values", most=bits, chips=("A2",)) for bits in (16, 32))

@@ -124,3 +124,14 @@ def test_limits(family, dtype, record, said):
     found = findings(family, record, "uint8", dtype)
     assert said in found
     assert bool(said) == bool(found)
+
+
+@pytest.mark.parametrize("mode", ["cmpmask_spr", "tensor_tensor"])
+@pytest.mark.parametrize("free_bytes", [8192, 8160])
+def test_select_needs_the_last_8_kib_of_ub_unless_its_bits_stay(mode, free_bytes):
+    def record(b, m, x):
+        b.buffer("last", 32, "uint8", at=b.chip.ub_bytes - free_bytes - 32)
+        b.select(x, m, x, x, 64, mode=mode)
+
+    clashes = mode == "tensor_tensor" and free_bytes < 8192
+    assert ("last 8192 bytes" in findings("A2", record, "uint8", "float32")) == clashes

@@ -49,6 +49,7 @@ def test_in_counter_mode_the_mask_is_the_count_and_strides_hold(own):
         b.set_vector_mask(7 if own else 130)
         b.adds(x, x, 1.0, [130, 0] if own else None, repeats=1, repeat_strides=[16, 16])
         b.set_mask_norm()
+        b.reset_mask()
 
     assert filled(record) == places("float32", range(64), 3, 1, 16)[:130].tolist()
 
@@ -70,6 +71,7 @@ def test_a_mask_may_depend_on_a_loop():
         for i in b.repeat(3):
             b.set_vector_mask(i + 1)
             b.adds(x[64 * i], x[64 * i], 1.0, None, repeats=1)
+            b.reset_mask()
 
     assert filled(record) == [0, 64, 65, 128, 129, 130]
 
@@ -80,6 +82,7 @@ def test_a_loop_sees_the_mask_of_the_iteration_before():
         for i in b.repeat(3):
             b.adds(x[64 * i], x[64 * i], 1.0, None, repeats=1)
             b.set_vector_mask(2)
+        b.reset_mask()
 
     assert filled(record) == [0, 64, 65, 128, 129]
 
@@ -124,3 +127,14 @@ def bits_as_a_count(b, x):
 )
 def test_what_cannot_be_known_is_refused(record, said):
     assert said in findings("A2", record, "float32")
+
+
+@pytest.mark.parametrize(
+    ("record", "fix"),
+    [
+        (lambda b, x: b.set_mask_count(), "set_mask_norm"),
+        (lambda b, x: b.set_vector_mask(3), "reset_mask"),
+    ],
+)
+def test_a_setting_left_at_the_end_is_found(record, fix):
+    assert fix in findings("A2", record, "float32")
