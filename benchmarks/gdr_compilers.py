@@ -48,7 +48,8 @@ NO_NETWORK = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])
 def compile_without_network(job, folder):
     """Runs `gdr_programs.compile_job` in a process of its own. This one never imports JAX."""
     variables = os.environ | NO_DEVICE
-    if job["target"] == "h100":
+    # Dumps are slow for a program of many ops, so only those with kernels make them.
+    if job["path"] in KERNELS and job["target"] == "h100":
         variables |= {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_TO": str(folder)}
         variables["XLA_FLAGS"] = f"--xla_dump_to={folder} --xla_dump_emitter_re=.*"
     elif job["path"] in KERNELS:
@@ -80,10 +81,12 @@ def tpu_figures(work, folder):
 def gpu_figures(work, folder):
     (nvidia, *_) = importlib.util.find_spec("nvidia").submodule_search_locations
     ptxas, files = next(Path(nvidia).glob("*/bin/ptxas")), list(folder.rglob("*.ptx"))
+    instructions = map(compiler_output.tensor_core_instructions, files)
+    spills = (compiler_output.spilled_bytes(ptx, ptxas) for ptx in files)
     return {
         "launches and copies": sum(runs for x, runs in work if not x.opcode.endswith("-done")),
-        "tensor-core instructions": sum(map(compiler_output.tensor_core_instructions, files)),
-        "spills, bytes": sum(compiler_output.spilled_bytes(ptx, ptxas) for ptx in files),
+        "tensor-core instructions": sum(instructions) if files else "-",
+        "spills, bytes": sum(spills) if files else "-",
     }
 
 
