@@ -1,5 +1,6 @@
 """The instructions that copy between memories. A chip's constants say which paths it has."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from npu_model.isa.atomic import atomic_form, setter
@@ -15,7 +16,7 @@ from npu_model.isa.instruction import (
     everywhere,
     move,
 )
-from npu_model.isa.types import ALIGNMENT, BLOCK_BYTES, REGISTERS
+from npu_model.isa.types import ALIGNMENT, BLOCK_BYTES, REGISTERS, VECTOR_REGISTERS
 
 MAX_BURSTS, MAX_UINT16 = 4095, 65535
 MAX_PAD_GAP_BYTES = 2**32 - 1  # on A2; the 950 takes more
@@ -33,7 +34,7 @@ def movable(*bits: int) -> dict[str, str]:
     return everywhere(names) | {"310P": names.replace(" bfloat16", "")}
 
 
-def on(types: dict[str, str], *families: str) -> dict[str, str]:
+def on(types: Mapping[str, str], *families: str) -> dict[str, str]:
     return {family: types[family] for family in families}
 
 
@@ -117,7 +118,7 @@ DATA_COPY_PAD_COMPACT = replace(DATA_COPY_PAD, parameters=(DST, SRC), types=on(_
 DATA_COPY_PAD_COMPACT_ATOMIC = atomic_form(DATA_COPY_PAD_COMPACT)
 
 # What a copy writes around its data. These are parts of a call, and take no time of their own.
-_FILLER = Parameter("value", memories=("GM", "UB", REGISTERS), alignment=ELEMENT)
+_FILLER = Parameter("value", memories=("GM", REGISTERS, VECTOR_REGISTERS), alignment=ELEMENT)
 RIGHT_PADDING = Instruction(
     "data_copy_pad", None, FixedCost(), (_UNALIGNED, _FILLER), DATA_COPY_PAD.types, move
 )
@@ -137,7 +138,7 @@ DATA_COPY_ND2NZ = Instruction(
     "data_copy_nd2nz",
     None,
     CopyCost("nd2nz_request_cycles", merges=False),
-    (DST._replace(memories=("L1",)), SRC._replace(memories=("GM", "UB"))),
+    (DST._replace(memories=("L1",)), SRC._replace(memories=("GM",))),
     movable(8, 16, 32) | on(movable(16, 32), "310P"),
     move,
     (*_ND2NZ_LIMITS, Limit("dst_matrix_stride", 0, 16384)),
@@ -148,6 +149,12 @@ DATA_COPY_ND2NZ_UB = replace(
     parameters=(DST._replace(memories=("UB",)), SRC._replace(memories=("GM",))),
     types=movable(8, 16, 32),
     limits=(*_ND2NZ_LIMITS, Limit("dst_matrix_stride", 1, MAX_UINT16)),
+)
+DATA_COPY_ND2NZ_FROM_UB = replace(
+    DATA_COPY_ND2NZ,
+    parameters=(DATA_COPY_ND2NZ.parameters[0], SRC._replace(memories=("UB",))),
+    types=on(DATA_COPY_ND2NZ.types, "950"),
+    reserved_ub={},
 )
 DATA_COPY_NZ2ND = Instruction(
     "data_copy_nz2nd",

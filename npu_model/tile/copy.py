@@ -1,16 +1,15 @@
 """Copies between memories."""
 
+import functools
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from npu_model.arguments import round_up, whole_number
 from npu_model.ir.index import Index, Int, checked_size
-from npu_model.ir.tensor import Access, Tensor, broadcast, rows_of
+from npu_model.ir.tensor import Access, Buffer, Tensor, broadcast, rows_of
 from npu_model.isa import copy
 from npu_model.isa.copy import MAX_BURSTS, MAX_UINT16
 from npu_model.isa.instruction import Instruction
-from npu_model.isa.types import BLOCK_BYTES, FRACTAL, RESULT_FRACTAL_BYTES
+from npu_model.isa.types import BLOCK_BYTES, FRACTAL, RESULT_FRACTAL_BYTES, VECTOR_REGISTERS
 from npu_model.tile.copy_modes import CopyModes
 from npu_model.tile.recorder import Number, element_bytes
 from npu_model.tile.scalar import ScalarCalls
@@ -92,7 +91,10 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
         rows, count = checked_size("rows", rows), checked_size("count", count)
         dst_pitch, src_pitch = _checked_pitches(pitches)
         padding = whole_number("left", left, least=0) + whole_number("right", right, least=0)
-        loads = dst.memory != "GM"
+        if (loads := src.memory == "GM") == (dst.memory == "GM"):
+            raise ValueError(
+                f"data_copy_pad needs exactly one end in GM; got {src.memory} to {dst.memory}"
+            )
         if (padding and (compact or not loads)) or (value is not None and not loads):
             raise ValueError("data_copy_pad pads only rows that it brings on chip, unless compact")
         if value is not None and size == 8 and value != 0:
@@ -138,7 +140,7 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
 
         Args:
             dst: In L1 or UB.
-            src: In GM.
+            src: In GM; on the 950 also in UB.
             rows: Of each matrix.
             columns: Of each matrix.
             src_pitch: Elements from one row to the next; by default `columns`.
@@ -149,7 +151,8 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
             dst_matrix_stride: The same in the destination.
         """
         size = element_bytes(copy.DATA_COPY_ND2NZ, dst, src)
-        row = copy.DATA_COPY_ND2NZ_UB if dst.memory == "UB" else copy.DATA_COPY_ND2NZ
+        row = copy.DATA_COPY_ND2NZ_FROM_UB if src.memory == "UB" else copy.DATA_COPY_ND2NZ
+        row = copy.DATA_COPY_ND2NZ_UB if dst.memory == "UB" else row
         height = round_up(whole_number("rows", rows, least=0), FRACTAL)
         whole, rest = divmod(whole_number("columns", columns, least=0), BLOCK_BYTES // size)
         pitch = max(columns, 1) if src_pitch is None else src_pitch
@@ -303,11 +306,10 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
             return
         if first is not None:
             filler = first._replace(block=1, block_stride=0, lane_stride=0)
-        elif (value := self._mode(copy.PAD_VALUE, None) if value is None else value) is not None:
+        elif (value := self._own_mode(copy.PAD_VALUE) if value is None else value) is not None:
             filler = broadcast(self._in_register(value, dtype))
         else:
-            # All bits set, as in memory that nothing wrote.
-            filler = broadcast(self._in_register(-1, np.dtype(np.int64)).reinterpret_cast(dtype))
+            filler = broadcast(Tensor(self._undefined, dtype))
         with self._part_of(copy.DATA_COPY_PAD):
             for row, start, lanes in (
                 (copy.LEFT_PADDING, 0, left),
@@ -320,6 +322,14 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
         padded = rows._replace(lanes=left + rows.lanes + right)
         self._complete_blocks(copy.RIGHT_PADDING, padded, filler, "MTE2")
 
+    @functools.cached_property
+    def _undefined(self) -> Buffer:
+        """Bytes that take no room and are never written, so that `check` follows their copies."""
+        ends = [b.at + b.size_bytes for b in self._buffers if b.memory == VECTOR_REGISTERS]
+        at = round_up(max(ends, default=0), BLOCK_BYTES)
+        self._buffers.append(Buffer("padding with no value", VECTOR_REGISTERS, BLOCK_BYTES, at))
+        return self._buffers[-1]
+
     def _complete_blocks(
         self, row: Instruction, rows: Access, filler: Access, pipe: str | None
     ) -> None:
@@ -329,8 +339,10 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
             fields, lanes = {copy.FILLED: filled}, rows.block
         elif not (lanes := -filled % rows.block):
             return
-        # A buffer owns the rest of its last block, whatever size it was declared with.
-        written = rows._replace(tensor=rows.tensor[filled], lanes=lanes, exact=False)
+        # A buffer owns the rest of its last block, whatever size it was declared with, so these
+        # bytes are followed only if they are undefined.
+        exact = filler.tensor.memory == VECTOR_REGISTERS
+        written = rows._replace(tensor=rows.tensor[filled], lanes=lanes, exact=exact)
         read = filler._replace(repeats=rows.repeats, lanes=lanes)
         with self._part_of(row):
             self._record(row, written, read, fields=fields, pipe=pipe)

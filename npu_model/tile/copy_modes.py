@@ -11,8 +11,8 @@ from npu_model.arguments import one_of, whole_number
 from npu_model.ir.index import Int
 from npu_model.ir.tensor import Access, Tensor
 from npu_model.isa import atomic, copy
-from npu_model.isa.instruction import Instruction
-from npu_model.isa.types import DType, as_dtype
+from npu_model.isa.instruction import Instruction, Mode
+from npu_model.isa.types import CUBE_UNIT, VECTOR_UNITS, DType, as_dtype
 from npu_model.tile.loops import Loops
 from npu_model.tile.recorder import Fields
 
@@ -91,9 +91,21 @@ class CopyModes(Loops):
             )
         self._set_mode(instruction, (how, found), None)
 
+    def _own_mode(self, mode: Mode) -> Any:
+        """The present core's setting, or None. `core` and the single cores keep theirs apart."""
+        shared = (CUBE_UNIT, VECTOR_UNITS[0])
+        unit, value = self._context.unit, self._mode(mode, None)
+        others = shared if unit is None else (None,) * (unit in shared)
+        if value is None and any(self._state((mode, other), None) for other in others):
+            raise ValueError(
+                f"the {mode.name} was set for this core in another kind of block; set it and use "
+                "it both inside core(), or both inside cube_core() or vector_core()"
+            )
+        return value
+
     def _atomic(self, dst: Tensor) -> str | None:
         """How a copy to `dst` is combined with what is there."""
-        mode: Atomic | None = self._mode(atomic.ATOMIC, None)
+        mode: Atomic | None = self._own_mode(atomic.ATOMIC)
         if mode is None or dst.memory != "GM":
             return None
         if mode[1] != dst.dtype:
@@ -133,7 +145,7 @@ class CopyModes(Loops):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Where a copy writes and reads in each iteration of loop mode, or just the once."""
         mode = _LOOP_MODES.get((src.memory, dst.memory))
-        loops: tuple[tuple[int, int, int], ...] | None = self._mode(mode, None) if mode else None
+        loops: tuple[tuple[int, int, int], ...] | None = self._own_mode(mode) if mode else None
         if loops is None:
             yield dst, src
             return

@@ -239,7 +239,7 @@ class CubeCalls(CopyModes):
             left,
             _fractal_grid(b, deep, across, (across, 1)),
             fields=sizes,
-            attributes={"hf32": is_wide and bool(hf32 or self._mode(cube.HF32, False)), **options},
+            attributes={"hf32": is_wide and bool(hf32 or self._own_mode(cube.HF32)), **options},
         )
 
     def set_hf32_mode(self, enable: bool) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from npu_model import check
+from npu_model import check, execute
 from npu_model.tile import Builder
 from tests.npu_model.isa.transfers import CHIPS, Rig, kinds, random, same_bits, use_fast_steps
 
@@ -57,7 +57,9 @@ def test_padding_without_a_value_is_the_set_one_or_undefined(preset):
         b.set_pad_value(preset)
     b.data_copy_pad(u := b.holding(np.zeros(8, "float32")), b.given(x), 5, pitches=(0, 0), right=1)
     b.out(u, 8)
-    np.testing.assert_array_equal(b.run(), [*x, *[preset or np.nan] * 3])
+    assert kinds(b) == (set() if preset else {"unwritten"})
+    result = execute(b.finish(), b.values)["y"]
+    np.testing.assert_array_equal(result, [*x, *[preset or np.nan] * 3])
 
 
 def test_the_last_block_is_filled_when_the_count_is_a_loop_index():
@@ -178,6 +180,8 @@ def test_the_atomic_mode_belongs_to_one_core_and_one_type():
             b.data_copy(y, u, 16)
     with b.vector_core(1):
         b.data_copy(y, u, 16)
+    with pytest.raises(ValueError, match="another kind of block"):
+        b.data_copy(y, u, 16)
     assert not any(call.reads_dst for call in b.finish().listing())
     with pytest.raises(TypeError, match="takes int16, float16, float32; got int32"):
         Builder("310P3").set_atomic_add("int32")
@@ -263,6 +267,45 @@ def test_the_gaps_of_a_padded_copy(chip, path, legal, illegal):
     b.data_copy_pad(dst, src, 1, rows=2, pitches=legal)
     with pytest.raises(ValueError, match="gap between rows"):
         b.data_copy_pad(dst, src, 1, rows=2, pitches=illegal)
+
+
+def test_paths_that_a_form_does_not_have():
+    b, dst, src = tensors("910B3", "UB", "UB")
+    with pytest.raises(ValueError, match="exactly one end in GM"):
+        b.data_copy_pad(dst, src, **PAD)
+    b, dst, src = tensors("910B3", "L1", "GM")
+    b.data_copy_pad(dst, src, **PAD)
+    assert kinds(b) == {"unsupported"}
+    b, dst, src = tensors("310P3", "L1", "UB")
+    b.data_copy_nd2nz(dst, src, **MATRIX)
+    assert kinds(b) == {"unsupported"}
+
+
+@pytest.mark.parametrize(
+    ("chip", "table", "dtype", "legal", "illegal"),
+    [
+        ("910B3", "BT", "float32", 2, 3),
+        ("950PR", "BT", "int32", 65534, 65536),
+        ("910B3", "FB", "uint64", 4, 2),
+        ("950PR", "FB", "uint64", 2, 1),
+    ],
+)
+def test_the_cubes_tables_are_written_in_larger_units(chip, table, dtype, legal, illegal):
+    b, dst, src = tensors(chip, table, "L1", dtype)
+    b.data_copy(dst, src, block_len=legal)
+    with pytest.raises(ValueError, match="the block_len must be a multiple of"):
+        b.data_copy(dst, src, block_len=illegal)
+
+
+@pytest.mark.parametrize(
+    ("field", "legal", "illegal"),
+    [("sizes", 2**21 - 1, 2**21), ("src_strides", 32, 16), ("dst_strides", 2**40 - 1, 2**40)],
+)
+def test_the_limits_of_loop_mode(field, legal, illegal):
+    b, fields = Builder("950PR"), dict.fromkeys(("sizes", "src_strides", "dst_strides"), (0, 0))
+    b.set_loop_mode_para("UB_TO_OUT", **{**fields, field: (0, legal)})
+    with pytest.raises(ValueError, match=f"the {field} must be"):
+        b.set_loop_mode_para("UB_TO_OUT", **{**fields, field: (0, illegal)})
 
 
 def test_a_stride_from_a_loop_index_is_judged_by_check():

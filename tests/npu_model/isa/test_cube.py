@@ -28,7 +28,7 @@ def times(a, b):
 
 
 def rows_out(b, c, m, n):
-    """Stores a result as y, and returns a function that makes it m x n."""
+    """Stores a result as y, runs the program, and returns y as an m x n matrix."""
     b.pipe_barrier("ALL")
     if b.chip.family != "310P":
         b.fixpipe(b.output("y", (m, n), c.dtype), c, m, n, dst_pitch=n)
