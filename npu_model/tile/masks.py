@@ -20,7 +20,7 @@ _AN_INDEX = "index"  # in a core's state, for a mask that depends on a loop
 
 
 class Lanes(NamedTuple):
-    count: Int  # up to the last one in use
+    span: Int  # up to the last one in use
     bits: int | None = None  # where some before that are left out
 
 
@@ -30,7 +30,8 @@ class Extent(NamedTuple):
     repeats: Int
     lanes: Int
     bits: int | None = None
-    count: Int | None = None  # where a count of elements takes the place of the repeats
+    # Where a count of elements takes the place of the repeats.
+    count: Int | None = None  # type: ignore[assignment]
 
 
 def lanes_of(mask: Int | Sequence[int]) -> Lanes:
@@ -110,7 +111,7 @@ class MaskCalls(Recorder):
         return {}
 
     def _as_state(self, mask: Int | Sequence[int]) -> int | tuple[int, ...] | str:
-        lanes = lanes_of(mask).count
+        lanes = lanes_of(mask).span
         if isinstance(lanes, Index):
             self._index_masks[self._context.unit] = lanes, self._nodes
             return _AN_INDEX

@@ -2,11 +2,21 @@
 
 import operator
 
+import jax
 import numpy as np
 import pytest
 
+from npu_model import check, execute
 from npu_model.isa.types import DTYPES
-from tests.npu_model.isa.lanewise import assert_same, findings, places, run, sample, words
+from tests.npu_model.isa.lanewise import (
+    assert_same,
+    findings,
+    places,
+    program_of,
+    run,
+    sample,
+    words,
+)
 
 MODES = ("lt", "gt", "eq", "le", "ge", "ne")
 
@@ -135,3 +145,26 @@ def test_select_needs_the_last_8_kib_of_ub_unless_its_bits_stay(mode, free_bytes
 
     clashes = mode == "tensor_tensor" and free_bytes < 8192
     assert ("last 8192 bytes" in findings("A2", record, "uint8", "float32")) == clashes
+
+
+def test_counts_that_depend_on_a_loop_under_jit():
+    def record(b, x, m, wide):
+        for i in b.repeat(2):
+            row, count = x[128 * i], 64 * (i + 1)
+            b.compares(m, row, 0.0, "gt", count)
+            b.select(row, m, row, -1.0, count - 3)
+            b.cast(wide, row, count, round_mode="floor")
+            b.cast(row, wide, count)
+
+    x, arrays = (
+        sample("float32", 256),
+        {"m": np.zeros(32, np.uint8), "wide": np.zeros(128, "int64")},
+    )
+    program = program_of("A2", record, x=x, **arrays)
+    inputs = {f"{name}_in": array.view(np.float16) for name, array in {"x": x, **arrays}.items()}
+    outputs = jax.jit(lambda inputs: execute(program, inputs))(inputs)
+    lane, result = np.arange(256), x.copy()
+    result[((lane < 61) | ((lane >= 128) & (lane < 253))) & (x <= 0)] = -1
+    result = np.where((lane < 64) | (lane >= 128), np.floor(result), result)
+    assert_same(np.asarray(outputs["x_out"]).view(np.float32), result)
+    assert check(program) == []

@@ -130,7 +130,7 @@ def assert_agrees(name, family, dtype, form, fast=False):
         at = [index := np.arange(count)] * len(arrays)
     else:
         lanes = np.flatnonzero(np.random.default_rng(1).random(min(full, 128)) < 0.6)
-        lanes, count = (lanes, words(lanes)) if form == "bits" else (np.arange(37), 37)
+        lanes, count = (lanes, words(lanes)) if form == "bits" else (np.arange(29), 29)
         blocks, steps = [2, 3, 0][: len(arrays)], [17, 5, 8][: len(arrays)]
         options = {"repeats": 3, "block_strides": blocks, "repeat_strides": steps}
         at = [places(dtype, lanes, 3, *strides) for strides in zip(blocks, steps, strict=True)]
@@ -151,7 +151,13 @@ def assert_agrees(name, family, dtype, form, fast=False):
     assert_same(run(family, record, fast=fast, **arrays), result)
 
 
-@pytest.mark.parametrize("name", CALLS)
+# These differ from a call in the default run only in the operation.
+ALIKE = ("sub", "mul", "min", "adds", "muls", "mins", "abs", "exp", "sqrt", "leaky_relu", "or_")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in CALLS]
+)
 def test_each_call_under_a_bit_mask_and_strides(name):
     family = "A2" if types_of(name, "A2") else "950"
     assert_agrees(name, family, types_of(name, family)[0], "bits")
@@ -161,6 +167,7 @@ def test_each_call_under_a_bit_mask_and_strides(name):
     ("name", "family", "dtype", "form", "fast"),
     [
         ("sub", "310P", "int32", "count", False),
+        ("copy", "950", "int64", "mask", False),
         ("sub", "950", "int8", "count", True),
         ("mul", "950", "int64", "count", True),
         ("div", "950", "uint64", "count", False),
