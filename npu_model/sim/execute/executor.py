@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ from npu_model.isa.types import FLOAT32, FLOATS, REGISTERS
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.progress import progress_bar
 from npu_model.sim.execute import interpreter
-from npu_model.sim.execute.steps import WIDE, WORD_BYTES, Kind, Step, Steps
+from npu_model.sim.execute.steps import WIDE, WORD_BYTES, Kind, Step, Steps, guarded_slot
 from npu_model.sim.links import link, require_progress
 from npu_model.sim.memory_map import MemoryMap
 from npu_model.sim.support import require_supported
@@ -32,7 +33,8 @@ MAX_MEMORY_BYTES = 2**31
 
 # All bits set is a NaN in every float type, so a read of unwritten memory shows.
 _UNWRITTEN = 0xFF
-_SPARE_BYTES = WORD_BYTES * WIDE  # a step's window may reach past its last lane
+# A step's window may reach past its last lane.
+_SPARE_BYTES = WORD_BYTES * (WIDE + interpreter.FAULT_WORDS)
 _LEAST_MEMORY_BYTES = 2**24
 _ROWS_AT_ONCE = 2**19
 _ROWS_KEPT = 2**23
@@ -55,6 +57,10 @@ def execute(
     Cores take turns at their cross-core flags. The repeats of a call run in order. Outputs start
     as zeros and all other memory as NaN. It works under jit and vmap, and has no derivative.
 
+    An access outside its memory is an error. Under jit or vmap one whose address is data, as in a
+    gather, cannot raise: every bit of every output is set instead, which makes floats NaN. A
+    write of up to 512 bytes past a tensor in GM gives a `RuntimeWarning`.
+
     Args:
         program: What to run.
         inputs: An array for each of its inputs and a number for each argument, by name. Floats of
@@ -65,7 +71,8 @@ def execute(
         The outputs, by name.
 
     Raises:
-        ValueError: If an input does not fit, or the program would hang or is too large.
+        ValueError: If an input does not fit, or the program would hang, leaves its memory or is
+            too large.
 
     Example:
         >>> from npu_model.tile import Builder
@@ -110,8 +117,30 @@ def run_steps(
                     # Waiting keeps the progress bar true, and batches from piling up.
                     memory.block_until_ready()
                 advance(share)
+        if any(kind.guarded is not None for kind in kinds):
+            memory = _unless_faulted(memory, recording)
         outputs = (buffer for buffer in layout.shared if buffer.is_returned)
         return {buffer.name: _read_out(memory, layout, buffer) for buffer in outputs}
+
+
+def _unless_faulted(memory: Array, recording: Recording) -> Array:
+    """Raises the fault that the interpreter noted, or under a trace spoils all memory for it."""
+    if isinstance(memory, jax.core.Tracer):
+        faulted = memory[-interpreter.FAULT_WORDS] != interpreter.NO_FAULT
+        return jnp.where(faulted, interpreter.NO_FAULT, memory)
+    number, at = np.asarray(memory)[-interpreter.FAULT_WORDS :].view(np.int32).tolist()
+    if number < 0:
+        return memory
+    op = recording.ops[number]
+    slot = guarded_slot(op) or 0
+    buffer, size = op.operands[slot].buffer, op.operands[slot].dtype.itemsize
+    if op.writes(slot):
+        fault = f"its results do not fit in {buffer.name}, which has {buffer.size_bytes} bytes"
+    elif at % size:
+        fault = f"an offset leads to byte {at} of {buffer.memory}, in the middle of an element"
+    else:
+        fault = f"an offset leads outside {buffer.memory}, or is more than the call takes"
+    raise ValueError(f"{op.call} at {op.line} cannot be executed: {fault}")
 
 
 def _run_together(
@@ -156,6 +185,8 @@ def _steps(recording: Recording, kinds: dict[Kind, int]) -> Iterator[Steps]:
 def _batches(parts: Iterable[Steps]) -> Iterator[tuple[Batch, int, float]]:
     """Tables of steps, all of one shape, with how many each holds and the rows it stands for."""
     for steps in parts:
+        for overrun in steps.overruns:
+            warnings.warn(overrun, RuntimeWarning, stacklevel=4)
         for first in range(0, len(steps), _STEPS_AT_ONCE):
             part = steps.packed(first, first + _STEPS_AT_ONCE)
             batch = np.pad(part, ((0, _STEPS_AT_ONCE - len(part)), (0, 0)))

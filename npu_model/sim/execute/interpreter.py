@@ -32,6 +32,10 @@ from npu_model.sim.execute.steps import (
 
 Change = tuple[Array, Array]  # where, in words, and what goes there
 State = tuple[Array, Array]  # the number of the next step, and the memory
+# The last words of memory note the first bad access by a guarded operand: its op, and its address
+# in its own memory. They are unwritten until then.
+FAULT_WORDS = 2
+NO_FAULT = np.uint32(0xFFFF_FFFF)
 
 
 @functools.partial(jax.jit, static_argnames=("kinds", "arithmetic"), donate_argnames="memory")
@@ -83,7 +87,7 @@ def _entry(values: Array, number: Array) -> Array:
 def _shape_of_change(kind: Kind) -> tuple[int, ...]:
     written = (t for t, p in zip(kind.types, kind.parameters, strict=True) if p.role != READ)
     words = sum(-(-dtype.itemsize // WORD_BYTES) for dtype in written)
-    return kind.form, kind.width, words if kind.form == STRIDED else 1
+    return kind.form, kind.width, words if kind.form == STRIDED else 1, kind.guarded is not None
 
 
 def _no_change(branch: Callable[..., Change], *arguments: Array) -> Change:
@@ -219,31 +223,58 @@ def _lane_changes(memory: Array, at: Array, new: Partial) -> Change:
     return jnp.where(where, at >> 2, np.int32(-1)), difference << _shift(at)
 
 
+def _last_of_each_address(at: Array, new: Partial) -> Partial:
+    """Of the lanes that write one address, only the last does."""
+    key, lane = lax.sort((jnp.where(new.where, at, -1), lax.iota(np.int32, len(at))), num_keys=2)
+    is_last = jnp.append(key[:-1] != key[1:], True)
+    return Partial(new.values, new.where & jnp.zeros_like(is_last).at[lane].set(is_last))
+
+
+def _fault(memory: Array, step: Step, at: Array, wrong: Array) -> Change:
+    """Notes the first of the `wrong` addresses, unless a fault is already noted."""
+    where = len(memory) - FAULT_WORDS + lax.iota(np.int32, FAULT_WORDS)
+    is_first = wrong.any() & (memory[-FAULT_WORDS] == NO_FAULT)
+    note = jnp.stack([step.op, at[lax.argmax(wrong, 0, np.int32)] - step.low])
+    return jnp.where(is_first, where, np.int32(-1)), _bits(note) - NO_FAULT
+
+
 def _strided(arithmetic: Arithmetic, kind: Kind, memory: Array, step: Step) -> Change:
-    active, sources, targets = [], list[Any](), []
+    active, sources, targets, faults = list[Array](), list[Any](), [], list[Change]()
+
+    def outside(at: Array, dtype: DType) -> Array:
+        wrong: Array = (at < step.low) | (at > step.high - dtype.itemsize)
+        return wrong | (at % dtype.itemsize != 0)
+
+    def read_at(start: Array, dtype: DType, offsets: Array) -> Array:
+        at = start + offsets
+        faults.append(_fault(memory, step, at, active[0] & outside(at, dtype)))
+        return _read_lanes(memory, dtype, at)
+
     for parameter, place, dtype in zip(kind.parameters, step.places, kind.types, strict=False):
         repeat, lane, in_use = _positions(place, step, kind.width)
         if parameter.masked:
             word = jnp.stack(step.mask).at[lane >> 5].get(mode="clip")
             in_use &= (word >> (lane & 31)) & 1 == 1
-        at, read = _address(place, repeat, lane), functools.partial(_read_lanes, memory, dtype)
-        active.append(in_use)
+        at = _address(place, repeat, lane)
         if parameter.indirect:
-            sources.append(lambda offsets, read=read, start=place.at: read(start + offsets))
+            sources.append(functools.partial(read_at, place.at, dtype))
         elif parameter.role != WRITE:
-            sources.append(read(at))
+            sources.append(_read_lanes(memory, dtype, at))
         if parameter.role != READ:
-            targets.append((at, dtype, in_use))
+            targets.append((len(active), at, dtype))
+        active.append(in_use)
     repeat, lane, _ = _positions(step.places[0], step, kind.width)
     x = _context(arithmetic, kind, step, active, repeat * step.places[0].lanes + lane)
-    results = kind.meaning(x, *sources)
-    changes = [
-        _lane_changes(memory, at, _written(x, result, dtype, in_use))
-        for (at, dtype, in_use), result in zip(
-            targets, results if len(targets) > 1 else [results], strict=True
-        )
-    ]
-    where, what = (jnp.concatenate(part) for part in zip(*changes, strict=True))
+    results, changes = kind.meaning(x, *sources), []
+    results = results if len(targets) > 1 else [results]
+    for (slot, at, dtype), result in zip(targets, results, strict=True):
+        new = _written(x, result, dtype, active[slot])
+        if slot == kind.guarded:
+            wanted = _padded(result.where, len(at)) if isinstance(result, Partial) else new.where
+            faults.append(_fault(memory, step, at, wanted & (outside(at, dtype) | ~active[slot])))
+        new = _last_of_each_address(at, new) if kind.coincides else new
+        changes.append(_lane_changes(memory, at, new))
+    where, what = (jnp.concatenate(part) for part in zip(*changes, *faults, strict=True))
     return where, what
 
 

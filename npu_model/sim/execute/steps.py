@@ -23,10 +23,15 @@ WORD_BYTES = 4
 BLOCK_WORDS = BLOCK_BYTES // WORD_BYTES
 MAX_NUMBERS = 4  # that one instruction's meaning can read
 _MASK_WORDS = 4
+MAX_WIDTH = 2**22  # lanes that a step can hold at once
 
 
 class Kind(NamedTuple):
-    """All that the interpreter compiles for. The rest of a step is data."""
+    """All that the interpreter compiles for. The rest of a step is data.
+
+    `guarded` is the operand whose addresses depend on data, and so are checked as the step runs.
+    With `coincides`, several lanes of the destination may have one address.
+    """
 
     form: int
     width: int
@@ -35,6 +40,8 @@ class Kind(NamedTuple):
     types: tuple[DType, ...]
     attributes: tuple[tuple[str, Any], ...] = ()
     numbers: tuple[str, ...] = ()
+    guarded: int | None = None
+    coincides: bool = False
 
 
 class Place(NamedTuple):
@@ -53,12 +60,16 @@ class Place(NamedTuple):
 class Step(NamedTuple):
     """Columns of steps, or the traced numbers of one. It covers the positions `first..stop`.
 
-    In a TILE step those two are the fractals that are left, down and across.
+    In a TILE step those two are the fractals that are left, down and across. A guarded operand
+    must stay within the flat addresses `low..high`, or `op` is noted as the call at fault.
     """
 
     kind: Any
     first: Any
     stop: Any
+    op: Any
+    low: Any
+    high: Any
     mask: list[Any]
     numbers: list[Any]
     places: list[Place]
@@ -66,11 +77,11 @@ class Step(NamedTuple):
     @classmethod
     def of(cls, columns: Iterable[Any]) -> "Step":
         fields, size = iter(columns), len(Place._fields)
-        kind, first, stop = itertools.islice(fields, 3)
+        kind, first, stop, op, low, high = itertools.islice(fields, 6)
         mask, numbers = (list(itertools.islice(fields, n)) for n in (_MASK_WORDS, MAX_NUMBERS))
         rest = list(fields)
         places = [Place(*rest[start : start + size]) for start in range(0, len(rest), size)]
-        return cls(kind, first, stop, mask, numbers, places)
+        return cls(kind, first, stop, op, low, high, mask, numbers, places)
 
 
 class Steps:
@@ -81,6 +92,9 @@ class Steps:
         rows: Those to run.
         kinds: Numbers the kinds of step, and gains those that are new.
         fast: Whether to use the forms that run faster, at the price of compiling more kinds.
+
+    Attributes:
+        overruns: A message for each call that writes into the gap after a tensor in GM.
     """
 
     def __init__(self, table: CallTable, rows: Ints, kinds: dict[Kind, int], *, fast: bool) -> None:
@@ -88,12 +102,16 @@ class Steps:
         # Most rows recur unchanged in every tile, so each is worked out once.
         rows, self._row_number = table.alike(table.working(rows), lambda column: True)
         layout, slots = MemoryMap(table.recording), range(max(len(table.recording.slots), 3))
-        operands = [_flat(table, slot, rows, layout) for slot in slots]
+        self.overruns: list[str] = []
+        operands = [_flat(table, slot, rows, layout, self.overruns) for slot in slots]
         shape = _shape_of(table, rows, operands, fast=fast)
         self._advance, self._is_tile, dst = shape.advance, shape.form == TILE, operands[0]
 
-        examples, which = distinct(table.op[rows], shape.form, shape.width)
-        found = [_kind(table.op_at(rows[n]), shape.form[n], shape.width[n]) for n in examples]
+        examples, which = distinct(table.op[rows], shape.form, shape.width, shape.coincides)
+        found = [
+            _kind(table.op_at(rows[n]), shape.form[n], shape.width[n], bool(shape.coincides[n]))
+            for n in examples
+        ]
         kind = np.array([kinds.setdefault(each, len(kinds)) for each in found], int)[which]
         places = [_place(g, bits, shape.form) for g, bits in zip(operands, shape.bits, strict=True)]
         stop = np.select(
@@ -103,7 +121,8 @@ class Steps:
         )
         first = np.where(self._is_tile, dst.repeats, 0)
         masks = table.static(_mask_words, np.int64, rows).reshape(-1, _MASK_WORDS).T
-        columns = [kind, first, stop, *masks, *_numbers(table, rows), *itertools.chain(*places)]
+        columns = [kind, first, stop, table.op[rows], *_bounds(table, rows, layout), *masks]
+        columns += [*_numbers(table, rows), *itertools.chain(*places)]
         self._packed = np.stack(columns, axis=1).astype(np.int32)
         tiles = -(-first // TILE_FRACTALS) * -(-stop // TILE_FRACTALS)
         counts = np.where(self._is_tile, tiles, -(-stop // self._advance))
@@ -143,6 +162,7 @@ class _Shape(NamedTuple):
     advance: Ints  # positions from one step to the next
     flow: npt.NDArray[np.str_]
     bits: list[Ints]  # each operand's `lane_bits`
+    coincides: Bools
 
 
 def _shape_of(table: CallTable, rows: Ints, operands: list[Geometry], *, fast: bool) -> _Shape:
@@ -151,9 +171,13 @@ def _shape_of(table: CallTable, rows: Ints, operands: list[Geometry], *, fast: b
     indirect = np.array([table.of_operand(n, lambda _, p: p.indirect, rows=rows) for n in slots])
     plain = (flow == LANES) & ~indirect.any(axis=0) & table.static(_writes_one, rows=rows)
     parallel = plain & (table.static(lambda op: bool(op.path), rows=rows) | _independent(*operands))
-    moves = table.static(_only_moves, rows=rows)
-    in_blocks = parallel & moves & _in_whole_blocks(dst) & _in_whole_blocks(operands[1])
-    in_runs = parallel & fast & _in_runs(operands) & ~(in_blocks & (dst.size != WORD_BYTES))
+    together = dst._replace(repeats=np.where(parallel, dst.repeats, 1))
+    coincides = (flow != MATRIX) & ~_one_to_one(together)
+    moves = table.static(_only_moves, rows=rows) & ~coincides
+    # Only a STRIDED step checks its addresses as it runs.
+    unguarded = parallel & table.static(lambda op: guarded_slot(op) is None, rows=rows)
+    in_blocks = unguarded & moves & _in_whole_blocks(dst) & _in_whole_blocks(operands[1])
+    in_runs = unguarded & fast & _in_runs(operands) & ~(in_blocks & (dst.size != WORD_BYTES))
     form = np.select([flow == MATRIX, in_runs, in_blocks], [TILE, RUN, BLOCKS], STRIDED)
 
     own_bits = [
@@ -169,7 +193,14 @@ def _shape_of(table: CallTable, rows: Ints, operands: list[Geometry], *, fast: b
     advance = np.where(parallel | (flow == CALL), width, 1 << shared_bits)
     widest = np.maximum(np.max([g.size for g in operands], axis=0), WORD_BYTES)
     advance = np.where(form == RUN, width * WORD_BYTES // widest, advance)
-    return _Shape(form, np.where(form == TILE, 0, width), advance, flow, bits)
+    width = np.where(form == TILE, 0, width)
+    for row in rows[width > MAX_WIDTH][:1]:
+        op = table.op_at(row)
+        raise ValueError(
+            f"{op.call} at {op.line} is too large to execute: it works on more than "
+            f"{MAX_WIDTH:,} lanes at once; split it"
+        )
+    return _Shape(form, width, advance, flow, bits, coincides)
 
 
 def _bits(count: Ints | int) -> Ints:
@@ -192,7 +223,26 @@ def _only_moves(op: Op) -> bool:
     return op.instruction.meaning is move and len({o.dtype for o in op.operands}) == 1
 
 
-def _kind(op: Op, form: int, width: int) -> Kind:
+def guarded_slot(op: Op) -> int | None:
+    """The operand that is read at addresses that are data, or written as far as data decides."""
+    for slot, operand in enumerate(op.operands):
+        if op.instruction.parameters[slot].indirect or (op.writes(slot) and not operand.exact):
+            return slot
+    return None
+
+
+def _bounds(table: CallTable, rows: Ints, layout: MemoryMap) -> Ints:
+    """[2, rows]. Where the memory of each row's guarded operand starts and stops."""
+    bounds = np.zeros((2, len(rows)), np.int64)
+    for slot in {guarded_slot(op) for op in table.recording.ops}:
+        if slot is not None:
+            own = table.static(guarded_slot, object, rows) == slot
+            low = layout.base(table, slot, rows[own])
+            bounds[:, own] = low, low + layout.size(table, slot, rows[own])
+    return bounds
+
+
+def _kind(op: Op, form: int, width: int, coincides: bool) -> Kind:
     """It leaves out what makes no difference to the values, so that calls share their code."""
     row, moves = op.instruction, _only_moves(op)
     assert row.meaning is not None
@@ -208,7 +258,9 @@ def _kind(op: Op, form: int, width: int) -> Kind:
         for o, p in zip(op.operands, row.parameters, strict=True)
     )
     attributes = () if moves else op.attributes
-    return Kind(int(form), int(width), row.meaning, parameters, types, attributes, row.numbers)
+    kind = Kind(int(form), int(width), row.meaning, parameters, types, attributes)
+    numbers = () if moves else row.numbers
+    return kind._replace(numbers=numbers, guarded=guarded_slot(op), coincides=coincides)
 
 
 def _mask_words(op: Op) -> list[int]:
@@ -224,10 +276,16 @@ def _numbers(table: CallTable, rows: Ints) -> Ints:
     return numbers
 
 
-def _flat(table: CallTable, slot: int, rows: Ints, layout: MemoryMap) -> Geometry:
+def _flat(
+    table: CallTable, slot: int, rows: Ints, layout: MemoryMap, overruns: list[str]
+) -> Geometry:
+    """An operand at flat addresses. One that cannot be executed is an error."""
     geometry = table.geometry(slot, rows)
-    beyond = geometry.at + geometry.span > layout.size(table, slot, rows) + GUARD_BYTES
-    beyond &= table.of_operand(slot, lambda operand, _: operand.exact, rows=rows)
+    excess = geometry.at + geometry.span - layout.size(table, slot, rows)
+    excess *= table.of_operand(slot, lambda o, _: o.exact, rows=rows) & (geometry.elements > 0)
+    writes = table.static(lambda op: op.writes(slot), rows=rows)
+    in_gm = table.of_operand(slot, lambda operand, _: operand.buffer.memory == "GM", rows=rows)
+    beyond = excess > np.where(writes & ~in_gm, 0, GUARD_BYTES)
     for wrong, reason in (
         ((geometry.at < 0) | beyond, "lies outside the memory or tensor that it addresses"),
         (geometry.at % np.maximum(geometry.size, 1) != 0, "starts in the middle of an element"),
@@ -238,18 +296,40 @@ def _flat(table: CallTable, slot: int, rows: Ints, layout: MemoryMap) -> Geometr
                 f"{op.call} at {op.line} cannot be executed: its "
                 f"{op.instruction.parameters[slot].name} {reason}; check() gives the bytes"
             )
+    spilling = writes & (excess > 0)
+    for number in np.unique(table.op[rows[spilling]]):
+        op, most = table.recording.ops[number], excess[table.op[rows] == number].max()
+        overruns.append(
+            f"{op.call} at {op.line} writes {most} bytes past the end of "
+            f"{op.operands[slot].buffer.name}. They are in no output here; on a chip they land on "
+            "whatever follows it"
+        )
     return geometry._replace(at=geometry.at + layout.base(table, slot, rows))
 
 
 def _independent(dst: Geometry, *sources: Geometry) -> Bools:
     """Whether the repeats may run together: none touches what another one writes."""
     span = dst.span
-    free: Bools = dst.repeat_stride >= dst.span_of_repeat
+    free: Bools = (dst.repeat_stride >= dst.span_of_repeat) | (dst.repeats == 1)
     for source in sources:
         apart = (source.at >= dst.at + span) | (source.at + source.span <= dst.at)
         free &= apart | (np.array(source) == np.array(dst)).all(axis=0)
-    free |= dst.repeats == 1
+    # One step reads all its lanes before it writes any.
+    free |= (dst.repeats == 1) & (dst.elements <= NARROW)
     return free
+
+
+def _one_to_one(g: Geometry) -> Bools:
+    """Whether each stride clears all that the smaller ones reach, so that no two lanes meet."""
+    lanes, block = np.minimum(g.lanes, g.elements), np.maximum(g.block, 1)
+    counts = np.array([np.minimum(lanes, block), -(-lanes // block), g.repeats])
+    strides = np.abs([g.lane_stride, g.block_stride, g.repeat_stride])
+    order = np.argsort(strides, axis=0)
+    counts, strides = (np.take_along_axis(each, order, axis=0) for each in (counts, strides))
+    reaches = np.maximum(counts - 1, 0) * strides
+    clear = (counts <= 1) | (strides >= np.cumsum(reaches, axis=0) - reaches + g.size)
+    distinct_lanes: Bools = clear.all(axis=0) | g.unbroken
+    return distinct_lanes
 
 
 def _in_runs(operands: list[Geometry]) -> Bools:
