@@ -271,7 +271,7 @@ class Chunk:
                 src[strip * 16 * columns],
                 columns // 16,
                 row_strides=(rows // HALVES_PER_BLOCK, columns // HALVES_PER_BLOCK),
-                repeat_strides=(rows, 1),
+                repeat_strides=(rows, 1) if columns > 16 else (0, 0),
             )
         self.barrier()
 

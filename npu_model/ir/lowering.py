@@ -22,7 +22,7 @@ from npu_model.ir.tree import (
     call_of,
     rewritten,
 )
-from npu_model.isa import copy, reduce, scalar, sync, vector
+from npu_model.isa import copy, rearrange, scalar, sync, vector
 from npu_model.isa.instruction import Instruction
 from npu_model.isa.types import BLOCK_BYTES, FLOAT32, REGISTER_BYTES, REGISTERS, REPEAT_BYTES
 
@@ -113,7 +113,7 @@ def _nd2nz(steps: _Steps) -> Iterator[Node]:
 
 
 _IN_SOFTWARE: dict[str, Callable[[_Steps], Iterator[Node]]] = {
-    reduce.BRCB.name: _brcb,
+    rearrange.BRCB.name: _brcb,
     vector.CREATE_VEC_INDEX.name: _create_vec_index,
     copy.DATA_COPY_ND2NZ.name: _nd2nz,
 }

@@ -101,6 +101,17 @@ def rows_of(
     return Access(tensor, repeats, lanes, repeat_stride, BLOCK_BYTES // size, block_stride, size)
 
 
+def every_nth(rows: Access, first: int, step: int) -> Access:
+    """The same number of lanes, taken from lane `first` on at every `step`th of `rows`' places."""
+    tensor, block, stride = rows.tensor[first], rows.block // step, rows.lane_stride * step
+    return rows._replace(tensor=tensor, block=block, lane_stride=stride)
+
+
+def start_of(tensor: Tensor) -> Int:
+    """A tensor's address in its memory, in elements."""
+    return (tensor.buffer.at + tensor.offset_bytes) // tensor.dtype.itemsize
+
+
 def broadcast(tensor: Tensor, repeats: Int = 1, lanes: Int = 1) -> Access:
     """One element, seen by every lane."""
     return Access(tensor, repeats, lanes, 0, 1, 0, 0)

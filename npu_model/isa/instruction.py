@@ -37,8 +37,9 @@ FLOWS = (LANES, REPEAT, CALL, MATRIX)
 # How a source may share bytes with a destination.
 IN_PLACE = "in place"  # if no repeat reads what another lane or an earlier repeat wrote
 ACCUMULATOR = "accumulator"  # the same, or both staying on one repeat's bytes throughout
+PERMUTED = "permuted"  # the same, or from one block on with the lanes of a repeat in any order
 NEVER = "never"
-OVERLAPS = (IN_PLACE, ACCUMULATOR, NEVER)
+OVERLAPS = (IN_PLACE, ACCUMULATOR, PERMUTED, NEVER)
 
 ANY_TYPE = " ".join(dtype.name for dtype in DTYPES)
 ELEMENT = 0  # as an alignment: the size of one element
@@ -84,7 +85,8 @@ class Limit(NamedTuple):
     """The values that one field of a call may have.
 
     With `in_bytes`, the bounds and the step are bytes, and the field counts elements of the
-    call's widest type.
+    call's widest type. With `advice`, a call outside the limit is still recorded and executed,
+    and `check` reports it with that fix.
     """
 
     field: str
@@ -93,6 +95,7 @@ class Limit(NamedTuple):
     step: int = 1
     chips: tuple[str, ...] = FAMILIES
     in_bytes: bool = False
+    advice: str = ""
 
     def allows(self, value: Any) -> Any:
         """For a number, or for each of an array of them."""
@@ -128,10 +131,12 @@ class VectorCost:
     """For each repeat, the chip's `{name}_16_cycles` or `_32_cycles`; then its `_latency_cycles`.
 
     With `banked`, a repeat is quicker when its operands avoid each other's banks of UB.
+    With `operand`, a repeat is each 256 bytes that this operand passes over.
     """
 
     name: str
     banked: bool = False
+    operand: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -284,6 +289,11 @@ class Instruction:
         return any(parameter.role == UPDATE for parameter in self.parameters)
 
     @functools.cached_property
+    def kept_fields(self) -> frozenset[str]:
+        """Those that stay with a call even as plain numbers, for its meaning or for `check`."""
+        return frozenset((*self.numbers, *(limit.field for limit in self.limits if limit.advice)))
+
+    @functools.cached_property
     def signatures(self) -> dict[str, tuple[Signature, ...]]:
         """`types`, parsed."""
         return {
@@ -323,7 +333,7 @@ class Instruction:
                     return limit
                 most = None if limit.most is None else limit.most // element_bytes
                 least, step = -(-limit.least // element_bytes), limit.step // element_bytes
-                return Limit(field, least, most, max(step, 1))
+                return Limit(field, least, most, max(step, 1), advice=limit.advice)
         return Limit(field)
 
 

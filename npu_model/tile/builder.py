@@ -32,8 +32,10 @@ from npu_model.tile.copy import CopyCalls
 from npu_model.tile.cube import CubeCalls
 from npu_model.tile.fixpipe import FixpipeCalls
 from npu_model.tile.queues import Queue, Ring
+from npu_model.tile.rearrange import RearrangeCalls
 from npu_model.tile.recorder import T, user_line
-from npu_model.tile.reduce import ReduceCalls
+from npu_model.tile.reduce_all import ReduceAllCalls
+from npu_model.tile.sort import SortCalls
 from npu_model.tile.sync import SyncCalls
 from npu_model.tile.system import SystemCalls
 from npu_model.tile.vector import VectorCalls
@@ -54,7 +56,9 @@ class Builder(
     CastCalls,
     CompareCalls,
     VectorCalls,
-    ReduceCalls,
+    ReduceAllCalls,
+    RearrangeCalls,
+    SortCalls,
     CopyCalls,
     CubeCalls,
     FixpipeCalls,

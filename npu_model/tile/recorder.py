@@ -118,8 +118,8 @@ class Recorder:
             **more,
         )
         # A field that depends on a loop's index stays with the call, for `check` to judge.
-        fields = fields or {}
-        kept = {n: x for n, x in fields.items() if isinstance(x, Index) or n in instruction.numbers}
+        fields, needed = fields or {}, instruction.kept_fields
+        kept = {n: x for n, x in fields.items() if isinstance(x, Index) or n in needed}
         if count is not None:
             kept[ELEMENTS] = (
                 count if isinstance(count, Index) else whole_number("count", count, least=0)
@@ -153,8 +153,12 @@ class Recorder:
         """The calls inside it are the steps of one call, and only that one is counted."""
         with self._within(runs=False, timed=False):
             self._record(instruction, pipe=pipe)
-        with self._within(listed=False, part_of=self._context.part_of or instruction.name):
+        with self._steps_of(instruction):
             yield
+
+    def _steps_of(self, instruction: Instruction) -> contextlib.AbstractContextManager[None]:
+        """The calls inside it belong to one that was just recorded, and are not counted."""
+        return self._within(listed=False, part_of=self._context.part_of or instruction.name)
 
     @property
     def _nodes(self) -> list[Node]:
@@ -301,7 +305,7 @@ def _check_fields(op: Op, chip: Chip, fields: Fields) -> None:
     for name, given in fields.items():
         limit = op.instruction.limit(name, chip.family, size)
         for value in given if isinstance(given, tuple | list) else (given,):
-            if isinstance(value, Index):
+            if isinstance(value, Index) or limit.advice:
                 continue
             if not limit.allows(whole_number(name, value, least=-(2**63))):
                 raise ValueError(

@@ -1,134 +1,202 @@
-"""The vector unit's calls that move values between lanes: sums, spreads, gathers, transposes."""
+"""The vector unit's reductions of each repeat, block or pair, under AscendC's names."""
 
-from npu_model.arguments import whole_number
-from npu_model.ir.index import Int, checked_size
-from npu_model.ir.tensor import Access, Tensor, rows_of
+from typing import Any, TypedDict, Unpack
+
+from npu_model.arguments import ceil_div, one_of, whole_number
+from npu_model.ir.index import Index, Int
+from npu_model.ir.tensor import Access, Tensor, rows_of, start_of
 from npu_model.isa import reduce
 from npu_model.isa.instruction import Instruction
-from npu_model.isa.types import BLOCK_BYTES, FRACTAL, REPEAT_BYTES
-from npu_model.tile.lanewise import checked_strides
-from npu_model.tile.recorder import Recorder, element_bytes
+from npu_model.isa.reduce import INDEX, ORDERS, VALUE
+from npu_model.isa.types import BLOCK_BYTES, REPEAT_BYTES
+from npu_model.tile.masks import Extent, Mask, MaskCalls
+from npu_model.tile.recorder import element_bytes
 
 _BLOCKS = REPEAT_BYTES // BLOCK_BYTES
 
 
-class ReduceCalls(Recorder):
+class Strides(TypedDict, total=False):
+    """The keywords of a reduction's strides. `Builder.whole_reduce_sum` describes them."""
+
+    dst_repeat_stride: int
+    src_block_stride: int
+    src_repeat_stride: int
+
+
+class ReduceCalls(MaskCalls):
     def whole_reduce_sum(
         self,
         dst: Tensor,
         a: Tensor,
-        mask: Int,
+        mask: Mask,
         repeats: Int = 1,
         *,
         dst_repeat_stride: int = 1,
         src_repeat_stride: int = _BLOCKS,
+        src_block_stride: int = 1,
     ) -> None:
-        """Sums each repeat as a tree of neighbours. The stride of `dst` is in elements."""
-        strides = dst_repeat_stride, src_repeat_stride
-        self._reduce(reduce.WHOLE_REDUCE_SUM, dst, a, mask, repeats, strides)
+        """Sums each repeat as a tree of neighbours.
+
+        In all reductions the unit of `dst_repeat_stride` is what one repeat stores, and that of
+        the strides of `a` is a 32-byte block. The 950 sums 16-bit integers into 32 bits.
+        """
+        element_bytes(reduce.WHOLE_REDUCE_SUM, dst, a)
+        widens = a.dtype.kind in "iu" and a.dtype != dst.dtype
+        row = reduce.WHOLE_REDUCE_SUM_WIDENING if widens else reduce.WHOLE_REDUCE_SUM
+        strides = named_strides(dst_repeat_stride, src_block_stride, src_repeat_stride)
+        self._reduce(row, dst, a, self._extent(row, mask, repeats, full_repeat(a)), strides)
 
     def whole_reduce_max(
         self,
         dst: Tensor,
         a: Tensor,
-        mask: Int,
+        mask: Mask,
         repeats: Int = 1,
         *,
         dst_repeat_stride: int = 1,
         src_repeat_stride: int = _BLOCKS,
+        src_block_stride: int = 1,
+        order: str = VALUE,
     ) -> None:
-        """The largest value of each repeat, without its index."""
-        strides = dst_repeat_stride, src_repeat_stride
-        self._reduce(reduce.WHOLE_REDUCE_MAX, dst, a, mask, repeats, strides)
+        """The largest value of each repeat, and the first lane that has it.
 
-    def brcb(self, dst: Tensor, a: Tensor, repeats: int) -> None:
-        """Spreads each of `8 * repeats` values over a whole 32-byte block."""
-        size = element_bytes(reduce.BRCB, dst, a)
-        lanes = REPEAT_BYTES // size
-        self._record(
-            reduce.BRCB,
-            rows_of(dst, whole_number("repeats", repeats, least=0), lanes, REPEAT_BYTES),
-            Access(a, repeats, lanes, _BLOCKS * size, BLOCK_BYTES // size, size, 0),
-            fields={"repeats": repeats},
-        )
+        `order` is "value", "index", "value_index" or "index_value"; the 310P has only the last
+        two. Beside a value the index is an unsigned integer of the same width; alone, a uint32.
+        """
+        strides = named_strides(dst_repeat_stride, src_block_stride, src_repeat_stride)
+        row = reduce.WHOLE_REDUCE_MAX_INDEX if order == INDEX else reduce.WHOLE_REDUCE_MAX
+        self._extreme(row, dst, a, self._extent(row, mask, repeats, full_repeat(a)), strides, order)
 
-    def gather(
+    def whole_reduce_min(
         self,
         dst: Tensor,
         a: Tensor,
-        offsets: Tensor,
-        base_bytes: Int,
-        count: Int,
+        mask: Mask,
+        repeats: Int = 1,
         *,
-        stride_bytes: int | None = None,
+        order: str = VALUE,
+        **strides: Unpack[Strides],
     ) -> None:
-        """`dst[i]` is the element `base_bytes + offsets[i]` bytes into `a`.
+        """The least value of each repeat, as `whole_reduce_max` gives the largest."""
+        row = reduce.WHOLE_REDUCE_MIN_INDEX if order == INDEX else reduce.WHOLE_REDUCE_MIN
+        extent = self._extent(row, mask, repeats, full_repeat(a))
+        self._extreme(row, dst, a, extent, named_strides(**strides), order)
 
-        Offsets are data, which `check` never sees: it takes all of `a`'s buffer to be read,
-        unless `stride_bytes` promises that `offsets[i] == i * stride_bytes`.
-        """
-        element_bytes(reduce.GATHER, offsets)
-        size = element_bytes(reduce.GATHER, dst, a)
-        lanes, start = REPEAT_BYTES // size, a.offset_bytes + base_bytes
-        if stride_bytes is None:
-            # An operand with its own repeats is not cut to the call's count.
-            whole = rows_of(Tensor(a.buffer, a.dtype), 1, a.buffer.size_bytes // size, 0)
-            source, base = whole._replace(exact=False), start
-        else:
-            stride = whole_number("stride_bytes", stride_bytes, least=0)
-            first = Tensor(a.buffer, a.dtype, start)
-            source, base = Access(first, 0, lanes, lanes * stride, 1, stride, 0), 0
-        self._record(
-            reduce.GATHER,
-            rows_of(dst, 0, lanes, REPEAT_BYTES),
-            source,
-            rows_of(offsets, 0, lanes, lanes * offsets.dtype.itemsize),
-            fields={"base": base},
-            count=count,
-        )
-
-    def trans_data_to_5hd(
-        self,
-        dst: Tensor,
-        a: Tensor,
-        repeats: Int,
-        *,
-        row_strides: tuple[int, int],
-        repeat_strides: tuple[int, int],
+    def block_reduce_sum(
+        self, dst: Tensor, a: Tensor, mask: Mask, repeats: Int = 1, **strides: Unpack[Strides]
     ) -> None:
-        """Makes 16 rows of one block each in every repeat, from 16 columns of `a`.
+        """Sums each 32-byte block as a tree, which gives 8 values a repeat.
 
-        That transposes 16 x 16 values of 16 bits, or 8 x 16 of 32 bits.
-
-        `row_strides` replaces the vendor's two lists of 16 row addresses. It and
-        `repeat_strides` are (dst, a), in 32-byte blocks.
+        A block with no lane in the mask leaves its result as it was. The 950 stores 0 there.
         """
-        size = element_bytes(reduce.TRANS_DATA_TO_5HD, dst, a)
-        block, repeats = BLOCK_BYTES // size, checked_size("repeats", repeats)
-        rows = checked_strides("row_strides", row_strides, 2)
-        steps = checked_strides("repeat_strides", repeat_strides, 2)
-        dst_row, src_row, dst_step, src_step = (n * BLOCK_BYTES for n in (*rows, *steps))
-        self._record(
-            reduce.TRANS_DATA_TO_5HD,
-            rows_of(dst, repeats, FRACTAL * block, dst_step, dst_row),
-            Access(a, repeats, FRACTAL * block, src_step, block, size, src_row),
-            fields={"repeats": repeats, "repeat_strides": steps},
-        )
+        self._groups(reduce.BLOCK_REDUCE_SUM, dst, a, mask, repeats, strides)
+
+    def block_reduce_max(
+        self, dst: Tensor, a: Tensor, mask: Mask, repeats: Int = 1, **strides: Unpack[Strides]
+    ) -> None:
+        """The largest value of each block. The 950 stores -inf for one outside the mask."""
+        self._groups(reduce.BLOCK_REDUCE_MAX, dst, a, mask, repeats, strides)
+
+    def block_reduce_min(
+        self, dst: Tensor, a: Tensor, mask: Mask, repeats: Int = 1, **strides: Unpack[Strides]
+    ) -> None:
+        """The least value of each block. The 950 stores inf for one outside the mask."""
+        self._groups(reduce.BLOCK_REDUCE_MIN, dst, a, mask, repeats, strides)
+
+    def pair_reduce_sum(
+        self, dst: Tensor, a: Tensor, mask: Mask, repeats: Int = 1, **strides: Unpack[Strides]
+    ) -> None:
+        """`dst[i] = a[2 i] + a[2 i + 1]`. The 950 stores 0 for a pair outside the mask."""
+        self._groups(reduce.PAIR_REDUCE_SUM, dst, a, mask, repeats, strides, terms=2)
 
     def _reduce(
         self,
-        instruction: Instruction,
+        row: Instruction,
+        dst: Tensor | Access,
+        a: Tensor,
+        extent: Extent,
+        strides: dict[str, int],
+        fields: dict[str, Int] | None = None,
+        **attributes: Any,
+    ) -> None:
+        """`dst` is the place of one result, or the results of one repeat and their full extent."""
+        repeats, lanes, bits, count = extent
+        first = rows_of(dst, 1, 1, dst.dtype.itemsize) if isinstance(dst, Tensor) else dst
+        # In counter mode only a `dst` that ends with its last group is cut to the count.
+        follows = count is None or (first.group > 1 and not attributes["fills"])
+        stores = (
+            repeats if follows or count is None else (count + full_repeat(a) - 1) // full_repeat(a)
+        )
+        steps = (strides[f"src_{kind}_stride"] * BLOCK_BYTES for kind in ("repeat", "block"))
+        self._record(
+            row,
+            first._replace(
+                repeats=0 if is_zero(lanes) else stores,
+                repeat_stride=first.repeat_stride * strides["dst_repeat_stride"],
+            ),
+            rows_of(a, repeats, lanes, *steps),
+            fields={"mask": lanes, "repeats": repeats, **strides, **(fields or {})},
+            count=count,
+            attributes=attributes,
+            mask=bits,
+        )
+
+    def _extreme(
+        self,
+        row: Instruction,
         dst: Tensor,
         a: Tensor,
-        mask: Int,
-        repeats: Int,
-        strides: tuple[int, int],
+        extent: Extent,
+        strides: dict[str, int],
+        order: str,
     ) -> None:
-        size = element_bytes(instruction, dst, a)
-        dst_stride, src_stride = checked_strides("the repeat strides", strides, 2)
-        self._record(
-            instruction,
-            rows_of(dst, checked_size("repeats", repeats), 1, dst_stride * size),
-            rows_of(a, repeats, checked_size("mask", mask), src_stride * BLOCK_BYTES),
-            fields={"mask": mask, "repeats": repeats},
+        size, number = element_bytes(row, dst, a), ORDERS.index(one_of("order", order, ORDERS))
+        results: Tensor | Access = dst
+        fields: dict[str, Int] = {"ReduceOrder": number}
+        if order == INDEX and dst.dtype in (a.dtype, "int32"):
+            results = dst.reinterpret_cast("uint32")
+        elif order not in (INDEX, VALUE):
+            results, fields["dst start"] = rows_of(dst, 1, 2, 2 * size), start_of(dst)
+        self._reduce(row, results, a, extent, strides, fields, order=order)
+
+    def _groups(
+        self,
+        row: Instruction,
+        dst: Tensor,
+        a: Tensor,
+        mask: Mask,
+        repeats: Int,
+        strides: Strides,
+        terms: int | None = None,
+    ) -> None:
+        size, fills = element_bytes(row, dst, a), self.chip.family == "950"
+        extent, terms = (
+            self._extent(row, mask, repeats, full_repeat(a)),
+            terms or BLOCK_BYTES // size,
         )
+        results = rows_of(dst, 1, full_repeat(a) // terms, REPEAT_BYTES // terms)._replace(
+            group=terms
+        )
+        if isinstance(extent.lanes, Index):
+            results = results._replace(exact=fills)
+        elif not fills:
+            results = results._replace(lanes=ceil_div(extent.lanes, terms))
+        start = {"dst start": start_of(dst)}
+        self._reduce(row, results, a, extent, named_strides(**strides), start, fills=fills)
+
+
+def named_strides(
+    dst_repeat_stride: int = 1, src_block_stride: int = 1, src_repeat_stride: int = _BLOCKS
+) -> dict[str, int]:
+    given = (dst_repeat_stride, src_block_stride, src_repeat_stride)
+    named = zip(Strides.__annotations__, given, strict=True)
+    return {name: whole_number(name, stride, least=0) for name, stride in named}
+
+
+def full_repeat(a: Tensor) -> int:
+    """The lanes of a whole repeat."""
+    return REPEAT_BYTES // element_bytes(reduce.WHOLE_REDUCE_SUM, a)
+
+
+def is_zero(size: Int | None) -> bool:
+    return isinstance(size, int) and size == 0

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from npu_model.arguments import ceil_div
 from npu_model.ir.index import Int
-from npu_model.isa.types import BLOCK_BYTES, FRACTAL, MAX_REPEATS
+from npu_model.isa.rearrange import BRCB
+from npu_model.isa.types import BFLOAT16, BLOCK_BYTES, FRACTAL, MAX_REPEATS
 from npu_model.tile import Builder, Tensor
 from softmax_jax.definition import Problem
 from softmax_jax.program.template import (
@@ -17,6 +18,7 @@ from softmax_jax.program.template import (
     cut_up,
     far_pairs,
 )
+from softmax_jax.tiling.host import spare_bytes
 from softmax_jax.tiling.tiles import LANES, LIBRARY_GROUP, Tiling, power_of_two_below
 
 _BLOCK = BLOCK_BYTES // 4
@@ -41,8 +43,18 @@ class Rows(TemplateProgram):
         for start, lanes, rows in along_row(count):
             self.take_max(Strip(self.by_lane, 0), Strip(x[start], LANES), lanes, rows)
 
+    def finish_max(self, dst: Tensor) -> None:
+        # The 310P cannot leave the index out. It goes in `dst[1]`, which nothing uses.
+        order = "value_index" if self.b.chip.family == "310P" else "value"
+        self.b.whole_reduce_max(dst, self.by_lane, LANES, order=order)
+
     def spread(self, dst: Tensor, value: Tensor) -> Strip:
-        self.b.brcb(dst, value, 1)
+        b = self.b
+        if BRCB.reserved_ub.get(b.chip.family, 0) <= spare_bytes(self.tiling, b.chip):
+            b.brcb(dst, value, 1)
+        else:  # The buffers lie where Brcb would keep its scratch.
+            b.flag("V", "S")
+            b.duplicate(dst, b.get_value(value), _BLOCK)
         return Strip(dst, 0, spread=True)
 
 
@@ -71,7 +83,7 @@ class FullLoadRows(Rows):
     def _exponentials(self, x: Tensor, e: Tensor) -> None:
         self.start_max()
         self.raise_max(x, self.tiling.r)
-        self.b.whole_reduce_max(self.single, self.by_lane, LANES)
+        self.finish_max(self.single)
         peak = self.spread(self.peak, self.single)
         for start, lanes, rows in along_row(self.tiling.r):
             self.exponentials(Strip(e[start], LANES), Strip(x[start], LANES), peak, lanes, rows)
@@ -107,7 +119,7 @@ class RecomputeRows(Rows):
                 with self.loaded(at + first, count, 1, (0, 0)) as x, b.routine():
                     self.raise_max(x, count)
             with b.routine():
-                b.whole_reduce_max(self.ub["max"], self.by_lane, LANES)
+                self.finish_max(self.ub["max"])
                 peak = self.spread(self.peak, self.ub["max"])
         with b.stage("sum"):
             for first, count, fold_count, slot in self.main_bins():
@@ -204,6 +216,9 @@ class SmallRows(TemplateProgram):
     def _transpose(self, y: Tensor, turned: Tensor, width: int) -> None:
         size, pitch = self.tiling.tile_len, self.tiling.r_aligned
         block = BLOCK_BYTES // y.dtype.itemsize
+        if y.dtype == BFLOAT16:  # which only the 950 transposes as such
+            y, turned = y.reinterpret_cast("uint16"), turned.reinterpret_cast("uint16")
+        steps = FRACTAL * pitch // block, FRACTAL // block
         for row in range(0, pitch, block):
             for first, repeats in cut_up(ceil_div(width, FRACTAL), MAX_REPEATS):
                 self.b.trans_data_to_5hd(
@@ -211,7 +226,7 @@ class SmallRows(TemplateProgram):
                     turned[row * size + first * FRACTAL],
                     repeats,
                     row_strides=(pitch // block, size // block),
-                    repeat_strides=(FRACTAL * pitch // block, FRACTAL // block),
+                    repeat_strides=steps if repeats > 1 else (0, 0),
                 )
 
 

@@ -190,6 +190,11 @@ def _narrowest(problem: Problem, name: str) -> Tiling:
     return Tiling(name, tile_len, bin_size, 1, a1, r, a0, x_bytes, problem.y_dtype.itemsize)
 
 
+def spare_bytes(tiling: Tiling, chip: Chip) -> int:
+    """The UB that a tiling's program leaves free."""
+    return chip.ub_bytes - _needed_bytes(tiling, chip)
+
+
 def _needed_bytes(tiling: Tiling, chip: Chip) -> int:
     return tiling.ub_bytes + _set_aside(tiling, chip)
 
@@ -225,7 +230,7 @@ def _vendor_tiling(problem: Problem, name: str, chip: Chip) -> Tiling:
     tiling = _narrowest(problem, name)
     if name == "ar_recompute":
         per_value = 3 * tiling.x_bytes + 2 * tiling.y_bytes + (4 if chip["vector_registers"] else 8)
-        room = tiling.bin_size + (chip.ub_bytes - _needed_bytes(tiling, chip)) // per_value
+        room = tiling.bin_size + spare_bytes(tiling, chip) // per_value
         bin_size = min(tiling.r, max(room - room % AR_BIN_STEP, tiling.bin_size))
         tiling = dataclasses.replace(tiling, bin_size=bin_size)
     return _widened(tiling, _vendor_steps(tiling, chip), chip)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from npu_model.chips import Chip
 from npu_model.ir.arrays import Bools, first_of_each
 from npu_model.ir.table import CallTable
-from npu_model.ir.tree import Operand
-from npu_model.isa.instruction import ACCUMULATOR, ELEMENT, NEVER, Parameter
-from npu_model.isa.types import ALIGNMENT
+from npu_model.ir.tree import Op, Operand
+from npu_model.isa.instruction import ACCUMULATOR, ELEMENT, NEVER, PERMUTED, Parameter
+from npu_model.isa.types import ALIGNMENT, BLOCK_BYTES
 from npu_model.sim.hazards.findings import ERROR, WARNING, Hazard, Location
 from npu_model.sim.hazards.operands import Operands
 from npu_model.sim.hazards.tensors import outside
@@ -26,7 +27,7 @@ def address_hazards(operands: list[Operands]) -> Iterator[Hazard]:
 
 
 def field_hazards(table: CallTable) -> Iterator[Hazard]:
-    """A field that comes from a loop index cannot be checked when it is recorded."""
+    """The fields that recording lets pass: loop indices, and those whose limit has advice."""
     chip = table.recording.chip
     for number, op in enumerate(table.recording.ops):
         for field in {limit.field for limit in op.instruction.limits}.intersection(op.fields):
@@ -36,7 +37,10 @@ def field_hazards(table: CallTable) -> Iterator[Hazard]:
             if len(wrong := np.flatnonzero(~limit.allows(values))):
                 message = f"its {field} is {values[wrong[0]]}, and the {chip.name} takes {limit}"
                 calls, fix = (Location.of_row(table, rows[wrong[0]]),), f"keep the {field} {limit}"
-                yield Hazard("unsupported", ERROR, message, fix, calls, None, len(wrong))
+                kind = "misaligned" if limit.advice and limit.step > 1 else "unsupported"
+                lenient = kind == "misaligned" and _may_be_misaligned(op, chip)
+                severity = WARNING if lenient else ERROR
+                yield Hazard(kind, severity, message, limit.advice or fix, calls, None, len(wrong))
 
 
 def _each_op(o: Operands, wrong: Bools) -> Iterator[tuple[int, tuple[Location], int]]:
@@ -59,6 +63,10 @@ def _alignment(operand: Operand, parameter: Parameter) -> int:
     return parameter.alignment or ALIGNMENT[operand.buffer.memory]
 
 
+def _may_be_misaligned(op: Op, chip: Chip) -> bool:
+    return chip.family == "310P" and op.pipe == "V" and not op.path
+
+
 def _misaligned(o: Operands) -> Iterator[Hazard]:
     g, needed = o.geometry, np.maximum(o.static(_alignment, np.int64), 1)
     each_repeat = o.static(lambda _, parameter: parameter.aligned_repeats) & (g.repeats > 1)
@@ -66,8 +74,7 @@ def _misaligned(o: Operands) -> Iterator[Hazard]:
     for n, calls, count in _each_op(o, wrong):
         op = o.table.op_at(o.rows[n])
         message = f"its {o.parameter(n).name} does not start on a multiple of {needed[n]} bytes"
-        forgiving = o.table.recording.chip.family == "310P"
-        lenient = forgiving and op.pipe == "V" and not op.path and g.at[n] % g.size[n] == 0
+        lenient = _may_be_misaligned(op, o.table.recording.chip) and g.at[n] % g.size[n] == 0
         if lenient:
             message += "; the documents forbid that, though it is reported to work on the 310P"
         severity, fix = WARNING if lenient else ERROR, f"align it to {needed[n]} bytes"
@@ -114,12 +121,13 @@ def _overlap(dst: Operands, src: Operands, n: int) -> tuple[str, int, int] | Non
     stale = touched & (writer // d.lanes < reader // s.lanes)
     message = "a repeat reads what an earlier repeat of the same call has overwritten"
     shrinks = d.at == s.at and d.lanes * d.size < s.lanes * s.size
+    permutes = rule == PERMUTED and 0 <= s.at - d.at < BLOCK_BYTES
     if rule == NEVER:
         stale, message = (
             touched,
             f"its {src.parameter(n).name} may not overlap its {dst.parameter(n).name}",
         )
-    elif not stale.any() and not shrinks:
+    elif not stale.any() and not (shrinks or permutes):
         stale = touched & (writer // d.lanes == reader // s.lanes) & (writer != reader)
         message = "its source and destination overlap in part within a repeat"
     return (message, read[stale].min(), read[stale].max() + 1) if stale.any() else None

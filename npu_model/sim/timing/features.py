@@ -12,7 +12,7 @@ from npu_model.ir.table import CallTable
 from npu_model.ir.tree import ELEMENTS, Op, is_shape
 from npu_model.isa.instruction import AccessCost, CopyCost, CubeCost, FixedCost, VectorCost
 from npu_model.isa.sync import WAIT
-from npu_model.isa.types import CUBE_UNIT, FRACTAL
+from npu_model.isa.types import CUBE_UNIT, FRACTAL, REPEAT_BYTES
 from npu_model.sim.timing.cache import traffic_of
 from npu_model.sim.timing.constants import ONE, ZERO, places
 from npu_model.sim.timing.sampled import LINE_BYTES, sampled_features
@@ -103,6 +103,7 @@ class Profile:
         """The distinct features, repeats and elements of a table's rows, and each row's class."""
         rows, which = table.alike(np.arange(len(table)), is_shape)
         repeats, _, elements = table.extent(0, rows)
+        repeats = _repeats_of_operands(table, rows, repeats)
         loads, stores = np.zeros((2, len(rows)))
         inside = np.flatnonzero(table.static(lambda op: op.in_routine, rows=rows))
         loads[inside], stores[inside] = register_traffic(table, rows[inside])
@@ -219,6 +220,16 @@ def profile_of(recording: Recording, chip: Chip) -> Profile:
         recording.prepared[key] = Profile(recording, chip)
     profile: Profile = recording.prepared[key]
     return profile
+
+
+def _repeats_of_operands(table: CallTable, rows: Ints, repeats: Ints) -> Ints:
+    """`repeats`, but for the calls whose cost counts those of one operand."""
+    slots = [getattr(op.instruction.cost, "operand", None) for op in table.recording.ops]
+    for slot in {slot for slot in slots if slot is not None}:
+        own = np.array([each == slot for each in slots])[table.op[rows]]
+        g = table.geometry(slot, rows[own])
+        repeats[own] = g.repeats * -(-g.lanes * g.lane_stride // REPEAT_BYTES)
+    return repeats
 
 
 def _bytes_in_gm(op: Op) -> int:
