@@ -19,8 +19,8 @@ def main():
     from npu_model.ir.folding import flattened, fold
 
     problems = {
-        "delta rule": (gdr_jax, gdr_jax.Problem((1792,), 16, 16, 128, 128), "310P3"),
-        "softmax": (softmax_jax, softmax_jax.Problem((40, 2**16, 128), 1, "float16"), "950PR"),
+        "delta rule": (gdr_jax, gdr_jax.Problem((1056,), 16, 16, 128, 128), "310P3"),
+        "softmax": (softmax_jax, softmax_jax.Problem((28, 2**16, 128), 1, "float16"), "950PR"),
         "matmul": (streamk_jax, streamk_jax.Problem(4096, 4096, 8192, "float16"), "910B3"),
     }
     rows = []
