@@ -51,7 +51,7 @@ def cost_text(rows):
 def page():
     calls = collections.defaultdict(list)
     for row in ROWS.values():
-        if hasattr(Builder, row.name):
+        if hasattr(Builder, row.name) or hasattr(Builder, f"{row.name}_"):
             calls[row.name].append(row)
     lines = ["| Call | Pipe | 310P | A2 | 950 | Cost |", "|---|---|---|---|---|---|"]
     for name, rows in sorted(calls.items()):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from npu_model.cli import main
+from tests import call_table
 from tests.datasets import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,3 +62,9 @@ def test_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (target := page.parent / (path or page.name)).exists(), path
         assert not heading or heading in anchors(target), f"{path}#{heading}"
+
+
+def test_the_table_of_calls_is_the_instruction_tables():
+    assert call_table.PAGE.read_text(encoding="utf-8") == call_table.page(), (
+        "python -m tests.call_table"
+    )

@@ -13,7 +13,7 @@ from npu_model.files import atomic_writer
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20
-# A figure this many times beyond every known chip's is a slip of the unit, such as Hz for MHz.
+# A figure this many times beyond every known chip's is in the wrong unit, such as Hz for MHz.
 _MAX_FACTOR = 1000
 # In the order in which they are applied.
 _TABLES = ("inherited", "constants")

@@ -124,8 +124,8 @@ def _pieces(call: Call, bound: _Bound, counts: Ints) -> Iterator[tuple[Ints, Int
     start: Ints = at[:, 0]
     yield start, length, strides, np.column_stack([counts, repeats, whole, block])
     if rest.any():
-        start = start + whole * block_stride
-        yield start, length, strides, np.column_stack([counts, repeats, ones, rest])
+        after: Ints = start + whole * block_stride
+        yield after, length, strides, np.column_stack([counts, repeats, ones, rest])
 
 
 def _simplified(f: Footprints) -> Footprints:

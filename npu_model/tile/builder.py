@@ -47,6 +47,12 @@ NOT_MODELLED = {
         *("set_load_data_repeat", "set_load_data_repeat_with_stride", "load_data_with_stride"),
         "load_image_to_local",
     ),
+    "sparse and block-scaled products": ("mmad_with_sparse", "mmad_mx"),
+    "these settings of the cube": (
+        "set_hf32_trans_mode",
+        "set_fix_pipe_clip_relu",
+        "set_fix_pipe_addr",
+    ),
     "collectives": ("get_hccl_context",),
     "the 950's mutexes": ("alloc_mutex_id", "release_mutex_id"),
 }
