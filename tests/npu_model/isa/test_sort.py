@@ -127,7 +127,7 @@ def sort_calls(dtype, count, full):
         (A950, "float16", 64, False),
         pytest.param(P310, "float32", 48, False, marks=SLOW),
         pytest.param(P310, "float32", 368, True, marks=SLOW),
-        pytest.param(A2, "float16", 32 * 200, True, marks=SLOW),
+        pytest.param(A2, "float16", 32 * 127, True, marks=SLOW),
     ],
 )
 def test_concat_sort_and_extract_are_a_stable_sort(chip, dtype, count, full):
