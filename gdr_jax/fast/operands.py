@@ -1,11 +1,11 @@
-"""The arrays of a call, and what its forward pass saves."""
+"""The arrays of a call, its skipped tokens, and what its forward pass saves."""
 
 from typing import NamedTuple
 
 import jax
 from jaxtyping import Array, Float, Int
 
-from gdr_jax.fast.tokens import Tokens
+from gdr_jax.fast.tokens import Tokens, keep
 
 Results = tuple[Array, Array]  # outputs and states
 
@@ -35,3 +35,21 @@ class Method(NamedTuple):
 
     l2_norm: bool
     precision: jax.lax.Precision
+
+
+def _presence_by_group(presence: Array, x: Array) -> Array:
+    """`[B, T, heads of x, value heads that each serves]`."""
+    return presence.reshape(*x.shape[:3], -1)
+
+
+def blank_absent(x: Array, presence: Array | None) -> Array:
+    """Zeroes the tokens to be skipped. A key head's are kept while any of its group takes part."""
+    return x if presence is None else keep((_presence_by_group(presence, x) == 1).any(-1), x)
+
+
+def fill_absent(x: Array, presence: Array | None) -> Array:
+    """Gives the skipped tokens their result. NaN in one value head is NaN in its key head."""
+    if presence is None:
+        return x
+    least = _presence_by_group(presence, x).prod(-1)
+    return keep(least == 1, x, least)

@@ -21,7 +21,7 @@ from jax.lax import Precision
 from jaxtyping import Array, Float, Int
 
 from gdr_jax.fast.chunk import LOWEST_GATE, Rows, Square, halves, stack
-from gdr_jax.fast.operands import Method, Operands, Results
+from gdr_jax.fast.operands import Method, Operands, Results, blank_absent, fill_absent
 from gdr_jax.fast.schedule import current_state, plan_windows, replace_state
 from gdr_jax.fast.tokens import L2_NORM_EPSILON, Tokens, keep
 
@@ -129,24 +129,6 @@ def _plan_chunks(operands: Operands, size: int) -> Chunking:
     assert owned is not None
     positions = jnp.where(owned, start[:, None] + jnp.arange(size, dtype=np.int32)[None], length)
     return Chunking(length, size, key_heads, positions.ravel(), sequences)
-
-
-def _presence_by_group(presence: Array, x: Array) -> Array:
-    """`[B, T, heads of x, value heads that each serves]`."""
-    return presence.reshape(*x.shape[:3], -1)
-
-
-def _blank_absent(x: Array, presence: Array | None) -> Array:
-    """Zeroes the tokens to be skipped. A key head's are kept while any of its group takes part."""
-    return x if presence is None else keep((_presence_by_group(presence, x) == 1).any(-1), x)
-
-
-def _fill_absent(x: Array, presence: Array | None) -> Array:
-    """Gives the skipped tokens their result. NaN in one value head is NaN in its key head."""
-    if presence is None:
-        return x
-    least = _presence_by_group(presence, x).prod(-1)
-    return keep(least == 1, x, least)
 
 
 def _product(a_axis: int, b_axis: int, a: Array, b: Array, precision: Precision) -> Array:
@@ -294,7 +276,7 @@ class Chunks(NamedTuple):
 
 
 def _prepare(operands: Operands, method: Method, chunking: Chunking) -> Chunks:
-    tokens = Tokens(*(chunking.split(_blank_absent(x, operands.presence)) for x in operands.tokens))
+    tokens = Tokens(*(chunking.split(blank_absent(x, operands.presence)) for x in operands.tokens))
     scale = chunking.group(operands.scale)[None, ..., None]
     kq, beta = stack(tokens.k, tokens.q), tokens.beta.astype(scale.dtype)
 
@@ -344,7 +326,7 @@ def forward_pass(operands: Operands, method: Method, chunk_size: int) -> tuple[R
         chunks.write_factors,
         chunks.whole,
     )
-    return (_fill_absent(chunking.join(out), operands.presence), states), chunking.join(errors)
+    return (fill_absent(chunking.join(out), operands.presence), states), chunking.join(errors)
 
 
 class Feedback(NamedTuple):
@@ -416,7 +398,7 @@ def backward_pass(
     """The operands' gradients. One scan replays the states, and one takes their gradient back."""
     chunking, precision = _plan_chunks(operands, chunk_size), method.precision
     chunks, presence = _prepare(operands, method, chunking), operands.presence
-    errors, d_out = chunking.split(errors), chunking.split(_blank_absent(d_results[0], presence))
+    errors, d_out = chunking.split(errors), chunking.split(blank_absent(d_results[0], presence))
     states = _replay(chunks, chunking, operands.states, errors, precision)
 
     def retreat(d_next: Array, *parts: Array) -> tuple[Array, Feedback]:
@@ -446,7 +428,7 @@ def backward_pass(
     )
     parts, d_scale = _token_gradients(chunks, states, errors, d_out, feedback, method)
     d_tokens = (
-        _fill_absent(chunking.join(part.astype(like.dtype)), presence)
+        fill_absent(chunking.join(part.astype(like.dtype)), presence)
         for part, like in zip(parts, operands.tokens, strict=True)
     )
     return Operands(Tokens(*d_tokens), d_scale.reshape(operands.scale.shape), d_states)

@@ -9,11 +9,11 @@ import numpy as np
 from jax.lax import Precision
 from jaxtyping import Array, Float, Int
 
-from gdr_jax.fast.operands import Method, Operands, Results
+from gdr_jax.fast.operands import Method, Operands, Results, blank_absent, fill_absent
 from gdr_jax.fast.pallas import chunk, kernels
 from gdr_jax.fast.pallas.kernels import Arrays, Plan
 from gdr_jax.fast.pallas.tiles import EXACT_PARTS, Stored
-from gdr_jax.fast.tokens import L2_NORM_EPSILON, Tokens, keep
+from gdr_jax.fast.tokens import L2_NORM_EPSILON, Tokens
 
 PLATFORMS = {"pallas_tpu": "tpu", "pallas_gpu": "cuda"}
 CHUNK_SIZES = {"pallas_tpu": 128, "pallas_gpu": 64}
@@ -111,28 +111,6 @@ def _layout(operands: Operands, method: Method, implementation: str) -> Layout:
     return Layout(plan, counts.at[-1].set(total - starts[-1]), sources, places)
 
 
-def _by_key_head(x: Float[Array, "B T Hv"], like: Array) -> Float[Array, "B T H group"]:
-    return x.reshape(*like.shape[:3], -1)
-
-
-def _present_tokens(operands: Operands) -> Tokens:
-    """Zeroes the tokens to be skipped: with all inputs 0, a token changes nothing."""
-    if operands.presence is None:
-        return operands.tokens
-    q, k, *rest = operands.tokens
-    present = operands.presence == 1
-    used = _by_key_head(present, k).any(3)
-    return Tokens(keep(used, q), keep(used, k), *(keep(present, x) for x in rest))
-
-
-def _fill_absent(x: Array, presence: Array | None) -> Array:
-    """Gives the skipped tokens their result: 0, or NaN if it is so for any head of a group."""
-    if presence is None:
-        return x
-    shared = _by_key_head(presence, x).prod(3)
-    return keep(shared == 1, x, shared)
-
-
 def _inverse_lengths(x: Array, heads: int, l2_norm: bool) -> Float[Array, "B T Hv"]:
     if not l2_norm:
         return jnp.ones((*x.shape[:2], heads), np.float32)
@@ -160,12 +138,13 @@ def forward_pass(
     operands: Operands, method: Method, implementation: str, save: bool
 ) -> tuple[Results, Arrays]:
     """The outputs and final states, and with `save` what `backward_pass` needs."""
-    layout, tokens = _layout(operands, method, implementation), _present_tokens(operands)
+    layout = _layout(operands, method, implementation)
+    tokens = Tokens(*(blank_absent(x, operands.presence) for x in operands.tokens))
     arrays = {name: layout.store(getattr(tokens, name)) for name in "qkv"}
     arrays["vectors"] = (_vectors(layout, tokens, operands.scale),)
     arrays["first"] = layout.store_states(operands.states)
     arrays |= kernels.forward(layout.plan, arrays, layout.counts, save)
-    out = _fill_absent(layout.load(arrays.pop("out"), tokens.v), operands.presence)
+    out = fill_absent(layout.load(arrays.pop("out"), tokens.v), operands.presence)
     states = layout.load_states(arrays.pop("last"), operands.states)
     return (out, states), {name: x for name, x in arrays.items() if name not in ("v", "first")}
 
@@ -188,8 +167,7 @@ def backward_pass(
     """The operands' gradients."""
     layout, tokens = _layout(operands, method, implementation), operands.tokens
     plan, (d_out, d_states) = layout.plan, d_results
-    if operands.presence is not None:
-        d_out = keep(operands.presence == 1, d_out)
+    d_out, q = (blank_absent(x, operands.presence) for x in (d_out, tokens.q))
     arrays = saved | {"d_out": layout.store(d_out), "first": layout.store_states(d_states)}
     found = kernels.backward(plan, arrays, layout.counts)
     (d_vectors,), (vectors,) = found["d_vectors"], saved["vectors"]
@@ -200,10 +178,11 @@ def backward_pass(
     )
     # The scale is the same for all heads, so a group's first head takes the gradient of them all.
     group = plan.heads // plan.key_heads
-    lengths = _inverse_lengths(_present_tokens(operands).q, plan.key_heads, plan.l2_norm)
-    d_scale = (lengths * layout.join(d_vectors[:, ::group, chunk.D_QUERY].mT, lengths)).sum(1)
+    factors = _inverse_lengths(q, plan.key_heads, plan.l2_norm)
+    terms = layout.cut(factors) * d_vectors[:, ::group, chunk.D_QUERY].mT
+    d_scale = terms.reshape(len(q), -1, plan.key_heads).sum(1)
     return Operands(
-        Tokens(*(_fill_absent(x, operands.presence) for x in d_tokens)),
+        Tokens(*(fill_absent(x, operands.presence) for x in d_tokens)),
         jax.lax.collapse(_pad(d_scale[..., None], 2, group), 1),
         layout.load_states(found["last"], operands.states),
     )

@@ -310,8 +310,10 @@ def test_second_derivatives_pass_through_plain_jax(kernel, mode, packing):
 
 
 @slow
-def test_no_setting_of_jax_changes_the_results(kernel):
-    case = random_case(**ONE_HEAD, states=2) | {"cu_seqlens": np.int32([0, 70, 150])}
+def test_no_setting_of_jax_changes_the_results_of_padded_sequences(kernel):
+    case = random_case(**ONE_HEAD, states=2) | {"cu_seqlens": np.int32([0, 70, 145])}
+    for name in ("q", "k", "v", "g", "beta", "d_out"):
+        case[name][:, 145:] = np.nan
 
     def rematerialized(output_final_state, **inputs):
         rule = rule_of(kernel, output_final_state=True, **L2_NORM)
