@@ -50,7 +50,7 @@ class Instruction:
 def parse_hlo(text: str) -> list[Instruction]:
     """The entry computation. XLA prints each computation and value before its users."""
     computations: dict[str, list[Instruction]] = {}
-    for entry, title, body in re.findall(r"^(ENTRY )?%(\S+) \(.*{\n((?s:.*?))^}$", text, re.M):
+    for entry, title, body in re.findall(r"^(ENTRY )?%(\S+) \(.*{\n((?s:.*?))^}", text, re.M):
         values: dict[str, Instruction] = {}
         for line in re.finditer(
             r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\).*", body, re.M
@@ -116,7 +116,7 @@ def _sliced_bytes(value: Instruction, computation: list[Instruction]) -> float:
 def traffic_bytes(instruction: Instruction) -> float:
     """Main memory read and written by one run. Slices and updates in place count their part."""
     opcode, result = instruction.opcode, instruction.shape
-    if opcode.endswith("-start"):
+    if opcode.endswith(("-start", "call-update")):
         return 0
     if opcode.endswith("-done"):
         opcode, instruction = opcode.removesuffix("-done"), instruction.operands[0]
@@ -150,10 +150,12 @@ def bundles_run(listing: str) -> int:
                 raise ValueError("cannot tell how often a loop of a kernel runs")
             bundles[-1] += inside * (count - PIPELINE_TURNS if len(bundles) == 1 else count)
 
-    pieces = re.split(r"^ *(?:0x[0-9a-f]+|0) +\w*: *([> ]*){", listing, flags=re.M)
-    for nesting, bundle in zip(pieces[1::2], pieces[2::2], strict=True):
+    pieces = re.split(r"^ *(?:0x[0-9a-f]+|0) +(\w*): *([> ]*){", listing, flags=re.M)
+    for label, nesting, bundle in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
         # An empty bundle is printed without its depth.
         depth = len(bundles) - 1 if bundle.startswith("}") else nesting.count(">")
+        if not label:  # The delay slots after a loop's last branch may be marked as inside it.
+            depth = min(depth, len(bundles) - 1)
         close_loops(depth)
         while len(bundles) <= depth:
             bundles.append(0)

@@ -81,11 +81,17 @@ def _decays(ops: Ops, vectors: Tile) -> Array:
     return jnp.where(row >= column, jnp.exp(coarse + fine), 0.0)
 
 
-def prepare(ops: Ops, q: Sequence[Tile], k: Sequence[Tile], vectors: Tile) -> tuple[Tile, Tile]:
-    """The scores, and W by merging diagonal blocks of doubling size."""
+def find_squares(
+    ops: Ops, q: Sequence[Tile], k: Sequence[Tile], vectors: Tile
+) -> tuple[Array, Tile]:
+    """`K K^T * D` and `Q K^T * D`."""
     decays = _decays(ops, vectors) * ops.across(vectors, KEY)
     scores = ops.split(ops.dot(*_inner(q, k)) * decays * ops.down(vectors, QUERY))
-    overlaps = ops.dot(*_inner(k, k)) * decays * ops.down(vectors, KEY)
+    return ops.dot(*_inner(k, k)) * decays * ops.down(vectors, KEY), scores
+
+
+def find_coupling(ops: Ops, overlaps: Array, vectors: Tile) -> Tile:
+    """W, by merging diagonal blocks of doubling size."""
     weighted = ops.stage(ops.split(-ops.down(vectors, BETA) * overlaps))
 
     def joins(x: Array, level: int) -> Array:
@@ -99,7 +105,7 @@ def prepare(ops: Ops, q: Sequence[Tile], k: Sequence[Tile], vectors: Tile) -> tu
             staged = ops.stage(blocks)
             left = joins(ops.dot((blocks, weighted), add=overlaps), level)
             w = ops.dot((ops.split(-ops.across(vectors, BETA) * left), staged), add=w + left)
-    return ops.split(w), scores
+    return ops.split(w)
 
 
 def _solve(ops: Ops, x: Array, coupling: Tile, vectors: Tile) -> Array:
@@ -162,8 +168,10 @@ def _through_squares(
     d_qk, d_kk = ops.fold(add_strip, [ops.zeros(), ops.zeros()], head.strips)
     d_qk = ops.settle(d_qk * decays)
     row, column = ops.indices()
-    ops.write_vectors(head.d_vectors, {D_BETA: ops.row_sums(jnp.where(row == column, d_kk, 0.0))})
-    d_kk = ops.settle(jnp.where(row > column, d_kk * decays * -_down(ops, vectors, BETA, KEY), 0.0))
+    d_beta = ops.settle(ops.row_sums(jnp.where(row == column, d_kk, 0.0)))
+    d_kk = ops.settle(d_kk * decays)
+    row, column = ops.indices()
+    d_kk = jnp.where(row > column, d_kk * -_down(ops, vectors, BETA, KEY), 0.0)
     totals = [ops.settle(totals[0] + d_qk), ops.settle(totals[1] + d_kk)]
     d_spans = ops.settle(ops.dot(*_inner(q, k)) * ops.down(vectors, QUERY) * d_qk)
     spans = ops.stage(ops.split(d_spans + ops.dot(*_inner(k, k)) * d_kk))
@@ -172,7 +180,7 @@ def _through_squares(
     row, column = ops.indices()
     open_spans = ops.dot((ops.split(jnp.where(column >= row, 1.0, ops.zeros()), 1), spans))
     d_gates = ops.row_sums(jnp.where(column < row, open_spans, 0.0))
-    ops.write_vectors(head.d_vectors, {D_SPANS: d_gates})
+    ops.write_vectors(head.d_vectors, {D_SPANS: d_gates, D_BETA: d_beta})
     return totals
 
 

@@ -36,6 +36,8 @@ SIZE = 64  # the height of a tensor core's product
 SHAPE = (SIZE, SIZE)
 MOST_SLOTS = 27  # of 8 KiB, in 227 KiB of shared memory
 LAYOUT = plgpu.Layout.WGMMA
+# For moving a tile to or from a transposed slot. Older releases need a shuffle between threads.
+TRANSPOSED_LAYOUT = LAYOUT if jax.__version_info__ >= (0, 11, 2) else plgpu.Layout.WGMMA_TRANSPOSED
 
 
 @dataclass(frozen=True)
@@ -166,7 +168,7 @@ class _HopperOps(Ops):
         _finish_writes()
         slots, zero = [self.tiles.take() for _ in _parts(tiles)], self._zero()
         for slot, part in zip(slots, _parts(tiles), strict=True):
-            self._open(slot, transposed, zero)[...] = part
+            self._open(slot, transposed, zero)[...] = _for_slot(part, transposed)
         plgpu.commit_smem()
         return slots
 
@@ -185,7 +187,7 @@ class _HopperOps(Ops):
     def read(self, tile: Tile) -> Array:
         zero = self._zero()
         refs = (self._open(slot, tile.transposed, zero) for slot in tile.parts)
-        parts = (plgpu.layout_cast(ref[...], LAYOUT) for ref in refs)
+        parts = (plgpu.layout_cast(_for_slot(ref[...], tile.transposed), LAYOUT) for ref in refs)
         total: Array = reduce(jnp.add, (part.astype(jnp.float32) for part in parts))
         return total
 
@@ -241,6 +243,10 @@ def _pinned(x: Array) -> Array:
     """`x`, worked out here and as written."""
     same: Array = jax.lax.optimization_barrier(x)
     return same
+
+
+def _for_slot(x: Array, transposed: bool) -> Any:
+    return plgpu.layout_cast(x, TRANSPOSED_LAYOUT if transposed else LAYOUT)
 
 
 def _broadcast(x: Array, axis: int) -> Array:

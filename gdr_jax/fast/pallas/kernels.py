@@ -53,7 +53,9 @@ def _cut(items: Sequence[Any], count: int) -> list[Any]:
 
 def _prepare(ops: Ops, tiles: Tiles) -> None:
     q, k, vectors = (ops.fetch(*tiles[name]) for name in ("q", "k", "vectors"))
-    ops.write([*tiles["coupling"], *tiles["scores"]], chunk.prepare(ops, q, k, *vectors))
+    overlaps, scores = chunk.find_squares(ops, q, k, vectors[0])
+    ops.write(tiles["scores"], [scores])
+    ops.write(tiles["coupling"], [chunk.find_coupling(ops, overlaps, vectors[0])])
 
 
 def _chunk_of(tiles: Tiles, strip: int, strips: int) -> Chunk:
@@ -73,8 +75,11 @@ def _advance(ops: Ops, tiles: Tiles, state: State) -> State:
 
 
 def _prepare_and_advance(ops: Ops, tiles: Tiles, state: State) -> State:
-    prepared = (chunk.prepare(ops, tiles["q"], tiles["k"], x) for x in tiles["vectors"])
-    coupling, scores = zip(*prepared, strict=True)
+    coupling, scores = [], []
+    for vectors in tiles["vectors"]:
+        overlaps, own_scores = chunk.find_squares(ops, tiles["q"], tiles["k"], vectors)
+        coupling.append(chunk.find_coupling(ops, overlaps, vectors))
+        scores.append(own_scores)
     if "coupling" in tiles:
         ops.write([*tiles["coupling"], *tiles["scores"]], coupling + scores)
     return _advance(ops, {**tiles, "coupling": coupling, "scores": scores}, state)

@@ -312,6 +312,7 @@ def test_second_derivatives_pass_through_plain_jax(kernel, mode, packing):
 @slow
 def test_no_setting_of_jax_changes_the_results_of_padded_sequences(kernel):
     case = random_case(**ONE_HEAD, states=2) | {"cu_seqlens": np.int32([0, 70, 145])}
+    expected = expected_of(case, **L2_NORM)
     for name in ("q", "k", "v", "g", "beta", "d_out"):
         case[name][:, 145:] = np.nan
 
@@ -327,4 +328,4 @@ def test_no_setting_of_jax_changes_the_results_of_padded_sequences(kernel):
         jax.disable_jit(),
     ):
         results = outputs_and_gradients(rematerialized, case)
-    assert_close(results, expected_of(case, **L2_NORM))
+    assert_close(results, expected)
