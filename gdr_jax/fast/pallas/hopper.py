@@ -212,7 +212,8 @@ class _HopperOps(Ops):
 
     def indices(self) -> tuple[Array, Array]:
         row, column = (plgpu.broadcasted_iota(jnp.int32, SHAPE, i, layout=LAYOUT) for i in (0, 1))
-        return row + self._zero(), column
+        zero = self._zero()
+        return row + zero, column ^ zero  # A sum would be rearranged, and hoisted out of loops.
 
     def _vector(self, vectors: Tile, index: int, axis: int) -> Array:
         ref = self._open(vectors.parts[0], False, 0)
