@@ -36,10 +36,11 @@ FLOWS = (LANES, REPEAT, CALL, MATRIX)
 
 # How a source may share bytes with a destination.
 IN_PLACE = "in place"  # if no repeat reads what another lane or an earlier repeat wrote
-ACCUMULATOR = "accumulator"  # the same, or both staying on one repeat's bytes throughout
+ACCUMULATOR = "accumulator"  # the same, or lane on lane where either has a repeat stride of 0
 PERMUTED = "permuted"  # the same, or from one block on with the lanes of a repeat in any order
 NEVER = "never"
 OVERLAPS = (IN_PLACE, ACCUMULATOR, PERMUTED, NEVER)
+ACCUMULATED = ("float16", "float32", "int32")  # for other types, ACCUMULATOR is IN_PLACE
 
 ANY_TYPE = " ".join(dtype.name for dtype in DTYPES)
 ELEMENT = 0  # as an alignment: the size of one element
@@ -105,6 +106,8 @@ class Limit(NamedTuple):
     def __str__(self) -> str:
         step = f"a multiple of {self.step} " * (self.step > 1)
         if self.most is None:
+            if step and not self.least:
+                return step.strip()
             return f"{step}{'of ' * bool(step)}at least {self.least}"
         return f"{step}from {self.least} to {self.most}"
 

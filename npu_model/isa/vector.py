@@ -203,6 +203,8 @@ def lanewise(
     two_sources = any(parameter.name == SRC1.name for parameter in parameters)
     strides = more.pop("strides", BINARY_STRIDES if two_sources else UNARY_STRIDES)
     limits = (*more.pop("limits", ()), *REPEAT_LIMITS, *strides)
+    if all(limit.field != "count" for limit in limits):
+        limits += (Limit("count"),)
     more.setdefault("count_only", f"{_8} {_64}")
     return Instruction(name, "V", cost, parameters, types, meaning, limits, **more)
 

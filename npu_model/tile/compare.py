@@ -107,7 +107,8 @@ class CompareCalls(LanewiseCalls):
 
     def get_cmp_mask(self, dst: Tensor) -> None:
         """Copies the 16 bytes of the compare-mask register to UB."""
-        element_bytes(compare.GET_CMP_MASK, dst)
+        if element_bytes(compare.GET_CMP_MASK, dst) > 4:
+            raise TypeError(f"get_cmp_mask takes a dst of 8 to 32 bits; got {dst.dtype}")
         register = self._special_register(_CMP_MASK, _BYTE)
         self._record(compare.GET_CMP_MASK, _whole_register(dst), _whole_register(register))
 

@@ -55,6 +55,8 @@ class Layout:
                     lanes=lanes // group, group=group
                 )
         self.fields: dict[str, Int | Sequence[int]] = {}
+        if isinstance(extent.count, Index):
+            self.fields["count"] = extent.count
         if form:
             self.fields.update(
                 mask=lanes, repeats=repeats, repeat_strides=steps, block_strides=gaps

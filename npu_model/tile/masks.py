@@ -15,6 +15,7 @@ from npu_model.tile.recorder import Recorder
 # for the mask that `set_vector_mask` gave, as `isSetMask = false` does in AscendC.
 Mask = Int | Sequence[int] | None
 
+_REGISTER_BITS = 128
 _ALL_LANES = (2**64 - 1, 2**64 - 1)
 _AN_INDEX = "index"  # in a core's state, for a mask that depends on a loop
 
@@ -92,8 +93,8 @@ class MaskCalls(Recorder):
         if self._in_counter_mode:
             return Extent(0, full, count=_count_of(mask))
         lanes, bits = lanes_of(mask)
-        if not own and isinstance(lanes, int) and lanes > full:
-            # The register has 128 bits, of which a call on a wider type reads the first.
+        if not own and isinstance(lanes, int) and full < lanes <= _REGISTER_BITS:
+            # A call on a wider type reads only the register's first bits.
             lanes, bits = _lanes_of_bits((bits or -1) & ((1 << full) - 1))
         return Extent(repeats, lanes, bits)
 

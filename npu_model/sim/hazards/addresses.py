@@ -9,7 +9,7 @@ from npu_model.chips import Chip
 from npu_model.ir.arrays import Bools, first_of_each
 from npu_model.ir.table import CallTable
 from npu_model.ir.tree import Op, Operand
-from npu_model.isa.instruction import ACCUMULATOR, ELEMENT, NEVER, PERMUTED, Parameter
+from npu_model.isa.instruction import ACCUMULATED, ACCUMULATOR, ELEMENT, NEVER, PERMUTED, Parameter
 from npu_model.isa.types import ALIGNMENT, BLOCK_BYTES
 from npu_model.sim.hazards.findings import ERROR, WARNING, Hazard, Location
 from npu_model.sim.hazards.operands import Operands
@@ -111,14 +111,17 @@ def _overlaps(dst: Operands, src: Operands) -> Iterator[Hazard]:
 def _overlap(dst: Operands, src: Operands, n: int) -> tuple[str, int, int] | None:
     """What is wrong with one call, and the bytes of its source that are at risk."""
     d, s, rule = dst.geometry.take(n), src.geometry.take(n), src.parameter(n).overlap
-    if rule == ACCUMULATOR and d.at == s.at and d.repeat_stride == s.repeat_stride == 0:
-        return None
+    dtype = dst.table.op_at(dst.rows[n]).operands[0].dtype
+    stays = d.repeat_stride == 0 or s.repeat_stride == 0
+    accumulates = rule == ACCUMULATOR and stays and dtype.name in ACCUMULATED
     written, read = dst.cells(n, 1), src.cells(n, 1)
     cells, first_write = np.unique(written, return_index=True)
     place = np.minimum(np.searchsorted(cells, read), len(cells) - 1)
     touched, reader = cells[place] == read, src.geometry.in_use(n)[:, None]
     writer = dst.geometry.in_use(n)[first_write[place] // written.shape[1]]
     stale = touched & (writer // d.lanes < reader // s.lanes)
+    if accumulates:
+        stale &= writer % d.lanes != reader % s.lanes
     message = "a repeat reads what an earlier repeat of the same call has overwritten"
     shrinks = d.at == s.at and d.lanes * d.size < s.lanes * s.size
     permutes = rule == PERMUTED and 0 <= s.at - d.at < BLOCK_BYTES

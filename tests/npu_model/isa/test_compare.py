@@ -168,3 +168,12 @@ def test_counts_that_depend_on_a_loop_under_jit():
     result = np.where((lane < 64) | (lane >= 128), np.floor(result), result)
     assert_same(np.asarray(outputs["x_out"]).view(np.float32), result)
     assert check(program) == []
+
+
+def test_the_compare_mask_is_not_read_into_64_bit_types():
+    def record(b, d, x):
+        b.compare(None, x, x, "eq", 128)
+        b.get_cmp_mask(d)
+
+    assert findings("950", record, "uint32", "float16") == ""
+    assert "8 to 32 bits" in findings("950", record, "uint64", "float16")

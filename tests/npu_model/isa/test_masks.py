@@ -138,3 +138,17 @@ def test_what_cannot_be_known_is_refused(record, said):
 )
 def test_a_setting_left_at_the_end_is_found(record, fix):
     assert fix in findings("A2", record, "float32")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_mask_that_was_set_has_at_most_128_lanes(dtype):
+    def with_mask(mask):
+        def record(b, x):
+            b.set_vector_mask(mask)
+            b.abs(x, x, None, repeats=1)
+            b.reset_mask()
+
+        return findings("A2", record, dtype)
+
+    assert with_mask(128) == ""
+    assert "got 129" in with_mask(129)

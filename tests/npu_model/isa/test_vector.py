@@ -340,3 +340,46 @@ def test_a_repeat_takes_the_published_cycles(name, dtype, cycles):
         return estimate(program).time_us * program.chip["clock_mhz"]
 
     assert time_of(200) - time_of(100) == pytest.approx(100 * cycles)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_the_second_source_may_stay_on_what_the_first_repeat_wrote(fast):
+    a = np.arange(192, dtype=np.int32)
+    found = run(
+        "A2",
+        lambda b, d, x: b.add(d, x, d, 64, repeats=3, repeat_strides=(8, 8, 0)),
+        fast=fast,
+        d=np.ones_like(a),
+        x=a,
+    )
+    first = a[:64] + 1
+    assert_same(found, np.concatenate([first, a[64:128] + first, a[128:] + first]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dst_at", "strides", "allowed"),
+    [
+        ("float16", 0, (0, 8, 0), True),
+        ("float32", 64, (0, 8, 8), True),
+        ("float32", 72, (0, 8, 8), False),
+        ("float32", 64, (8, 8, 8), False),
+        ("int16", 0, (0, 8, 0), False),
+    ],
+)
+def test_only_some_types_and_strides_accumulate_across_repeats(dtype, dst_at, strides, allowed):
+    def record(b, d, x):
+        b.max(d[dst_at], x, d, 64, repeats=3, repeat_strides=strides)
+
+    assert ("overlap" not in findings("A2", record, dtype, dtype)) == allowed
+
+
+def test_a_count_that_a_loop_takes_below_zero_is_reported():
+    def from_count(first):
+        def record(b, x):
+            for i in b.repeat(3):
+                b.abs(x, x, first - 8 * i)
+
+        return findings("A2", record, "float32")
+
+    assert from_count(16) == ""
+    assert "its count is -1" in from_count(15)
