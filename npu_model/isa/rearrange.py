@@ -57,6 +57,11 @@ def transposed_blocks(x: Context, *blocks: Array) -> tuple[Array, ...]:
     return tuple(jnp.stack([block[:lanes] for block in blocks], axis=1).reshape(FRACTAL, lanes))
 
 
+def spoil(x: Context) -> Array:
+    """What a library leaves in its work buffer is not modelled. As a float, this is NaN."""
+    return jnp.full(x.position.shape, 0xFF, np.uint8)
+
+
 _DST, _SRC = Parameter("dst", WRITE), Parameter("src0")
 _REPEATS = Limit("repeats", most=MAX_REPEATS)
 _BYTES, _WIDE = "int8 uint8", "int64 uint64"
@@ -85,7 +90,7 @@ GATHER = Instruction(
     VectorCost("gather"),
     (
         _DST,
-        # The manual asks for 32 bytes, but the library only adds this address to the base.
+        # Its lanes start at the base, so a limit holds the tensor to its alignment.
         _SRC._replace(alignment=ELEMENT, overlap=NEVER, masked=False, indirect=True),
         Parameter("offsets", type="uint32 int32"),
     ),
@@ -94,6 +99,9 @@ GATHER = Instruction(
     (
         Limit("base", -(2**31), 2**31 - 1),
         Limit("bytes from an element to the base", most=0, advice="make base_bytes whole elements"),
+        Limit("base_bytes", advice="start src0 further back"),
+        *(Limit(f"base of {8 * size}-bit values", step=size) for size in (2, 4, 8)),
+        starts_on("src0", BLOCK_BYTES, in_bytes=True),
         Limit("distance from src0 to dst", least=1, advice="give it a separate destination"),
         Limit("mask", most=REPEAT_BYTES, in_bytes=True),
         _REPEATS,
@@ -154,12 +162,31 @@ TRANSPOSE = Instruction(
     move,
 )
 _TURNED = f"{_HALVES_AND_WORDS} {_BYTES}"
+_TURNED_TYPES = everywhere(_TURNED) | {"950": f"{_TURNED} bfloat16"}
+# Between NCHW and NHWC. The library makes it of TransDataTo5HD and copies, through a work buffer.
+TRANSPOSE_IMAGES = Instruction(
+    "transpose",
+    "V",
+    VectorCost("transpose"),
+    (_DST, _SRC._replace(overlap=NEVER)),
+    _TURNED_TYPES,
+    move,
+    (
+        Limit("N", most=2**16 - 1),
+        Limit("C", most=4095),
+        Limit("H * W", most=4095),
+        Limit("size of H * W", step=BLOCK_BYTES, in_bytes=True),
+    ),
+)
+TRANSPOSE_WORK = Instruction(
+    "transpose", "V", VectorCost("fill"), (_DST._replace(name="work"),), everywhere("uint8"), spoil
+)
 TRANS_DATA_TO_5HD = Instruction(
     "trans_data_to_5hd",
     "V",
     VectorCost("transpose"),
     (_DST._replace(alignment=ELEMENT), _SRC._replace(alignment=ELEMENT, overlap=PERMUTED)),
-    everywhere(_TURNED) | {"950": f"{_TURNED} bfloat16"},
+    _TURNED_TYPES,
     move,
     (
         _REPEATS,

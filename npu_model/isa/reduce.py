@@ -247,6 +247,7 @@ _OVERALL_LIMITS = (
     _MASK,
     Limit("repeats", most=2**31 - 1),
     Limit("src_repeat_stride", most=MAX_STRIDE),
+    starts_on("work", BLOCK_BYTES, in_bytes=True),
 )
 # The result may wait in a register while the work buffer is in use.
 _OVERALL = (_RESULT._replace(memories=(*_RESULT.memories, REGISTERS)), _SRC)

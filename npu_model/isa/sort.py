@@ -104,7 +104,7 @@ SORT32 = Instruction(
     "sort32",
     "V",
     VectorCost("sort"),
-    (_DST, _SRC, Parameter("indices", type="uint32")),
+    (_DST, _SRC._replace(overlap=NEVER), Parameter("indices", type="uint32", overlap=NEVER)),
     _RECORDS,
     sort_records,
     (_REPEATS,),

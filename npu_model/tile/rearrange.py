@@ -24,14 +24,14 @@ class RearrangeCalls(MaskCalls, ScalarCalls):
         self,
         dst: Tensor,
         a: Tensor,
-        repeats: int,
+        repeats: Int,
         *,
         dst_block_stride: int = 1,
         dst_repeat_stride: int = _BLOCKS,
     ) -> None:
         """Spreads each of `8 * repeats` values over a whole 32-byte block. Strides are blocks."""
         size = element_bytes(rearrange.BRCB, dst, a)
-        lanes, repeats = REPEAT_BYTES // size, whole_number("repeats", repeats, least=0)
+        lanes, repeats = REPEAT_BYTES // size, checked_size("repeats", repeats)
         strides = _whole(dst_repeat_stride=dst_repeat_stride, dst_block_stride=dst_block_stride)
         self._record(
             rearrange.BRCB,
@@ -83,7 +83,10 @@ class RearrangeCalls(MaskCalls, ScalarCalls):
         narrow = self.chip.family == "950" and size <= 2
         fields: dict[str, Int] = {"base": base, "mask": lanes, "repeats": turns}
         fields["largest offset"] = (size << 16 if narrow else 2**31) - 1
-        if isinstance(base_bytes, int):
+        fields |= {"base_bytes": base_bytes, "src0 start": start_of(a)}
+        if isinstance(base_bytes, Index):
+            fields[f"base of {8 * size}-bit values"] = base_bytes
+        else:
             fields["bytes from an element to the base"] = base_bytes % size
         if dst.memory == a.memory and isinstance(apart := start_of(dst) - start_of(a), int):
             fields["distance from src0 to dst"] = abs(apart)
@@ -185,17 +188,68 @@ class RearrangeCalls(MaskCalls, ScalarCalls):
         )
         return Scalar(kept, self)
 
-    def transpose(self, dst: Tensor, a: Tensor, *, kind: str = "nd2nd_b16") -> None:
+    def transpose(
+        self,
+        dst: Tensor,
+        a: Tensor,
+        *,
+        kind: str = "nd2nd_b16",
+        shape: tuple[int, int, int, int] | None = None,
+        work: Tensor | None = None,
+    ) -> None:
         """Transposes 16 x 16 values of 16 bits, in place if `dst` is `a`.
 
-        The vendor's kinds "nchw2nhwc" and "nhwc2nchw" are not modelled: use `trans_data_to_5hd`.
+        The kinds "nchw2nhwc" and "nhwc2nchw" instead move the channels of images of `shape`, which
+        is (N, C, H, W) for both, and never in place. Except on the 310P they overwrite `work`:
+        C + 2 tiles for the first kind and 2 C + 1 for the second, of 512 bytes, or 1,024 for 8-bit
+        types.
         """
-        if kind in ("nchw2nhwc", "nhwc2nchw"):
-            raise ValueError(f"transpose's kind {kind!r} is not modelled; use trans_data_to_5hd")
-        one_of("kind", kind, ("nd2nd_b16",))
+        if one_of("kind", kind, ("nd2nd_b16", "nchw2nhwc", "nhwc2nchw")) != "nd2nd_b16":
+            self._transpose_images(dst, a, shape, work, channels_last=kind == "nchw2nhwc")
+            return
+        if shape is not None or work is not None:
+            raise TypeError("transpose takes shape and work only for 'nchw2nhwc' and 'nhwc2nchw'")
         size = element_bytes(rearrange.TRANSPOSE, dst, a)
         columns = Access(a, 1, FRACTAL**2, 0, FRACTAL, size, BLOCK_BYTES)
         self._record(rearrange.TRANSPOSE, rows_of(dst, 1, FRACTAL**2, 0), columns)
+
+    def _transpose_images(
+        self,
+        dst: Tensor,
+        a: Tensor,
+        shape: Sequence[int] | None,
+        work: Tensor | None,
+        *,
+        channels_last: bool,
+    ) -> None:
+        row = rearrange.TRANSPOSE_IMAGES
+        size = element_bytes(row, dst, a)
+        if not isinstance(shape, Sequence) or len(shape) != 4:
+            raise ValueError(f"transpose's shape must be (N, C, H, W); got {shape!r}")
+        n, c, h, w = (whole_number("each size of shape", each, least=0) for each in shape)
+        uses_work, count = self.chip.family != "310P", n * c * h * w
+        if uses_work and not isinstance(work, Tensor):
+            raise TypeError(f"the {self.chip.name}'s transpose needs a work tensor; got {work!r}")
+        # The whole call gives the time and the hazards, and a step for each image the values.
+        with self._within(runs=False):
+            ends = (rows_of(end, 0, REPEAT_BYTES // size, REPEAT_BYTES) for end in (dst, a))
+            fields = {"N": n, "C": c, "H * W": h * w, "size of H * W": h * w}
+            self._record(row, *ends, fields=fields, count=count)
+        if not count:
+            return
+        with self._steps_of(row):
+            if uses_work and work is not None:
+                tile = BLOCK_BYTES * max(FRACTAL, BLOCK_BYTES // size)
+                scratch = rows_of(work.reinterpret_cast("uint8"), 0, REPEAT_BYTES, REPEAT_BYTES)
+                tiles = c + 2 if channels_last else 2 * c + 1
+                self._record(rearrange.TRANSPOSE_WORK, scratch, count=tiles * tile)
+            rows, columns = (h * w, c) if channels_last else (c, h * w)
+            with self._within(timed=False):
+                for start in range(0, count, rows * columns):
+                    written = rows_of(dst[start], rows, columns, columns * size)
+                    self._record(
+                        row, written, Access(a[start], rows, columns, size, 1, rows * size, 0)
+                    )
 
     def trans_data_to_5hd(
         self,

@@ -45,7 +45,8 @@ class ReduceAllCalls(ReduceCalls):
         """`dst[0]` is the sum of `count` elements, in the order in which the chip's library adds.
 
         With `repeats=`, `count` is instead the mask of each repeat. `work` needs an element for
-        each repeat, and may be `a` or `dst`. The library's own flags are part of the call.
+        each repeat, and may be `a` or `dst`. The library's own flags are part of the call. On A2 in
+        counter mode, `count` may be None for that of `set_vector_mask`.
         """
         row, family = reduce.REDUCE_SUM, self.chip.family
         source = self._source(row, (dst, a, work), count, repeats, src_repeat_stride)
@@ -55,7 +56,8 @@ class ReduceAllCalls(ReduceCalls):
         if counted and family == "950" and not is_wide:
             at_once = self._plain(row, source.extent.count) <= _REPEATS_BY_LANE * full_repeat(a)
         with self._within(runs=at_once, timed=at_once):
-            self._overall(row, dst, source, 1, {"joined": IN_TURN if in_turn else BY_LANE})
+            joined = {"joined": IN_TURN if in_turn else BY_LANE}
+            self._overall(row, dst, source, 1, joined, {"work start": start_of(work)})
         if source.is_empty:
             return
         with self._steps_of(row):
@@ -119,6 +121,9 @@ class ReduceAllCalls(ReduceCalls):
         if repeats is None:
             if stride != _BLOCKS:
                 raise TypeError(f"{row.name} takes src_repeat_stride only together with repeats")
+            takes_outer_count = row is reduce.REDUCE_SUM and self.chip.family == "A2"
+            if count is None and self._in_counter_mode and takes_outer_count:
+                return _Source(a, self._extent(row, None, 0, full), stride)
             return _Source(a, self._counted(checked_size("count", count), full), stride)
         if a.dtype.name in row.count_only.split():
             raise TypeError(f"{row.name} takes {a.dtype} only with a count, not with repeats")
@@ -165,7 +170,7 @@ class ReduceAllCalls(ReduceCalls):
     ) -> None:
         a, (repeats, lanes, _, count), stride = source
         results, order = (2, VALUE_INDEX) if one_of("index", index, (False, True)) else (1, VALUE)
-        fields = {"dst start": start_of(dst)} if index else {}
+        fields = {"work start": start_of(work)} | ({"dst start": start_of(dst)} if index else {})
         at_once = self.chip.family == "950" or source.is_empty
         if index and a.dtype.itemsize == 2 and not source.is_empty:
             reach = (repeats - 1) * stride * BLOCK_BYTES // 2 + lanes

@@ -157,8 +157,6 @@ def test_transpose_works_in_place_too():
     a = values("int16", 256).reshape(16, 16)
     found = run(A2, lambda b, d, s: (b.transpose(d, s), b.transpose(s, s)), 0 * a, a)
     np.testing.assert_array_equal(found, [a.T, a.T])
-    with pytest.raises(ValueError, match="'nchw2nhwc' is not modelled"):
-        program_of(A2, lambda b, t: b.transpose(t, t, kind="nchw2nhwc"), [a])
     with pytest.raises(TypeError, match="does not take float32"):
         program_of(A2, lambda b, t: b.transpose(t, t), [ROOM])
 
@@ -229,6 +227,15 @@ def test_each_field_has_its_range(chip, call, most):
         program_of(chip, lambda b, t: call(b, t, most + 1), [ROOM])
 
 
+def gather_from_bases(b, dst, src, bases):
+    for (base,) in b.each([(base,) for base in bases]):
+        b.gather(dst, src, src.reinterpret_cast("uint32"), base, 8)
+
+
+def turn_images(b, dst, src, work, shape, kind="nchw2nhwc"):
+    b.transpose(dst, src, kind=kind, shape=shape, work=work)
+
+
 def turn(b, dst, src, stride=0):
     b.trans_data_to_5hd(dst, src, 1, row_strides=(1, 2), repeat_strides=(stride, 0))
 
@@ -240,6 +247,12 @@ def turn(b, dst, src, stride=0):
         (lambda b, d, s: b.gather_mask(d, s[1], 1), ["misaligned"]),
         (lambda b, d, s: b.gather(d, s, s.reinterpret_cast("uint32"), 2, 8), ["unsupported"]),
         (lambda b, d, s: b.gather(d, d, s.reinterpret_cast("uint32"), 0, 8), ["unsupported"]),
+        (lambda b, d, s: b.gather(d, s[8], s.reinterpret_cast("uint32"), -4, 8), ["unsupported"]),
+        (lambda b, d, s: b.gather(d, s[1], s.reinterpret_cast("uint32"), 0, 8), ["misaligned"]),
+        (lambda b, d, s: gather_from_bases(b, d, s, [0, 4, 12]), []),
+        (lambda b, d, s: gather_from_bases(b, d, s, [0, 4, 6]), ["unsupported"]),
+        (lambda b, d, s: turn_images(b, d, s[512], s, (1, 2, 2, 4)), []),
+        (lambda b, d, s: turn_images(b, d, d, s, (1, 2, 2, 4)), ["overlap"]),
         (lambda b, d, s: turn(b, d, s), []),
         (lambda b, d, s: turn(b, d[4], s), ["misaligned"]),
         (lambda b, d, s: turn(b, d, s, stride=16), ["unsupported"]),
@@ -276,3 +289,40 @@ def test_a_write_past_a_tensor_warns_and_one_past_a_memory_is_an_error():
     b.duplicate(ub[b.chip.capacity("UB") // 4 - 8], 0.0, 9)
     with pytest.raises(ValueError, match="lies outside the memory"):
         execute(b.finish(), {})
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "kind", "work_bytes"),
+    [
+        (A2, "float16", "nchw2nhwc", 5 * 512),
+        (A950, "int8", "nhwc2nchw", 7 * 1024),
+        (P310, "float32", "nhwc2nchw", 32),
+    ],
+)
+def test_transpose_moves_the_channels_of_images(chip, dtype, kind, work_bytes):
+    first = values(dtype, 2 * 3 * 4 * 8).reshape(2, 3, 4, 8)
+    last = np.ascontiguousarray(first.transpose(0, 2, 3, 1))
+    a, expected = (first, last) if kind == "nchw2nhwc" else (last, first)
+    calls = lambda b, *t: turn_images(b, *t, first.shape, kind)  # noqa: E731
+    work = np.zeros(work_bytes, np.uint8)
+    assert_same_bits(run(chip, calls, np.zeros_like(expected), a, work)[0], expected)
+    if chip != P310:
+        assert findings(chip, calls, expected, a, work[32:]) == ["out-of-bounds"]
+
+
+@pytest.mark.parametrize("shape", [(65536, 0, 2, 4), (0, 4096, 2, 4), (0, 1, 64, 64), (1, 1, 2, 2)])
+def test_images_have_their_limits(shape):
+    for largest in ((65535, 0, 2, 4), (0, 4095, 8, 511)):
+        program_of(A2, lambda b, t: turn_images(b, t, t, t, largest), [ROOM])  # noqa: B023
+    with pytest.raises(ValueError, match="must be"):
+        program_of(A2, lambda b, t: turn_images(b, t, t, t, shape), [ROOM])
+
+
+def test_the_repeats_of_brcb_may_depend_on_a_loop():
+    def calls(b, d, s):
+        for i in b.repeat(2):
+            b.brcb(d[64 * i], s, i + 1)
+
+    a = values("float32", 16)
+    found = run(A2, calls, np.zeros(192, np.float32), a)[0]
+    assert_same_bits(found, np.repeat(np.concatenate([a[:8], a]), 8))

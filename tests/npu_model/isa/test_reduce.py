@@ -350,3 +350,24 @@ def test_the_310p_cannot_leave_out_the_value_or_the_index():
         63,
         1,
     ]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("call", ["reduce_sum", "reduce_min"])
+def test_the_work_buffer_starts_on_a_block(chip, call):
+    def with_work_at(start):
+        arrays = [np.zeros(64, np.float32)] * 3
+        return findings(chip, lambda b, d, a, w: getattr(b, call)(d, a, w[start], 64), *arrays)
+
+    assert (with_work_at(8), with_work_at(4)) == ([], ["misaligned"])
+
+
+def test_a2_sums_the_count_that_was_set():
+    def calls(b, d, a):
+        b.set_mask_count()
+        b.set_vector_mask(100)
+        b.reduce_sum(d, a, a, None)
+        b.set_mask_norm()
+        b.reset_mask()
+
+    assert run(A2, calls, np.zeros(8, np.float32), np.ones(128, np.float32))[0][0] == 100

@@ -193,3 +193,10 @@ def test_each_field_has_its_range(call, most):
 )
 def test_check_reports_what_the_manual_forbids(chip, calls, expected):
     assert findings(chip, calls, ROOM, ROOM) == expected
+
+
+def test_sort32_cannot_work_in_place():
+    def calls(b, scores, indices):
+        b.sort32(scores, scores, indices.reinterpret_cast("uint32"), 1)
+
+    assert findings(A2, calls, ROOM, ROOM) == ["overlap"]
