@@ -24,7 +24,7 @@ from tests.gdr_jax.fast.cases import (
     random_case,
 )
 from tests.gdr_jax.fast.test_hard_inputs import UNIT, scalar_rule
-from tests.gdr_jax.fast.test_transforms import oracle_slope, short_case, split
+from tests.gdr_jax.fast.test_transforms import assert_second_derivatives
 
 slow = pytest.mark.slow
 # One rounding of a result is 1.7e-3 in bfloat16 and 2.1e-4 in float16. A product that lost a part
@@ -293,20 +293,7 @@ def test_vmap_maps_every_argument_offsets_included(kernel):
     ("mode", "packing"), [("forward", "segment_ids"), ("reverse", "cu_seqlens")]
 )
 def test_second_derivatives_pass_through_plain_jax(kernel, mode, packing):
-    case = short_case(packing)
-    point, direction = split(case)
-
-    def gradients(point):
-        results = outputs_and_gradients(rule_of(kernel), case | point)
-        return {name: results[name] for name in point}
-
-    @jax.jit
-    def hessian_times(direction):
-        if mode == "forward":
-            return jax.jvp(gradients, (point,), (direction,))[1]
-        return jax.vjp(gradients, point)[1](direction)[0]
-
-    assert_close(hessian_times(direction), oracle_slope(case, direction))
+    assert_second_derivatives(rule_of(kernel), mode, packing)
 
 
 @slow

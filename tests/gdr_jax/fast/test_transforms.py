@@ -54,6 +54,23 @@ def split(case):
     return point, {name: np.float32(random.normal(size=x.shape)) for name, x in point.items()}
 
 
+def assert_second_derivatives(rule, mode, packing):
+    case = short_case(packing)
+    point, direction = split(case)
+
+    def gradients(point):
+        results = outputs_and_gradients(rule, case | point)
+        return {name: results[name] for name in point}
+
+    @jax.jit
+    def hessian_times(direction):
+        if mode == "forward":
+            return jax.jvp(gradients, (point,), (direction,))[1]
+        return jax.vjp(gradients, point)[1](direction)[0]
+
+    assert_close(hessian_times(direction), oracle_slope(case, direction))
+
+
 @both_calls
 @pytest.mark.slow
 @pytest.mark.parametrize("packing", ["segment_ids", "cu_seqlens"])
@@ -114,20 +131,7 @@ def test_plain_autodiff_gives_the_same_gradients(packing):
     ("mode", "packing"), [("forward", "segment_ids"), ("reverse", "cu_seqlens")]
 )
 def test_second_derivatives_pass_through_the_custom_rule(mode, packing):
-    case = short_case(packing)
-    point, direction = split(case)
-
-    def gradients(point):
-        results = outputs_and_gradients(short_chunks, case | point)
-        return {name: results[name] for name in point}
-
-    @jax.jit
-    def hessian_times(direction):
-        if mode == "forward":
-            return jax.jvp(gradients, (point,), (direction,))[1]
-        return jax.vjp(gradients, point)[1](direction)[0]
-
-    assert_close(hessian_times(direction), oracle_slope(case, direction))
+    assert_second_derivatives(short_chunks, mode, packing)
 
 
 def test_precision_reaches_the_matrix_products():
