@@ -1,5 +1,7 @@
 """The instructions that act on a core's state and its caches, and the one for debugging."""
 
+from dataclasses import replace
+
 from npu_model.isa.instruction import (
     ANY_TYPE,
     WRITE,
@@ -22,6 +24,9 @@ DATA_CACHE_CLEAN_AND_INVALID = Instruction(
     attributes={"entire": (False, True)},
     flushes=True,
 )
+DATA_CACHE_CLEAN_UB = replace(
+    DATA_CACHE_CLEAN_AND_INVALID, types=dict.fromkeys(("A2", "950"), ""), flushes=False
+)
 # The length is in units of 2 KiB and must be less than the cache. The 310P ignores it.
 I_CACHE_PRE_LOAD = Instruction(
     "i_cache_pre_load",
@@ -39,4 +44,5 @@ DUMP_TENSOR = Instruction(
     (Parameter("dump", WRITE, memories=("GM",)), Parameter("tensor", memories=("UB", "L1", "L0C"))),
     everywhere(ANY_TYPE),
     move,
+    (Limit("count", most=30 * 1024, in_bytes=True),),
 )

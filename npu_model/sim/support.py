@@ -7,7 +7,7 @@ from npu_model.ir.program import Program
 from npu_model.ir.recording import Recording
 from npu_model.ir.tree import Op
 from npu_model.isa.instruction import Signature, signature_text
-from npu_model.isa.types import BFLOAT16, CUBE_ONLY_PIPES, CUBE_UNIT
+from npu_model.isa.types import BFLOAT16, CUBE_MEMORIES, CUBE_ONLY_PIPES, CUBE_UNIT
 
 # The chip constant `bf16` says whose bfloat16 instructions a chip has.
 _FAMILY_BY_BF16 = {"none": "310P", "casts": "A2", "arithmetic": "950"}
@@ -17,7 +17,13 @@ def unsupported(recording: Recording, chip: Chip) -> Iterator[tuple[Op, str]]:
     """Each recorded call that cannot run on `chip`, with the reason."""
     for op in recording.ops:
         if op.timed or op.listed or op.runs:
-            for check in (_missing_path, _missing_sync, _missing_pipe, _missing_types):
+            for check in (
+                _missing_path,
+                _missing_sync,
+                _missing_pipe,
+                _missing_memory,
+                _missing_types,
+            ):
                 if reason := check(op, chip):
                     yield op, reason
                     break
@@ -51,8 +57,11 @@ def _missing_sync(op: Op, chip: Chip) -> str | None:
             return None
         has = f"modes {', '.join(map(str, modes))} only" if modes else "no cross-core flags"
         return f"it uses mode {signal.mode} and the {chip.name} has {has}"
-    if not chip.unified and op.unit == CUBE_UNIT and "S" in (signal.source, signal.target):
+    on_cube, pipes = not chip.unified and op.unit == CUBE_UNIT, {signal.source, signal.target}
+    if on_cube and "S" in pipes:
         return f"a cube core of the {chip.name} has no flags with the scalar unit"
+    if on_cube and chip.family == "A2" and pipes == {"M", "MTE3"}:
+        return f"a cube core of the {chip.name} has no flags between M and MTE3"
     return None
 
 
@@ -63,6 +72,15 @@ def _missing_pipe(op: Op, chip: Chip) -> str | None:
         return f"the {chip.name} has no FIX pipe" if op.pipe == "FIX" else None
     lacking = {"V"} if op.unit == CUBE_UNIT else CUBE_ONLY_PIPES
     return f"{_core(op)} has no {op.pipe} pipe" if op.pipe in lacking else None
+
+
+def _missing_memory(op: Op, chip: Chip) -> str | None:
+    """The scalar unit reaches only the memories of its own core."""
+    if chip.unified or op.pipe != "S":
+        return None
+    lacking = {"UB"} if op.unit == CUBE_UNIT else CUBE_MEMORIES
+    memories = (operand.buffer.memory for operand in op.operands)
+    return next((f"{_core(op)} has no {memory}" for memory in memories if memory in lacking), None)
 
 
 def _missing_types(op: Op, chip: Chip) -> str | None:

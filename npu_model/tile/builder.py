@@ -233,9 +233,7 @@ class Builder(
     def own_vector_core(self, which: int) -> contextlib.AbstractContextManager[None]:
         """Records for vector core 0 or 1 of the present cube core, also inside its loops."""
         whole_number("which", which, least=0, most=0 if self.chip.unified else 1)
-        return self._within(
-            unit=CUBE_UNIT if self.chip.unified else VECTOR_UNITS[which], mixed=True
-        )
+        return self._within(unit=CUBE_UNIT if self.chip.unified else VECTOR_UNITS[which])
 
     def finish(self, *, name: str = "program", what_if: bool = False, launches: int = 1) -> Program:
         """Ends the recording.

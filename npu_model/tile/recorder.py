@@ -47,7 +47,7 @@ class Context(NamedTuple):
     timed: bool = True
     part_of: str = ""
     in_routine: bool = False
-    mixed: bool = False  # whether a cube core's code has reached for one of its vector cores
+    vector_launch: bool = False  # whether the kernel was launched on vector cores alone
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

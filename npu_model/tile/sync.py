@@ -48,7 +48,7 @@ class SyncCalls(Recorder):
 
         Args:
             flag_id: As in `cross_core_set_flag`.
-            mode: As in `cross_core_set_flag`.
+            mode: That of the set. Give it on A2 too, where AscendC's wait ignores its mode.
             pipe: What is blocked on the 950. On A2 the whole core always stops issuing.
             cores: In mode 0, how many cores of this kind were launched; by default all.
         """

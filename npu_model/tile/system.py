@@ -29,7 +29,7 @@ class SystemCalls(Recorder):
         self._block_num = whole_number("count", count, least=1, most=most)
         for block in range(count):
             group, unit = (block, CUBE_UNIT) if on_cube else (block // 2, VECTOR_UNITS[block % 2])
-            with self._on(group, unit):
+            with self._on(group, unit), self._within(vector_launch=not on_cube):
                 yield block
         self._block_num = None
 
@@ -47,14 +47,14 @@ class SystemCalls(Recorder):
         return 2 * group + VECTOR_UNITS.index(unit) if unit in VECTOR_UNITS else group
 
     def get_sub_block_idx(self) -> int:
-        """Which of its cube core's two vector cores this is; 0 on a cube core."""
+        """Which of its cube core's two vector cores this is; 0 if it has no partner."""
         self._require_split("get_sub_block_idx")
-        return int(self._context.unit == VECTOR_UNITS[1])
+        return int(self._context.unit == VECTOR_UNITS[1] and not self._context.vector_launch)
 
     def get_sub_block_num(self) -> int:
-        """2 on a vector core that `own_vector_core` reached, as in a mixed kernel; else 1."""
+        """2 on a vector core, as in a mixed kernel; 1 on a cube core and in vector `blocks`."""
         self._require_split("get_sub_block_num")
-        return 2 if self._context.mixed else 1
+        return 2 if self._context.unit in VECTOR_UNITS and not self._context.vector_launch else 1
 
     def get_data_block_size_in_bytes(self) -> int:
         """The unit of strides and of aligned copies."""
@@ -87,10 +87,14 @@ class SystemCalls(Recorder):
         self._record(system.INIT_SOC_STATE)
 
     def data_cache_clean_and_invalid(self, tensor: Tensor, *, entire: bool = False) -> None:
-        """Writes back and drops the scalar unit's cache line at `tensor`, or every line."""
+        """Writes back and drops the scalar unit's cache line at `tensor`, or every line.
+
+        `tensor` is in GM or, except on the 310P, in UB. A call for UB writes nothing back to GM.
+        """
         element_bytes(system.DATA_CACHE_CLEAN_AND_INVALID, tensor)
-        one_of("the memory of a cached tensor", tensor.memory, ("GM",))
-        self._record(system.DATA_CACHE_CLEAN_AND_INVALID, attributes={"entire": entire})
+        in_gm = one_of("the memory of a cached tensor", tensor.memory, ("GM", "UB")) == "GM"
+        row = system.DATA_CACHE_CLEAN_AND_INVALID if in_gm else system.DATA_CACHE_CLEAN_UB
+        self._record(row, attributes={"entire": entire})
         # It is complete when the scalar unit moves on, so whatever is issued later follows it.
         with self._within(listed=False, timed=False):
             self._barrier("S")
@@ -108,9 +112,9 @@ class SystemCalls(Recorder):
         It takes no time and orders nothing.
 
         Args:
-            tensor: In UB, L1 or L0C.
+            tensor: In UB, L1 or L0C. Dumps of GM are not modelled.
             name: Its key among the outputs, where it is `[rows, count]`.
-            count: Elements.
+            count: Elements, up to 30 KiB of them. The chip prints nothing for more.
             row: Where this call's values go, such as a loop's index or the core's number.
             rows: How many rows there are; the same in each call with this name.
         """
@@ -127,7 +131,7 @@ class SystemCalls(Recorder):
             )
         ends = (rows_of(end, 1, count, count * size) for end in (dump[row * count], tensor))
         with self._within(timed=False):
-            self._record(system.DUMP_TENSOR, *ends)
+            self._record(system.DUMP_TENSOR, *ends, fields={"count": count})
 
     def _require_split(self, name: str) -> None:
         if self.chip.unified:

@@ -7,7 +7,7 @@ import numpy as np
 
 from npu_model.chips import Chip
 from npu_model.ir.arrays import Bools, first_of_each
-from npu_model.ir.table import CallTable
+from npu_model.ir.table import CallTable, Geometry
 from npu_model.ir.tree import Op, Operand
 from npu_model.isa.instruction import ACCUMULATED, ACCUMULATOR, ELEMENT, NEVER, PERMUTED, Parameter
 from npu_model.isa.types import ALIGNMENT, BLOCK_BYTES
@@ -21,6 +21,7 @@ def address_hazards(operands: list[Operands]) -> Iterator[Hazard]:
         yield from _out_of_bounds(operand)
         yield from _misaligned(operand)
         yield from _partial_units(operand)
+        yield from _written_twice(operand)
     for written, source in itertools.combinations(operands, 2):
         if written.writes.any():
             yield from _overlaps(written, source)
@@ -88,6 +89,32 @@ def _partial_units(o: Operands) -> Iterator[Hazard]:
         message = f"it copies {burst[n]} bytes, and the chip moves whole {unit[n]}-byte blocks only"
         fix = "round the count to whole blocks, or use data_copy_pad where the chip has it"
         yield Hazard("misaligned", ERROR, message, fix, calls, o.bytes(n), count)
+
+
+def _written_twice(o: Operands) -> Iterator[Hazard]:
+    """A copy moves its parts in no fixed order, so they may not share bytes of the destination."""
+    is_copy = o.table.static(lambda op: op.path is not None, rows=o.rows)
+    numbers = np.flatnonzero(is_copy & o.writes & o.used & ~o.geometry.unbroken)
+    shape = (o.table.op[o.rows[numbers]], *o.geometry.take(numbers)[1:])
+    for first, count in first_of_each(*shape):
+        if _interleaves(o.geometry.take(n := numbers[first])):
+            addresses, times = np.unique(o.geometry.addresses(n), return_counts=True)
+            if len(twice := addresses[times > 1]):
+                message = "it writes the same bytes more than once, in no fixed order"
+                calls = (Location.of_row(o.table, o.rows[n]),)
+                where = o.bytes(n, twice[0], twice[-1] + o.geometry.size[n])
+                yield Hazard("overlap", ERROR, message, "widen its strides", calls, where, count)
+
+
+def _interleaves(g: Geometry) -> bool:
+    """Whether one of a row's strides is less than all that the smaller ones cover."""
+    lanes, blocks, covered = min(g.lanes, g.block), -(-g.lanes // g.block), g.size
+    axes = ((g.lane_stride, lanes), (g.block_stride, blocks), (g.repeat_stride, g.repeats))
+    for stride, length in sorted(axes):
+        if length > 1 and stride < covered:
+            return True
+        covered = covered + stride * (length - 1)
+    return False
 
 
 def _overlaps(dst: Operands, src: Operands) -> Iterator[Hazard]:

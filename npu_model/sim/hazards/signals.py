@@ -52,6 +52,7 @@ def signal_hazards(table: CallTable, links: Links, ordering: Ordering) -> Iterat
     yield from _doubled(table, links, keys, sets[~crossing[sets]], waits[~crossing[waits]])
     if not len(links.stuck):
         yield from _overflowing(table, links, ordering, keys, waits[crossing[waits]])
+        yield from _mixed_modes(table, links, ordering, np.concatenate([sets, waits]))
 
 
 def _unit_flag_hazards(table: CallTable, links: Links) -> Iterator[Hazard]:
@@ -111,6 +112,39 @@ def _overflowing(
     yield from _report(
         table, "counter-overflow", message, fix, cleared[~held[call]], sets[~held[call]]
     )
+
+
+def _mixed_modes(
+    table: CallTable, links: Links, ordering: Ordering, rows: Ints
+) -> Iterator[Hazard]:
+    """Modes 0 to 2 share a core's counters, so an id changes mode only after its last wait."""
+    rows = rows[table.static(_shares_counter, rows=rows)]
+    flag_id = table.static(lambda op: op.signal.id if op.signal else 0, int, rows)
+    counter = combined(flag_id, table.core[rows].astype(int))
+    order = np.lexsort((rows, counter))
+    rows, counter = rows[order], counter[order]
+    mode = table.static(lambda op: (op.signal and op.signal.mode) or 0, int, rows)
+    changes = np.flatnonzero((counter[1:] == counter[:-1]) & (mode[1:] != mode[:-1])) + 1
+    if not len(changes):
+        return
+    is_set = table.static(lambda op: op.instruction.signal == SET, rows=rows)
+    answer = np.arange(len(table))
+    answer[links.source[rows[~is_set]]] = rows[~is_set]
+    # A wait for several cores is several rows, and any one of its sets held back is enough.
+    call = np.cumsum(is_set | table.static(lambda op: op.listed, rows=rows))
+    parts = np.flatnonzero(np.isin(call, call[changes]))
+    change = np.searchsorted(call[changes], call[parts])
+    begun = np.where(is_set, rows, links.source[rows])[parts]
+    ended = answer[rows[changes - 1]][change]
+    in_turn = (table.core_pipe[ended] == table.core_pipe[begun]) & (ended < begun)
+    early = changes[np.bincount(change, in_turn | ordering.holds(ended, begun)) == 0]
+    message = "{} can be set while that id is still in use in another mode"
+    fix = "give each mode an id of its own"
+    yield from _report(table, "doubled-flag", message, fix, rows[early - 1], rows[early])
+
+
+def _shares_counter(op: Op) -> bool:
+    return bool(op.signal and op.signal.kind == "cross" and op.signal.mode != 4)
 
 
 def modes_left_set(table: CallTable) -> Iterator[Hazard]:

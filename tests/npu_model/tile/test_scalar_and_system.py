@@ -177,3 +177,54 @@ def test_buffers_must_stay_out_of_the_ub_that_a_call_reserves(free_bytes, kinds,
     with b.vector_core(0):
         b.exp(u, u, 8)
     assert [hazard.kind for hazard in check(b.finish())] == kinds
+
+
+def test_a_sub_blocks_index_is_below_their_number():
+    b = Builder("910B3")
+    assert {(b.get_sub_block_idx(), b.get_sub_block_num()) for _ in b.blocks(2)} == {(0, 1)}
+    with b.vector_core(1):
+        assert (b.get_sub_block_idx(), b.get_sub_block_num()) == (1, 2)
+
+
+def test_a_dump_holds_30_kib():
+    b = Builder("310P3")
+    u = b.buffer("u", 8000, "float32")
+    b.dump_tensor(u, "whole", 7680)
+    with pytest.raises(ValueError, match="count must be from 0 to 7680"):
+        b.dump_tensor(u, "too long", 7681)
+
+
+@pytest.mark.parametrize(
+    ("chip", "core", "memory", "write", "reason"),
+    [
+        ("910B3", "cube_core", "UB", Builder.get_value, "a cube core has no UB"),
+        ("910B3", "core", "UB", Builder.get_value, ""),
+        ("950PR", "vector_core", "L1", lambda b, t: b.dump_tensor(t, "d", 8), "core has no L1"),
+        ("950PR", "cube_core", "L1", lambda b, t: b.dump_tensor(t, "d", 8), ""),
+        ("910B3", "cube_core", "L1", lambda b, _: b.flag("M", "MTE3"), "between M and MTE3"),
+        ("910B3", "cube_core", "L1", lambda b, _: b.flag("MTE1", "MTE3"), ""),
+        ("310P3", "core", "UB", Builder.data_cache_clean_and_invalid, "in this form"),
+        ("910B3", "vector_core", "UB", Builder.data_cache_clean_and_invalid, ""),
+    ],
+)
+def test_what_a_cores_scalar_unit_and_flags_reach(chip, core, memory, write, reason):
+    b = Builder(chip)
+    with getattr(b, core)(0):
+        write(b, b.buffer("t", 8, "float32", memory=memory))
+    found = "".join(h.message for h in check(b.finish()) if h.kind == "unsupported")
+    assert reason in found if reason else not found
+
+
+@pytest.mark.parametrize(("chip", "pipe"), [("910B3", "S"), ("950PR", "MTE3")])
+@pytest.mark.parametrize(
+    ("second_id", "in_turn", "reported"), [(0, False, True), (0, True, False), (1, False, False)]
+)
+def test_an_id_changes_its_mode_only_after_its_wait(chip, pipe, second_id, in_turn, reported):
+    b, flags = Builder(chip), ((0, 1), (second_id, 0))
+    for _ in b.blocks(4):
+        for together in [flags[:1], flags[1:]] * 2 if in_turn else [flags]:
+            for flag_id, mode in together:
+                b.cross_core_set_flag(flag_id, mode=mode, pipe="MTE3")
+            for flag_id, mode in together:
+                b.cross_core_wait_flag(flag_id, mode=mode, pipe=pipe, cores=4)
+    assert {h.kind for h in check(b.finish())} == ({"doubled-flag"} if reported else set())
