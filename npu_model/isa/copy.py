@@ -1,5 +1,6 @@
 """The instructions that copy between memories. A chip's constants say which paths it has."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -23,6 +24,9 @@ MAX_PAD_GAP_BYTES = 2**32 - 1  # on A2; the 950 takes more
 # The field of a call that completes a block: how many elements come before its own.
 FILLED = "filled"
 GM_GAP, UB_GAP = "gap between rows in GM, in bytes,", "gap between rows on chip, in bytes,"
+# The 950 may read the same bytes again, so there this gap can be negative.
+READ_GAP = "gap between rows read from GM, in bytes,"
+LOOP_START = Limit("start in GM, in bytes, of a copy in loop mode", step=BLOCK_BYTES)
 
 _A2, _950 = ("A2",), ("950",)
 
@@ -44,6 +48,7 @@ def _bursts(least: int) -> tuple[Limit, ...]:
         Limit("block_len", least, MAX_UINT16),
         Limit("src_stride", 0, MAX_UINT16),
         Limit("dst_stride", 0, MAX_UINT16),
+        LOOP_START,
     )
 
 
@@ -82,13 +87,15 @@ DATA_COPY_SCALES = replace(
     ),
 )
 
+_PAD_SIZES = Limit("rows", 0, MAX_BURSTS), Limit("count", 0, 2**21 - 1, in_bytes=True)
 _PAD_LIMITS = (
-    Limit("rows", 0, MAX_BURSTS),
-    Limit("count", 0, 2**21 - 1, in_bytes=True),
     Limit("left", 0, BLOCK_BYTES, in_bytes=True),
     Limit("right", 0, BLOCK_BYTES, in_bytes=True),
     Limit(GM_GAP, 0, MAX_PAD_GAP_BYTES, chips=_A2),
     Limit(GM_GAP, 0, 2**40 - 1, chips=_950),
+    Limit(READ_GAP, -(2**21), 2**40 - 1),
+    Limit("src_pitch"),
+    LOOP_START,
     # The chip counts this gap in blocks, from the end of a row's last one.
     Limit(UB_GAP, 0, 2**32 * BLOCK_BYTES - 1, chips=_A2),
     Limit(UB_GAP, 0, 2**16 * BLOCK_BYTES - 1, chips=_950),
@@ -104,13 +111,17 @@ DATA_COPY_PAD = Instruction(
     (_ROWS_OUT, _ROWS_IN),
     on(_ANY, "A2", "950"),
     move,
-    _PAD_LIMITS,
+    (*_PAD_SIZES, *_PAD_LIMITS),
 )
 DATA_COPY_PAD_ATOMIC = atomic_form(DATA_COPY_PAD)
 DATA_COPY_PAD_L1 = replace(
     DATA_COPY_PAD,
     parameters=(_ROWS_OUT._replace(memories=("L1",)), _ROWS_IN),
     types=on(_ANY, "950"),
+    limits=(*(limit._replace(least=1) for limit in _PAD_SIZES), *_PAD_LIMITS),
+)
+DATA_COPY_PAD_COMPACT_L1 = replace(
+    DATA_COPY_PAD_L1, parameters=(DST._replace(memories=("L1",)), SRC)
 )
 # After left padding, it is the padding that starts on a block.
 DATA_COPY_PAD_SHIFTED = replace(DATA_COPY_PAD, parameters=(_UNALIGNED, _ROWS_IN))
@@ -154,14 +165,23 @@ DATA_COPY_ND2NZ_FROM_UB = replace(
     DATA_COPY_ND2NZ,
     parameters=(DATA_COPY_ND2NZ.parameters[0], SRC._replace(memories=("UB",))),
     types=on(DATA_COPY_ND2NZ.types, "950"),
+    limits=(Limit("matrices", 1, 1), *(limit._replace(least=1) for limit in _ND2NZ_LIMITS[1:])),
     reserved_ub={},
 )
+
+
+@functools.cache
+def nd2nz_from_ub(staged_bytes: int) -> Instruction:
+    """The row for one size of result, which the library first lays out in the free end of UB."""
+    return replace(DATA_COPY_ND2NZ_FROM_UB, reserved_ub={"950": staged_bytes})
+
+
 DATA_COPY_NZ2ND = Instruction(
     "data_copy_nz2nd",
     None,
     CopyCost("nd2nz_request_cycles", merges=False),
     (DST._replace(memories=("GM",)), SRC._replace(memories=("UB",))),
-    movable(16, 32) | on(movable(8, 16, 32), "950"),
+    movable(16, 32) | on(_ANY, "950"),
     move,
     (
         Limit("matrices", 0, MAX_BURSTS),

@@ -65,6 +65,8 @@ def _mmad_step(dtype: DType, attributes: Mapping[str, Any]) -> str:
 _LOADED = DST._replace(memories=("L0A", "L0B", "L1")), SRC._replace(memories=("L1", "GM"))
 _STEPS = tuple(Limit(field, 0, MAX_UINT16) for field in ("start_index", "src_stride", "dst_gap"))
 _FRACTAL_GAPS = Limit("dst_frac_gap", 0, MAX_UINT16), Limit("src_frac_gap", 0, MAX_UINT16)
+# How many more squares of two fractals a load could take before two of them share a fractal.
+SPARE_SQUARES = Limit("room for squares, before dst_gap and dst_frac_gap make them overlap,")
 _SQUARES = "int8 uint8 float16 bfloat16 int32 uint32 float32"
 
 LOAD_DATA = Instruction(
@@ -88,6 +90,7 @@ LOAD_DATA_WITH_TRANSPOSE = Instruction(
         Limit("repeats", 1, MAX_REPEATS, chips=("950",)),
         *_STEPS,
         *_FRACTAL_GAPS,
+        SPARE_SQUARES,
     ),
 )
 # A square of two fractals is turned in quarters, and three of them start within a fractal.

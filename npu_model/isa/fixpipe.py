@@ -20,10 +20,10 @@ from npu_model.isa.instruction import (
     is_float,
     move,
 )
-from npu_model.isa.types import FLOAT32, FLOATS, INT32, REGISTERS
+from npu_model.isa.types import BLOCK_BYTES, FLOAT32, FLOATS, INT32, REGISTERS
 
 # Fixpipe multiplies by a float32 of which it reads only the first 10 fraction bits.
-_FIXPIPE_SCALE_BITS = np.uint32(0xFFFF_E000)
+SCALE_BITS = 0xFFFF_E000
 
 
 class _Quantisation(NamedTuple):
@@ -66,7 +66,7 @@ def quantise(x: Context, sums: Array, word: Array) -> Array:
     q, values = _Quantisation.of(word, signed=x.dtype == np.int8), sums
     if x.attributes["shifts"] and not is_float(sums):
         values = jnp.where(q.shifts, q.shifted(sums), sums)
-    scale = lax.bitcast_convert_type(q.scale & _FIXPIPE_SCALE_BITS, FLOAT32)
+    scale = lax.bitcast_convert_type(q.scale & np.uint32(SCALE_BITS), FLOAT32)
     product = x.arithmetic.mul(values.astype(FLOAT32), scale)
     product = _rectified(product, sums, x.attributes["relu"])
     if x.dtype in FLOATS:
@@ -104,6 +104,9 @@ _MATRIX_LIMITS = (
     Limit("dst_matrix_stride", 1, MAX_UINT16, chips=_A2),
     Limit("dst_matrix_stride", 1, 2**32 - 1, chips=_950),
 )
+ROW_ON_CHIP = Limit("length of a row in UB or L1, in bytes,", step=BLOCK_BYTES)
+NZ_START = Limit("start of an NZ result, in bytes,", step=BLOCK_BYTES)
+NZ_PITCH = Limit("dst_pitch of an NZ result, in bytes,", step=BLOCK_BYTES)
 
 FIXPIPE = Instruction(
     "fixpipe",
@@ -122,6 +125,7 @@ FIXPIPE = Instruction(
         Limit("src_rows", 0, MAX_UINT16),
         Limit("dst_pitch", 1, 2**32 - 1),
         *_MATRIX_LIMITS,
+        *(ROW_ON_CHIP, NZ_START, NZ_PITCH),
     ),
     attributes={"unit_flag": UNIT_FLAGS},
 )
@@ -146,7 +150,11 @@ PRE_QUANT = Mode("scalar scale", "set_fixpipe_pre_quant_flag", harmful=None, res
 SCALE_TABLE = Mode("table of scales", "set_fix_pipe_config", harmful=None, reset_by_init=())
 SET_FIXPIPE_NZ2ND_FLAG = replace(
     setter(NZ2ND.reset, NZ2ND, "A2", "950"),
-    limits=(Limit("matrices", 1, MAX_UINT16), *_MATRIX_LIMITS[1:]),
+    limits=(
+        Limit("matrices", 1, MAX_UINT16),
+        _MATRIX_LIMITS[1]._replace(least=16),
+        *_MATRIX_LIMITS[2:],
+    ),
 )
 SET_FIXPIPE_PRE_QUANT_FLAG = setter(PRE_QUANT.reset, PRE_QUANT, "A2", "950")
 SET_FIX_PIPE_CONFIG = setter(SCALE_TABLE.reset, SCALE_TABLE, "A2", "950")
@@ -163,6 +171,7 @@ DATA_COPY_ENHANCED = Instruction(
         *(Limit(field, 0, MAX_UINT16) for field in ("block_len", "src_stride", "dst_stride")),
     ),
     attributes={"relu": _EITHER},
+    options_by_type={("310P", "uint32/uint32"): {"relu": (False,)}},
 )
 DATA_COPY_DEQUANTISED = replace(
     DATA_COPY_ENHANCED,
@@ -172,5 +181,6 @@ DATA_COPY_DEQUANTISED = replace(
     ),
     types={"310P": "float16/int32 int16/int32"},
     meaning=dequantise,
+    options_by_type={},
     attributes={"relu": _EITHER, "reads_relu_bit": _EITHER},
 )

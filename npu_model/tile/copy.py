@@ -1,6 +1,7 @@
 """Copies between memories."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 from npu_model.arguments import round_up, whole_number
@@ -16,6 +17,12 @@ from npu_model.tile.scalar import ScalarCalls
 from npu_model.tile.system import SystemCalls
 
 _TO_TABLES = {"BT": copy.DATA_COPY_BIAS, "FB": copy.DATA_COPY_SCALES}
+# The paths that `data_copy` does not take, and the call that does.
+_OTHER_CALLS = {
+    **dict.fromkeys(itertools.product(("GM", "L1"), ("L0A", "L0B")), "load_data"),
+    **dict.fromkeys((("L0C", "GM"), ("L0C", "L1")), "fixpipe or data_copy_from_l0c"),
+    ("UB", "L0C"): "broadcast_vec_to_mm",
+}
 
 
 class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
@@ -39,10 +46,15 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
         element_bytes(copy.DATA_COPY, dst, src)
         if (count is None) == (block_len is None):
             raise TypeError("data_copy takes either count, in elements, or block_len, in blocks")
+        if (path := (src.memory, dst.memory)) in _OTHER_CALLS and self.chip.copy_pipe(*path):
+            raise ValueError(
+                f"data_copy does not go from {path[0]} to {path[1]}; use {_OTHER_CALLS[path]}"
+            )
         if dst.memory == "FB" and not _is_one(block_count):
             raise ValueError("a data_copy of several bursts to FB is not modelled; make one each")
         block = RESULT_FRACTAL_BYTES if src.memory == "L0C" else BLOCK_BYTES
         fields = {"block_count": block_count, "src_stride": src_stride, "dst_stride": dst_stride}
+        fields |= self._loop_start(dst, src)
         if block_len is not None:
             fields["block_len"] = checked_size("block_len", block_len)
             count = block_len * (block // src.dtype.itemsize)
@@ -100,12 +112,13 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
         if value is not None and size == 8 and value != 0:
             raise ValueError(f"the padding of a 64-bit type must be 0; got {value!r}")
         fields = {"rows": rows, "count": count, "left": left, "right": right}
+        fields |= self._loop_start(dst, src)
         if not _is_one(rows):
             dst_gap, src_gap = (dst_pitch - count - padding) * size, (src_pitch - count) * size
             gaps = (src_gap, dst_gap) if loads else (dst_gap, src_gap)
             fields |= dict(zip((copy.GM_GAP, copy.UB_GAP), gaps, strict=True))
-            if loads and self.chip.family == "950" and _is_negative(src_gap):
-                del fields[copy.GM_GAP]  # the 950 may read the same bytes again
+            if loads and self.chip.family == "950":
+                fields |= {copy.READ_GAP: fields.pop(copy.GM_GAP), "src_pitch": src_pitch}
             if compact and fields[copy.UB_GAP] != 0:
                 raise ValueError("in the compact mode the pitch in UB must be the count")
         forms = _pad_rows(dst, left, compact)
@@ -140,7 +153,7 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
 
         Args:
             dst: In L1 or UB.
-            src: In GM; on the 950 also in UB.
+            src: In GM. The 950 also takes one matrix from UB to L1, if UB has room for the result.
             rows: Of each matrix.
             columns: Of each matrix.
             src_pitch: Elements from one row to the next; by default `columns`.
@@ -151,8 +164,7 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
             dst_matrix_stride: The same in the destination.
         """
         size = element_bytes(copy.DATA_COPY_ND2NZ, dst, src)
-        row = copy.DATA_COPY_ND2NZ_FROM_UB if src.memory == "UB" else copy.DATA_COPY_ND2NZ
-        row = copy.DATA_COPY_ND2NZ_UB if dst.memory == "UB" else row
+        row = copy.DATA_COPY_ND2NZ_UB if dst.memory == "UB" else copy.DATA_COPY_ND2NZ
         height = round_up(whole_number("rows", rows, least=0), FRACTAL)
         whole, rest = divmod(whole_number("columns", columns, least=0), BLOCK_BYTES // size)
         pitch = max(columns, 1) if src_pitch is None else src_pitch
@@ -160,6 +172,10 @@ class CopyCalls(CopyModes, ScalarCalls, SystemCalls):
         fields = {"rows": rows, "columns": columns, "src_pitch": pitch}
         fields |= {"dst_c0_stride": strip, "dst_n_stride": dst_n_stride}
         fields |= _of_matrices(matrices, src_matrix_stride, dst_matrix_stride)
+        if (src.memory, dst.memory) == ("UB", "L1"):
+            whole_number("matrices from UB", matrices, least=1, most=1)
+            blocks = (whole + bool(rest) - 1) * strip + (rows - 1) * dst_n_stride + 1
+            row = copy.nd2nz_from_ub(blocks * BLOCK_BYTES)
         for n in self._passes(row, matrices):
             to, step = dst[n * dst_matrix_stride], dst_n_stride * BLOCK_BYTES
             written = rows_of(to, rows, columns, step, strip * BLOCK_BYTES)
@@ -364,7 +380,8 @@ def _is_negative(number: Int) -> bool:
 
 def _pad_rows(dst: Tensor, left: int, compact: bool) -> tuple[Instruction, Instruction]:
     if compact:
-        return copy.DATA_COPY_PAD_COMPACT, copy.DATA_COPY_PAD_COMPACT_ATOMIC
+        row = copy.DATA_COPY_PAD_COMPACT_L1 if dst.memory == "L1" else copy.DATA_COPY_PAD_COMPACT
+        return row, copy.DATA_COPY_PAD_COMPACT_ATOMIC
     if dst.memory == "L1":
         if left:
             raise ValueError("left padding of a data_copy_pad into L1 is not modelled")

@@ -8,10 +8,10 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from npu_model.arguments import one_of, whole_number
-from npu_model.ir.index import Int
+from npu_model.ir.index import Index, Int
 from npu_model.ir.tensor import Access, Tensor
 from npu_model.isa import atomic, copy
-from npu_model.isa.instruction import Instruction, Mode
+from npu_model.isa.instruction import Instruction, Limit, Mode
 from npu_model.isa.types import CUBE_UNIT, VECTOR_UNITS, DType, as_dtype
 from npu_model.tile.loops import Loops
 from npu_model.tile.recorder import Fields
@@ -24,6 +24,12 @@ _LOOP_CALLS = {
     "UB_TO_OUT": (copy.SET_LOOP_OUT, copy.RESET_LOOP_OUT),
 }
 _LOOP_MODES = {("GM", "UB"): copy.SET_LOOP_IN.mode, ("UB", "GM"): copy.SET_LOOP_OUT.mode}
+
+
+def unless_aligned(limit: Limit, value: Int) -> dict[str, Int]:
+    """That field, only if `value` can be off its step: a field keeps a loop from being sampled."""
+    parts = (value.constant, *value.terms.values()) if isinstance(value, Index) else (value,)
+    return {limit.field: value} if any(part % limit.step for part in parts) else {}
 
 
 class CopyModes(Loops):
@@ -139,6 +145,13 @@ class CopyModes(Loops):
         if count > 1:
             with self._within(listed=False, part_of=instruction.name):
                 yield from (index + 1 for index in self.repeat(count - 1))
+
+    def _loop_start(self, dst: Tensor, src: Tensor) -> dict[str, Int]:
+        """In loop mode, a copy starts on a block in GM too."""
+        mode = _LOOP_MODES.get((src.memory, dst.memory))
+        if mode is None or self._mode(mode, None) is None:
+            return {}
+        return unless_aligned(copy.LOOP_START, (src if src.memory == "GM" else dst).offset_bytes)
 
     def _looped(
         self, instruction: Instruction, dst: Tensor, src: Tensor

@@ -9,7 +9,14 @@ from npu_model.ir.index import Int, checked_size
 from npu_model.ir.tensor import Access, Tensor, broadcast, rows_of
 from npu_model.isa import cube
 from npu_model.isa.instruction import Instruction
-from npu_model.isa.types import BLOCK_BYTES, FLOAT32, FRACTAL, FRACTAL_BYTES, RESULT_FRACTAL_BYTES
+from npu_model.isa.types import (
+    BLOCK_BYTES,
+    FLOAT32,
+    FRACTAL,
+    FRACTAL_BYTES,
+    MAX_REPEATS,
+    RESULT_FRACTAL_BYTES,
+)
 from npu_model.tile.copy_modes import CopyModes
 from npu_model.tile.recorder import Number, element_bytes
 
@@ -65,6 +72,8 @@ class CubeCalls(CopyModes):
             transpose: Whether those rows run along k, as in a row-major B.
         """
         size = element_bytes(cube.LOAD_DATA, dst, src)
+        if transpose and size == 1 and self.chip.family == "310P":
+            raise TypeError(f"the {self.chip.name} has no load that transposes {src.dtype}")
         wide = ceil_div(whole_number("side", side, least=1), FRACTAL)
         deep = ceil_div(whole_number("k", k, least=1) * size, BLOCK_BYTES)
         stored = ceil_div(whole_number("src_rows", src_rows, least=1), FRACTAL) * FRACTAL_BYTES
@@ -135,6 +144,9 @@ class CubeCalls(CopyModes):
             turned = read._replace(block_stride=size, lane_stride=BLOCK_BYTES)
             self._record(row, written, turned, fields=fields)
             return
+        clear, offset = divmod(dst_frac_gap + 1, whole_number("dst_gap", dst_gap, least=0) + 1)
+        if not offset:
+            fields[cube.SPARE_SQUARES.field] = clear - repeats
         with self._within(runs=False):
             self._record(row, written, read, fields=fields)
         apart = (dst_frac_gap + 1) * fractal, (src_frac_gap + 1) * fractal
@@ -253,7 +265,7 @@ class CubeCalls(CopyModes):
 
     def broadcast_vec_to_mm(self, c: Tensor, bias: Tensor, m: int, n: int) -> None:
         """Starts every row of an m x n sum in L0C from n values in UB. On the 310P only."""
-        down, across = _fractals("m", m), _fractals("n", n)
+        down, across = _fractals("m", m), _fractals("n", n, most=MAX_REPEATS * FRACTAL)
         self._spread_rows(cube.BROADCAST_VEC_TO_MM, c, bias, down, across)
 
     def _mmad_options(self, unit_flag: int, disable_gemv: bool, k_align: bool) -> dict[str, int]:
@@ -288,8 +300,8 @@ class CubeCalls(CopyModes):
         self._record(instruction, written, read, attributes=options)
 
 
-def _fractals(name: str, size: int) -> int:
-    return ceil_div(whole_number(name, size, least=1), FRACTAL)
+def _fractals(name: str, size: int, most: int | None = None) -> int:
+    return ceil_div(whole_number(name, size, least=1, most=most), FRACTAL)
 
 
 def _fractal_grid(

@@ -1,5 +1,6 @@
 """The calls that take sums out of L0C."""
 
+import numbers
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from npu_model.isa.cube import UNIT_FLAGS
 from npu_model.isa.instruction import Instruction, Mode
 from npu_model.isa.types import BLOCK_BYTES, FLOAT16, FLOAT32, FRACTAL, RESULT_FRACTAL_BYTES
 from npu_model.tile.copy import require_rows_apart
-from npu_model.tile.copy_modes import CopyModes
+from npu_model.tile.copy_modes import CopyModes, unless_aligned
 from npu_model.tile.recorder import Number, element_bytes
 
 _WORD = np.dtype(np.uint64)
@@ -153,7 +154,15 @@ class FixpipeCalls(CopyModes):
 
         `quant` is None, "scalar" after `set_fixpipe_pre_quant_flag`, or "vector" after
         `set_fix_pipe_config`. `nz2nd` needs `set_fixpipe_nz2nd_flag`. It counts as a `fixpipe`.
+        It lacks what the 950 adds to that call: a destination in UB, and more scaled types.
         """
+        element_bytes(fixpipe.FIXPIPE, dst, src)
+        pair = f"{dst.dtype}/{src.dtype}"
+        if dst.memory == "UB" or (quant and pair not in fixpipe.FIXPIPE_SCALED.types["A2"].split()):
+            raise ValueError(
+                f"data_copy_from_l0c cannot write {dst.dtype} from {src.dtype} to {dst.memory} "
+                f"with {quant=}; on the 950, use fixpipe"
+            )
         options: dict[str, Any] = dict(self._setting(fixpipe.NZ2ND)) if nz2nd else {"layout": "NZ"}
         if one_of("quant", quant, (None, *_SETTINGS)) == "scalar":
             options["deq_scalar"] = self._setting(fixpipe.PRE_QUANT)
@@ -270,18 +279,16 @@ class FixpipeCalls(CopyModes):
         if deq_scalar is not None:
             if scale is not None:
                 raise TypeError("fixpipe takes scale or deq_scalar, not both")
+            if isinstance(deq_scalar, numbers.Integral):
+                low = np.uint32(int(deq_scalar) & fixpipe.SCALE_BITS)
+                _require_normal("the scale in deq_scalar", float(low.view(FLOAT32)))
             return self._in_register(deq_scalar, _WORD)
         if isinstance(scale, Tensor) and scale.dtype != _WORD:
             raise TypeError(f"a tensor of scales must be uint64; got {scale.dtype}")
         if scale is None or isinstance(scale, Tensor):
             return scale
-        bounds = np.finfo(FLOAT32)
-        if (
-            isinstance(scale, float)
-            and scale
-            and not float(bounds.tiny) <= abs(scale) <= float(bounds.max)
-        ):
-            raise ValueError(f"scale must be 0 or a normal, finite float32; got {scale}")
+        if isinstance(scale, numbers.Real):
+            _require_normal("scale", float(scale))
         return self._in_register(scale, FLOAT32)
 
     def _form(
@@ -346,6 +353,12 @@ class FixpipeCalls(CopyModes):
             yield from range(1, count)
 
 
+def _require_normal(name: str, scale: float) -> None:
+    bounds = np.finfo(FLOAT32)
+    if scale and not float(bounds.tiny) <= abs(scale) <= float(bounds.max):
+        raise ValueError(f"{name} must be 0 or a normal, finite float32; got {scale}")
+
+
 def _fields(
     out: _Output, dst: Tensor, matrices: int, src_stride: int, dst_stride: int
 ) -> dict[str, Int]:
@@ -356,13 +369,14 @@ def _fields(
         fields |= {"src_matrix_stride": src_stride, "dst_matrix_stride": dst_stride}
     if not out.strip:
         require_rows_apart("dst_pitch", out.pitch, out.m, out.n)
+        if dst.memory != "GM":
+            fields |= unless_aligned(fixpipe.ROW_ON_CHIP, out.n * dst.dtype.itemsize)
         return fields | {"m": out.m, "n": out.n}
     if matrices > 1:
         raise ValueError(f'several matrices need layout="ND"; got {matrices} as NZ')
     if isinstance(out.n, Index) or out.n > out.strip:
         require_rows_apart("dst_pitch", out.pitch, 2, out.m * out.strip)
-    for name, at in (("dst", dst.offset_bytes), ("dst_pitch", out.pitch * dst.dtype.itemsize)):
-        if not isinstance(at, Index) and at % BLOCK_BYTES:
-            raise ValueError(f"in NZ, {name} must be a multiple of 32 bytes; got {at} bytes")
+    fields |= unless_aligned(fixpipe.NZ_START, dst.offset_bytes)
+    fields |= unless_aligned(fixpipe.NZ_PITCH, out.pitch * dst.dtype.itemsize)
     kind = "a split" if out.strip < FRACTAL else "an NZ"
     return fields | {"m of an NZ result": out.m, f"n of {kind} result": out.n}

@@ -353,3 +353,10 @@ def test_copy_matrix_takes_a_call_for_each_row_past_the_largest_pitch():
         same_bits(b.run(), np.stack([x[:, :8], x[:, 8:16]]))
         assert b.finish().counts()["data_copy_nd2nz"] == calls
         assert not check(b.finish())
+
+
+def test_the_950_takes_64_bit_values_from_nz_to_nd():
+    b, x = Rig("950PR"), random("int64", 2, 4, 16)
+    with b.vector_core(0):
+        b.data_copy_nz2nd(b.output("y", (4, 32), "int64"), b.holding(x), 4, 32)
+    same_bits(b.run(), x.transpose(1, 0, 2))
