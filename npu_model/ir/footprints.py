@@ -118,14 +118,13 @@ def _pieces(call: Call, bound: _Bound, counts: Ints) -> Iterator[tuple[Ints, Int
     )
     strides = np.column_stack([at[:, 1:], repeat_stride, block_stride, lane_stride])
     packed = (lane_stride == size) & (block_stride == block * size)
-    whole, rest = np.divmod(np.maximum(lanes, 0), np.where(packed, np.maximum(lanes, 1), block))
-    length, ones = np.full(len(at), size), np.ones_like(rest)
-    block = np.where(packed, lanes, block)
-    start: Ints = at[:, 0]
-    yield start, length, strides, np.column_stack([counts, repeats, whole, block])
+    lanes = np.maximum(lanes, 0)
+    block = np.where(packed, np.maximum(lanes, 1), block)
+    whole, rest, length = lanes // block, lanes % block, np.full(len(at), size)
+    yield at[:, 0], length, strides, np.column_stack([counts, repeats, whole, block])
     if rest.any():
-        after: Ints = start + whole * block_stride
-        yield after, length, strides, np.column_stack([counts, repeats, ones, rest])
+        start = at[:, 0] + whole * block_stride
+        yield start, length, strides, np.column_stack([counts, repeats, np.ones_like(rest), rest])
 
 
 def _simplified(f: Footprints) -> Footprints:
