@@ -166,18 +166,21 @@ class Ranges(NamedTuple):
 
 
 def ranges_of(f: Footprints, size_bytes: int) -> Ranges:
-    """Takes away the axes, widest stride first, keeping one period wherever all is periodic."""
+    """Takes away the axes, widest stride first, skipping what only repeats."""
     windows = np.array([[0, size_bytes]])
     while (widest := f.strides[:, -1].max(initial=0)) > 0:
-        windows = _one_period_of_each(f, windows)
+        windows = _shortened(f, windows)
         chosen = f.strides[:, -1] == widest
         cut = _iterations_within(f.take(chosen), int(widest), windows)
         f = Footprints._make(map(np.concatenate, zip(f.take(~chosen), cut, strict=True)))
     return Ranges(f, windows[:, 0], windows[:, 1])
 
 
-def _one_period_of_each(f: Footprints, windows: Ints) -> Ints:
-    """Cuts the windows wherever a set starts or stops, and shortens each part to one period."""
+def _shortened(f: Footprints, windows: Ints) -> Ints:
+    """Cuts the windows wherever a set starts or stops, and shortens each part.
+
+    Two periods stay, so that a gap which starts in the first is seen to its end.
+    """
     stride, stop = f.strides[:, -1], f.stop
     # A set repeats with its widest stride, except within one iteration's reach of either end.
     reach = np.where(stride > 0, stop - f.start - stride * (f.counts[:, -1] - 1), 0)
@@ -196,7 +199,7 @@ def _one_period_of_each(f: Footprints, windows: Ints) -> Ints:
         factor = np.minimum(each // np.gcd(period, each), length // period + 1)
         period = np.where(active, period * factor, period)
     near_end = covered(f.start, f.start + reach) | covered(stop - reach, stop)
-    kept = np.where(near_end, length, np.minimum(length, period + 2 * CACHE_LINE_BYTES))
+    kept = np.where(near_end, length, np.minimum(length, 2 * period + CACHE_LINE_BYTES))
     # The last bytes of a shortened part stay too: they may share a cache line with the next part.
     last = np.minimum(length - kept, CACHE_LINE_BYTES)
     parts = np.stack([edges[:-1], edges[:-1] + kept, edges[1:] - last, edges[1:]], axis=1)

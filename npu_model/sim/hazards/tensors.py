@@ -114,11 +114,13 @@ class Tensors:
         for buffer in self._recording.buffers:
             if buffer.role == "output" and not buffer.starts_written:
                 ranges = self._ranges(buffer)
-                start, stop = _gaps(ranges, self._writes[ranges.pieces.op])
-                if len(start):
+                written = self._writes[ranges.pieces.op]
+                if len(start := _gaps(ranges, written)[0]):
+                    later = ranges.pieces.start[written & (ranges.pieces.start > start[0])]
+                    stop = later.min(initial=buffer.size_bytes)
                     message = f"part of the output {buffer.name} is never written"
                     fix = "write it, or declare the tensor with input_output or zeroed=True"
-                    gap = Bytes("GM", buffer.name, int(start[0]), int(stop[0]))
+                    gap = Bytes("GM", buffer.name, int(start[0]), int(stop))
                     yield Hazard("unwritten", WARNING, message, fix, (), gap)
 
 

@@ -190,7 +190,7 @@ def test_the_layer_lowers_for_accelerators(layer, platform):
         return results_and_gradients(layer, x, x, segment_ids=ids)
 
     exported = jax.export.export(jax.jit(run), platforms=[platform])(inputs(), ids_of("holes"))
-    assert "2x2x4x64x64xf32" in exported.mlir_module()
+    assert "2x2x2x2x64x64xf32" in exported.mlir_module()  # every chunk of every head at once
 
 
 @pytest.mark.parametrize(
