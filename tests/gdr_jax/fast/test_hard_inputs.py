@@ -142,13 +142,13 @@ def test_long_keys_diverge_unless_normalized(rule):
 
 
 @pytest.mark.parametrize("length", [6, pytest.param(65, marks=pytest.mark.slow)])
-def test_prefill_then_one_step_equals_one_call(length):
+def test_prefill_then_one_step_equals_one_call(length, rule=chunk_gated_delta_rule):
     tokens = arguments(random_case(length=length, beta=(0, 1)))
     fixed = {"scale": tokens.pop("scale"), "output_final_state": True}
     start = tokens.pop("initial_state")
-    whole, final = chunk_gated_delta_rule(**tokens, **fixed, initial_state=start)
+    whole, final = rule(**tokens, **fixed, initial_state=start)
     early, late = ({n: x[:, part] for n, x in tokens.items()} for part in (np.s_[:-1], np.s_[-1:]))
-    first, state = chunk_gated_delta_rule(**early, **fixed, initial_state=start)
+    first, state = rule(**early, **fixed, initial_state=start)
     last, state = recurrent_gated_delta_rule(**late, **fixed, initial_state=state)
     joined = {"o": np.concatenate([first, last], axis=1), "final_state": state}
     assert_close(joined, {"o": whole, "final_state": final}, 1e-6)
@@ -157,10 +157,10 @@ def test_prefill_then_one_step_equals_one_call(length):
 @pytest.mark.parametrize(
     "copies", [16, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 8))]
 )
-def test_every_copy_of_a_head_gives_the_same_result(copies):
+def test_every_copy_of_a_head_gives_the_same_result(copies, rule=chunk_gated_delta_rule):
     case = random_case(rows=1, length=600, heads=1, value_heads=1, key_dim=16, value_dim=16)
     head = {name: case[name] for name in ("q", "k", "v", "g", "beta")}
-    out, _ = chunk_gated_delta_rule(**{name: x.repeat(copies, 2) for name, x in head.items()})
+    out, _ = rule(**{name: x.repeat(copies, 2) for name, x in head.items()})
     np.testing.assert_array_equal(out, out[:, :, :1].repeat(copies, 2))
     assert_close({"o": out[:, :, :1]}, oracle.gated_delta_rule(**head))
 

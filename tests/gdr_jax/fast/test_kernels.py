@@ -13,6 +13,7 @@ from gdr_jax.fast.operands import Method, Operands
 from gdr_jax.fast.pallas import hopper, kernels, passes
 from gdr_jax.fast.tokens import Tokens
 from tests.gdr_jax import oracle
+from tests.gdr_jax.fast import test_hard_inputs as hard
 from tests.gdr_jax.fast.cases import (
     REFLECTING_TOLERANCE,
     TOLERANCE,
@@ -23,7 +24,6 @@ from tests.gdr_jax.fast.cases import (
     outputs_and_gradients,
     random_case,
 )
-from tests.gdr_jax.fast.test_hard_inputs import UNIT, scalar_rule
 from tests.gdr_jax.fast.test_transforms import assert_second_derivatives
 
 slow = pytest.mark.slow
@@ -121,7 +121,7 @@ def test_identical_keys_do_not_blow_up_the_inverse(kernel, beta):
 )
 def test_identical_keys_follow_the_scalar_recurrence(kernel, v, gates, last):
     case = random_case(**ONE_HEAD)
-    case["q"][:] = case["k"][:] = UNIT[0]
+    case["q"][:] = case["k"][:] = hard.UNIT[0]
     case["v"][0, :, 0], case["initial_state"][:], case["scale"][...] = v[:, None], 0, 1
     case["g"][:], case["beta"][:] = gates["g"], gates["beta"]
     out = compiled(chunk_gated_delta_rule, implementation=kernel)(case)["o"][0, :, 0, 0]
@@ -137,11 +137,35 @@ def test_identical_keys_follow_the_scalar_recurrence(kernel, v, gates, last):
 def test_each_sequence_has_its_own_state_and_an_empty_one_keeps_it(kernel):
     states = np.zeros((3, 1, 16, 16), np.float32)
     states[1, 0, 0, 0] = 7
-    out, final = scalar_rule(
+    out, final = hard.scalar_rule(
         rule_of(kernel), [1] * 6, g=0, beta=0.5, initial_state=states, cu_seqlens=[0, 3, 3, 5]
     )
     assert out.tolist() == [0.5, 0.75, 0.875, 0.5, 0.75, 0]
     assert final.tolist() == [0.875, 7, 0.75]
+
+
+@slow
+@pytest.mark.parametrize(
+    "holds",
+    [
+        hard.test_a_square_state_is_read_key_first,
+        hard.test_the_state_decays_in_float32_between_16_bit_calls,
+        hard.test_the_l2_norm_adds_its_epsilon_under_the_root,
+        hard.test_long_keys_diverge_unless_normalized,
+    ],
+)
+def test_states_and_norms_follow_the_plain_calls_conventions(kernel, holds):
+    holds(rule_of(kernel))
+
+
+@slow
+def test_a_step_goes_on_from_a_kernels_state(kernel):
+    hard.test_prefill_then_one_step_equals_one_call(66, rule_of(kernel))
+
+
+@slow
+def test_every_copy_of_a_head_gives_the_same_result(kernel):
+    hard.test_every_copy_of_a_head_gives_the_same_result(16, rule_of(kernel))
 
 
 @pytest.mark.parametrize(
