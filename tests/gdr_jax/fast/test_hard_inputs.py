@@ -141,8 +141,7 @@ def test_long_keys_diverge_unless_normalized(rule):
     assert scalar_rule(rule, [1] * 20, **options)[0][-1] == pytest.approx(-1743392200, rel=1e-6)
 
 
-@pytest.mark.parametrize("length", [6, pytest.param(65, marks=pytest.mark.slow)])
-def test_prefill_then_one_step_equals_one_call(length, rule=chunk_gated_delta_rule):
+def assert_a_step_goes_on_from(rule, length):
     tokens = arguments(random_case(length=length, beta=(0, 1)))
     fixed = {"scale": tokens.pop("scale"), "output_final_state": True}
     start = tokens.pop("initial_state")
@@ -154,15 +153,24 @@ def test_prefill_then_one_step_equals_one_call(length, rule=chunk_gated_delta_ru
     assert_close(joined, {"o": whole, "final_state": final}, 1e-6)
 
 
-@pytest.mark.parametrize(
-    "copies", [16, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 8))]
-)
-def test_every_copy_of_a_head_gives_the_same_result(copies, rule=chunk_gated_delta_rule):
+@pytest.mark.parametrize("length", [6, pytest.param(65, marks=pytest.mark.slow)])
+def test_prefill_then_one_step_equals_one_call(length):
+    assert_a_step_goes_on_from(chunk_gated_delta_rule, length)
+
+
+def assert_copies_of_a_head_agree(rule, copies):
     case = random_case(rows=1, length=600, heads=1, value_heads=1, key_dim=16, value_dim=16)
     head = {name: case[name] for name in ("q", "k", "v", "g", "beta")}
     out, _ = rule(**{name: x.repeat(copies, 2) for name, x in head.items()})
     np.testing.assert_array_equal(out, out[:, :, :1].repeat(copies, 2))
     assert_close({"o": out[:, :, :1]}, oracle.gated_delta_rule(**head))
+
+
+@pytest.mark.parametrize(
+    "copies", [16, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 8))]
+)
+def test_every_copy_of_a_head_gives_the_same_result(copies):
+    assert_copies_of_a_head_agree(chunk_gated_delta_rule, copies)
 
 
 def test_without_segment_ids_a_nan_reaches_back_only_to_the_start_of_its_chunk():

@@ -160,12 +160,12 @@ def test_states_and_norms_follow_the_plain_calls_conventions(kernel, holds):
 
 @slow
 def test_a_step_goes_on_from_a_kernels_state(kernel):
-    hard.test_prefill_then_one_step_equals_one_call(66, rule_of(kernel))
+    hard.assert_a_step_goes_on_from(rule_of(kernel), 66)
 
 
 @slow
 def test_every_copy_of_a_head_gives_the_same_result(kernel):
-    hard.test_every_copy_of_a_head_gives_the_same_result(16, rule_of(kernel))
+    hard.assert_copies_of_a_head_agree(rule_of(kernel), 16)
 
 
 @pytest.mark.parametrize(
