@@ -25,6 +25,8 @@ _MIN_VALUES_PER_CORE = 1024
 # Tiles are whole repeats of either width. Rows in a tile start on whole blocks of either.
 _TILE_STEP, _ROW_STEP, _MAX_ROWS = 128, 16, 1024
 
+_RESERVED_BYTES = 8192  # at the end of UB, which some calls take for themselves
+
 _LOAD_TILE = (64, 512)
 
 
@@ -84,7 +86,12 @@ class _Elementwise:
         depth = whole_number("buffers", params.get("buffers", 2), least=1, most=8)
         operands = 1 + (other > 0)
         each = depth * (operands * dtype.itemsize + out_dtype.itemsize) + 8 * self._widens
-        room = (b.chip.ub_bytes - BLOCK_BYTES * _MAX_ROWS) // each // _TILE_STEP * _TILE_STEP
+        room = (
+            (b.chip.ub_bytes - BLOCK_BYTES * _MAX_ROWS - _RESERVED_BYTES)
+            // each
+            // _TILE_STEP
+            * _TILE_STEP
+        )
         (self._tile,) = sizes("tile_elems", [params.get("tile_elems", room)])
         self._tile = min(self._tile, b.chip.ub_bytes // each // _TILE_STEP * _TILE_STEP)
         size = round_up(self._tile, _ROW_STEP)
