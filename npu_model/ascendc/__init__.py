@@ -1,0 +1,1 @@
+"""Runs unmodified AscendC source on the model of a chip."""

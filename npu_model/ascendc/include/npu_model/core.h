@@ -1,0 +1,9 @@
+// The language, tensors, queues, synchronisation and the record that every call ends in.
+#pragma once
+
+#include "npu_model/core/language.h"
+#include "npu_model/core/scalars.h"
+#include "npu_model/core/runtime.h"
+#include "npu_model/core/field.h"
+#include "npu_model/core/record.h"
+#include "npu_model/core/tensors.h"
