@@ -13,6 +13,7 @@ from npu_model.isa.copy import DST, MAX_UINT16, SRC, movable, on
 from npu_model.isa.instruction import (
     ELEMENT,
     MATRIX,
+    REPEAT,
     UPDATE,
     WRITE,
     Context,
@@ -28,7 +29,16 @@ from npu_model.isa.instruction import (
     move,
     register,
 )
-from npu_model.isa.types import FLOAT32, INT32, MAX_REPEATS, RESULT_FRACTAL_BYTES, DType
+from npu_model.isa.types import (
+    BLOCK_BYTES,
+    FLOAT32,
+    INT32,
+    MAX_REPEATS,
+    REGISTERS,
+    RESULT_FRACTAL_BYTES,
+    VECTOR_REGISTERS,
+    DType,
+)
 
 # Two Mmads into one accumulator need a barrier between them only below this many fractals.
 SMALL_MMAD_FRACTALS = 10
@@ -40,7 +50,12 @@ def matmul_add(x: Context, c: Array, a: Array, b: Array) -> Array:
     """`c + a @ b` for operands that are one fractal deep. A new sum starts from zeros."""
     if is_float(a):
         kind = "hf32" if x.attributes["hf32"] else "float32" if a.dtype == FLOAT32 else "16-bit"
-        total = x.arithmetic.matmul_add(c, a, b, operands=kind)
+        even = x.attributes.get("hf32_ties_even")
+        arithmetic = replace(x.arithmetic, hf32_rounding="ties_even") if even else x.arithmetic
+        total = arithmetic.matmul_add(c, a, b, operands=kind)
+    elif x.attributes.get("int4"):
+        low, high = ((a << n >> 4).astype(INT32) @ (b << n >> 4).astype(INT32) for n in (4, 0))
+        total = _saturating_add(c, low + high)
     else:
         total = _saturating_add(c, a.astype(INT32) @ b.astype(INT32))
     if not x.attributes.get("gemv"):
@@ -48,6 +63,17 @@ def matmul_add(x: Context, c: Array, a: Array, b: Array) -> Array:
     # Only the first row means anything. The others read as memory that nothing wrote.
     undefined = lax.bitcast_convert_type(np.int32(-1), total.dtype)
     return jnp.where(lax.broadcasted_iota(INT32, total.shape, 0) == 0, total, undefined)
+
+
+def transposed_int4(x: Context, square: Array) -> Array:
+    """64 rows of 64 values. Two values share a byte, the first in its low half."""
+    row, pair = jnp.divmod(lax.iota(np.int32, len(square)), BLOCK_BYTES)
+    shift = (row % 2 * 4).astype(square.dtype)
+    low, high = (
+        square.at[(2 * pair + n) * BLOCK_BYTES + row // 2].get(mode="clip") >> shift & 0xF
+        for n in range(2)
+    )
+    return low | high << 4
 
 
 def _saturating_add(a: Array, b: Array) -> Array:
@@ -98,6 +124,37 @@ TRANSPOSED_QUARTER = replace(
     LOAD_DATA_WITH_TRANSPOSE,
     parameters=tuple(p._replace(alignment=ELEMENT) for p in LOAD_DATA_WITH_TRANSPOSE.parameters),
 )
+LOAD_INT4_WITH_TRANSPOSE = replace(
+    LOAD_DATA_WITH_TRANSPOSE,
+    parameters=(DST._replace(memories=("L0B",)), LOAD_DATA_WITH_TRANSPOSE.parameters[1]),
+    types={"A2": "int8 uint8"},
+    meaning=transposed_int4,
+    flow=REPEAT,
+    keeps_bits=True,
+)
+
+SPARE_COLUMNS = Limit("number of the matrix's columns after k_start + k")
+LOAD_DATA_3D = replace(
+    LOAD_DATA_WITH_TRANSPOSE,
+    name="load_data_3d",
+    types={"310P": "int8 uint8 float16", "A2": _SQUARES},
+    limits=(
+        *(Limit(field, 0, MAX_UINT16) for field in "mk"),
+        Limit("m_start", 0, 32767),
+        *(Limit(field, step=BLOCK_BYTES, in_bytes=True) for field in ("k_start", "channels")),
+        SPARE_COLUMNS,
+    ),
+)
+# Its parts: some rows of a fractal, from the image or from the padding around it.
+WINDOW_ROWS = replace(LOAD_DATA_3D, parameters=TRANSPOSED_QUARTER.parameters)
+WINDOW_PADDING = replace(
+    WINDOW_ROWS,
+    cost=FixedCost(),
+    parameters=(
+        WINDOW_ROWS.parameters[0],
+        register("value")._replace(memories=(REGISTERS, VECTOR_REGISTERS)),
+    ),
+)
 FILL_CUBE_MEMORY = Instruction(
     "fill",
     None,
@@ -120,7 +177,10 @@ MMAD = Instruction(
     | {"310P": "float32/float16 int32/int8 int32/uint8"},
     matmul_add,
     tuple(Limit(field, 0, 4095) for field in "mnk"),
-    attributes={"hf32": (False, True), "gemv": (False, True), "unit_flag": UNIT_FLAGS},
+    attributes={
+        **dict.fromkeys(("hf32", "hf32_ties_even", "gemv", "int4"), (False, True)),
+        "unit_flag": UNIT_FLAGS,
+    },
     numbers=("k",),
     flow=MATRIX,
 )

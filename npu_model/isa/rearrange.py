@@ -38,6 +38,13 @@ def gather(x: Context, read: Callable[[Array], Array], offsets: Array) -> Array:
     return read(jnp.where(taken, x.numbers["base"] + signed, _OUTSIDE))
 
 
+def gather_blocks(x: Context, read: Callable[[Array], Array], offsets: Array) -> Array:
+    """Every lane of a block sees that block's offset."""
+    start = x.numbers["base"] + offsets.astype(np.int32)
+    within = x.position * x.dtype.itemsize % BLOCK_BYTES
+    return read(jnp.where(offsets % BLOCK_BYTES == 0, start + within, _OUTSIDE))
+
+
 def compress(x: Context, a: Array, pattern: Array) -> tuple[Partial, Array]:
     """The lanes whose bits are set, side by side, and how many they are."""
     word_bits, (repeat, lane) = (
@@ -111,6 +118,16 @@ GATHER = Instruction(
     count_only=_BYTES,
     numbers=("base", "largest offset"),
     keeps_bits=True,
+)
+GATHERB = dataclasses.replace(
+    GATHER,
+    name="gatherb",
+    cost=VectorCost("gather_mask"),
+    types={"A2": "uint16 uint32", "950": _ANY_WIDTH["950"]},
+    meaning=gather_blocks,
+    limits=(*GATHER.limits, Limit("dst_block_stride", 1, 255)),
+    count_only="",
+    numbers=("base",),
 )
 
 _GATHER_MASK_LIMITS = (

@@ -26,9 +26,8 @@ from npu_model.isa.types import (
     VECTOR_UNITS,
     as_dtype,
 )
-from npu_model.tile.cast import CastCalls
 from npu_model.tile.compare import CompareCalls
-from npu_model.tile.copy import CopyCalls
+from npu_model.tile.compound import CompoundCalls
 from npu_model.tile.cube import CubeCalls
 from npu_model.tile.fixpipe import FixpipeCalls
 from npu_model.tile.queues import Queue, Ring
@@ -39,6 +38,7 @@ from npu_model.tile.sort import SortCalls
 from npu_model.tile.sync import SyncCalls
 from npu_model.tile.system import SystemCalls
 from npu_model.tile.vector import VectorCalls
+from npu_model.tile.windows import WindowCalls
 
 # Basic calls that are known, and refused.
 NOT_MODELLED = {
@@ -59,13 +59,13 @@ NOT_MODELLED = {
 
 
 class Builder(
-    CastCalls,
+    CompoundCalls,
     CompareCalls,
     VectorCalls,
     ReduceAllCalls,
     RearrangeCalls,
     SortCalls,
-    CopyCalls,
+    WindowCalls,
     CubeCalls,
     FixpipeCalls,
     SyncCalls,

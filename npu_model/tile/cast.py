@@ -46,7 +46,7 @@ class CastCalls(LanewiseCalls):
         if one_of("int4", int4, (False, True)):
             self._cast_int4(dst, a, count, form, round_mode)
         elif (dst.dtype, a.dtype) == (FLOAT16, INT32):
-            scale, row = self._special_register(_DEQ_SCALE, FLOAT16), cast.CAST_WITH_SCALE
+            scale, row = self._deq_scale(), cast.CAST_WITH_SCALE
             layout = Layout((dst, a), form, self._extent_of(row, (dst, a), count, form))
             accesses = [*layout.accesses, broadcast(scale, *layout.extent[:2])]
             self._record_lanes(row, accesses, layout)
@@ -59,6 +59,9 @@ class CastCalls(LanewiseCalls):
         source = self._in_register(scale, FLOAT16)
         register = self._special_register(_DEQ_SCALE, FLOAT16, FLOAT16.itemsize)
         self._record(cast.SET_DEQ_SCALE, broadcast(register), broadcast(source))
+
+    def _deq_scale(self) -> Tensor:
+        return self._special_register(_DEQ_SCALE, FLOAT16)
 
     def _nearest(self, instruction: Instruction, types: str) -> str:
         options = instruction.options_by_type.get((self.chip.family, types), {})

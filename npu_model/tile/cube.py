@@ -108,6 +108,7 @@ class CubeCalls(CopyModes):
         dst_gap: int = 0,
         dst_frac_gap: int = 0,
         src_frac_gap: int = 0,
+        int4: bool = False,
     ) -> None:
         """Transposes `repeats` squares from L1 into L0A or L0B. Not on the 310P.
 
@@ -123,6 +124,7 @@ class CubeCalls(CopyModes):
             dst_gap: Fractals between the first fractals of two squares.
             dst_frac_gap: Fractals between the two of one square.
             src_frac_gap: The same in the source, on the 950.
+            int4: On A2, into L0B: each byte holds two values, and a square is four fractals.
         """
         row, on_950 = cube.LOAD_DATA_WITH_TRANSPOSE, self.chip.family == "950"
         size = element_bytes(row, dst, src)
@@ -135,11 +137,15 @@ class CubeCalls(CopyModes):
             raise ValueError(f"only the 950 has src_frac_gap; got {src_frac_gap}")
         fields = {"repeats": repeats, "start_index": start_index, "src_stride": src_stride}
         fields |= {"dst_gap": dst_gap, "dst_frac_gap": dst_frac_gap, "src_frac_gap": src_frac_gap}
-        fractal, in_square = FRACTAL_BYTES // size, 1 if size == 2 else 2
+        fractal, in_square = FRACTAL_BYTES // size, 4 if int4 else 1 if size == 2 else 2
         unit = fractal * (1 if on_950 else in_square)
         src, lanes = src[start_index * unit], in_square * fractal
         written = rows_of(dst, repeats, lanes, (dst_gap + 1) * FRACTAL_BYTES)
         read = rows_of(src, repeats, lanes, src_stride * unit * size)
+        if int4:
+            spread = written._replace(block=fractal, block_stride=(dst_frac_gap + 1) * fractal)
+            self._record(cube.LOAD_INT4_WITH_TRANSPOSE, spread, read, fields=fields)
+            return
         if size == 2:
             turned = read._replace(block_stride=size, lane_stride=BLOCK_BYTES)
             self._record(row, written, turned, fields=fields)
@@ -205,6 +211,8 @@ class CubeCalls(CopyModes):
         unit_flag: int = 0,
         disable_gemv: bool = False,
         k_direction_align: bool = False,
+        hf32_ties_even: bool = False,
+        int4: bool = False,
     ) -> None:
         """`c = a @ b`, or `c += a @ b` if `init` is false. m and n are rounded up to 16.
 
@@ -224,13 +232,24 @@ class CubeCalls(CopyModes):
             unit_flag: 2 or 3 to wait until a `fixpipe` has freed `c`; 3 also hands it to the next.
             disable_gemv: On the 950, reads `a` as fractals at m = 1 too.
             k_direction_align: On A2, each row of float32 fractals of `a` has an even number.
+            hf32_ties_even: Rounds to HF32 with ties to even, whatever the `Arithmetic` says.
+            int4: Each byte of int8 factors holds two values. k counts values, and must be even.
         """
         element_bytes(cube.MMAD, c)
         size, sizes = element_bytes(cube.MMAD, a, b), {"m": m, "n": n, "k": k}
         runs = min(whole_number(name, value, least=0) for name, value in sizes.items()) > 0
         down, across = runs * ceil_div(m, FRACTAL), ceil_div(n, FRACTAL)
-        deep = ceil_div(k * size, BLOCK_BYTES)
         options = self._mmad_options(unit_flag, disable_gemv, k_direction_align)
+        if int4:
+            if k % 2 or {a.dtype.name, b.dtype.name} != {"int8"} or self.chip.family == "950":
+                raise ValueError(
+                    "mmad of int4 takes int8 tensors and an even k, and the 950 lacks it; "
+                    f"got {a.dtype} and {k=} on the {self.chip.name}"
+                )
+            options["int4"], sizes["k"] = True, whole_number("k", k, most=4095, least=0) // 2
+        if hf32_ties_even:
+            options["hf32_ties_even"] = True
+        deep = ceil_div(sizes["k"] * size, BLOCK_BYTES)
         if bias is not None:
             if not init or bias.memory != "BT":
                 raise ValueError(

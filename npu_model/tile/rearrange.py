@@ -72,9 +72,7 @@ class RearrangeCalls(MaskCalls, ScalarCalls):
             else self._extent(row, count, repeats, full)
         )
         if stride_bytes is None:
-            # An operand with its own repeats is not cut to the call's count.
-            whole = rows_of(Tensor(a.buffer, a.dtype), 1, a.buffer.size_bytes // size, 0)
-            source, base = whole._replace(exact=False), start
+            source, base = _whole_buffer(a), start
         else:
             stride = whole_number("stride_bytes", stride_bytes, least=0)
             first = Tensor(a.buffer, a.dtype, start)
@@ -99,6 +97,33 @@ class RearrangeCalls(MaskCalls, ScalarCalls):
             fields=fields | step,
             count=total,
             mask=bits,
+        )
+
+    def gatherb(
+        self,
+        dst: Tensor,
+        a: Tensor,
+        offsets: Tensor,
+        repeats: Int,
+        *,
+        dst_block_stride: int = 1,
+        dst_repeat_stride: int = _BLOCKS,
+    ) -> None:
+        """Block i of `dst` is the 32 bytes that lie `offsets[i]` bytes into `a`; 8 to a repeat.
+
+        As for `gather`, `check` takes all of `a`'s buffer to be read. The 310P lacks it.
+        """
+        row = rearrange.GATHERB
+        size, word = element_bytes(row, dst, a), element_bytes(row, offsets)
+        lanes, repeats = REPEAT_BYTES // size, checked_size("repeats", repeats)
+        strides = _whole(dst_repeat_stride=dst_repeat_stride, dst_block_stride=dst_block_stride)
+        self._record(
+            row,
+            rows_of(dst, repeats, lanes, *(stride * BLOCK_BYTES for stride in strides.values())),
+            _whole_buffer(a),
+            Access(offsets, repeats, lanes, _BLOCKS * word, BLOCK_BYTES // size, word, 0),
+            fields={"base": a.offset_bytes, "repeats": repeats, "src0 start": start_of(a)}
+            | strides,
         )
 
     def gather_mask(
@@ -300,6 +325,12 @@ class RearrangeCalls(MaskCalls, ScalarCalls):
 
 def _whole(**strides: int) -> dict[str, int]:
     return {name: whole_number(name, stride, least=0) for name, stride in strides.items()}
+
+
+def _whole_buffer(a: Tensor) -> Access:
+    """It has its own repeats, so it is not cut to the call's count."""
+    count = a.buffer.size_bytes // a.dtype.itemsize
+    return rows_of(Tensor(a.buffer, a.dtype), 1, count, 0)._replace(exact=False)
 
 
 def _is_misaligned(block: Tensor) -> bool:

@@ -44,6 +44,11 @@ struct MmadParams {
 
 namespace npu_model::calls {
 
+// The vendor's pages disagree on the other mode, so `Arithmetic.hf32_rounding` decides that.
+struct Hf32Rounding {
+    bool ties_even = false;
+};
+
 // Where a sum starts from: null for zeros, `c` itself, or a bias.
 inline const Operand* start_of_sum(const Operand& c, const Operand* bias,
                                    const AscendC::MmadParams& given) {
@@ -75,7 +80,7 @@ inline void mmad(const Operand& c, const Operand& a, const Operand& b, const Ope
     record.number("unit_flag", given.unitFlag).flag("int4", is_int4);
     record.flag("disable_gemv", given.disableGemv && on(Family::k950));
     record.flag("k_direction_align", given.kDirectionAlign && a.type == ElementType::kFloat32);
-    record.emit();
+    record.flag("hf32_ties_even", per_core<Hf32Rounding>().ties_even).emit();
 }
 
 }  // namespace npu_model::calls
@@ -127,7 +132,7 @@ inline void SetHF32Mode(bool enables) {
 inline void SetHF32Mode(HF32Mode mode) { SetHF32Mode(mode == HF32Mode::ENABLE); }
 
 inline void SetHF32TransMode(bool to_zero) {
-    if (to_zero) npu_model::refuse("SetHF32TransMode with NEAREST_ZERO");
+    npu_model::per_core<npu_model::calls::Hf32Rounding>().ties_even = !to_zero;
 }
 
 inline void SetHF32TransMode(HF32TransMode mode) {
