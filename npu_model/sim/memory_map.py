@@ -44,22 +44,29 @@ class MemoryMap:
         self._groups = np.array(list(recording.streams), np.int64)
         self.total_bytes = self.shared_bytes + self.group_bytes * len(self._groups)
 
+    def append(self, buffer: Buffer) -> int:
+        """Adds a buffer that all groups share, after everything else. Returns where it starts."""
+        self.shared[buffer] = self.total_bytes
+        self.total_bytes += _padded(buffer.size_bytes)
+        return self.shared[buffer]
+
     def group_start(self, group: Ints) -> Ints:
         """Where a group's memories start. Its registers come first."""
         return self.shared_bytes + self.group_bytes * np.searchsorted(self._groups, group)
 
     def base(self, table: CallTable, slot: int, rows: Ints) -> Ints:
         """What to add to an operand's addresses to make them flat."""
-        place = table.static(lambda op: self._place(op, slot), np.int64, rows)
+        place = table.static(lambda op: self.place(op, slot), np.int64, rows)
         own = self.group_start(table.group[rows].astype(np.int64))
         base: Ints = place[:, 0] + place[:, 1] * own
         return base
 
     def size(self, table: CallTable, slot: int, rows: Ints) -> Ints:
         """The bytes of the tensor or memory that holds an operand."""
-        return table.static(lambda op: self._place(op, slot)[2], np.int64, rows)
+        return table.static(lambda op: self.place(op, slot)[2], np.int64, rows)
 
-    def _place(self, op: Op, slot: int) -> tuple[int, bool, int]:
+    def place(self, op: Op, slot: int) -> tuple[int, bool, int]:
+        """Where an operand's memory starts, whether that counts from its group's, and its size."""
         if slot >= len(op.operands):
             return 0, False, 0
         buffer = op.operands[slot].buffer

@@ -18,6 +18,7 @@ from npu_model.ir.program import Program, as_program
 from npu_model.ir.recording import Recording
 from npu_model.ir.table import expanded
 from npu_model.ir.tensor import Buffer
+from npu_model.ir.tree import Op
 from npu_model.isa.types import FLOAT32, FLOATS, REGISTERS
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.progress import progress_bar
@@ -34,7 +35,7 @@ MAX_MEMORY_BYTES = 2**31
 # All bits set is a NaN in every float type, so a read of unwritten memory shows.
 _UNWRITTEN = 0xFF
 # A step's window may reach past its last lane.
-_SPARE_BYTES = WORD_BYTES * (WIDE + interpreter.FAULT_WORDS)
+SPARE_BYTES = WORD_BYTES * (WIDE + interpreter.FAULT_WORDS)
 _LEAST_MEMORY_BYTES = 2**24
 _ROWS_AT_ONCE = 2**19
 _ROWS_KEPT = 2**23
@@ -98,10 +99,15 @@ def run_steps(
     arithmetic: Arithmetic,
 ) -> dict[str, Array]:
     """Runs `parts` in turn. `kinds` holds each part's kinds of step by the time that it comes."""
+    if isinstance(arithmetic, Arithmetic) and arithmetic.names_sites:
+        raise ValueError(
+            "a program has no rounding sites, so execute cannot follow change_sites; pass a chip's "
+            "arithmetic, or run the kernel's reference"
+        )
     if not isinstance(arithmetic, Arithmetic) or arithmetic.dtype != FLOAT32:
         raise ValueError(f"arithmetic must work in float32, as the chip does; got {arithmetic!r}")
     layout = MemoryMap(recording)
-    if layout.total_bytes + _SPARE_BYTES > MAX_MEMORY_BYTES:
+    if layout.total_bytes + SPARE_BYTES > MAX_MEMORY_BYTES:
         raise ValueError(
             f"{recording.name} is too large to execute: it needs {layout.total_bytes:,} bytes of "
             f"modelled memory and the limit is {MAX_MEMORY_BYTES:,}; use a smaller problem"
@@ -132,15 +138,18 @@ def _unless_faulted(memory: Array, recording: Recording) -> Array:
     if number < 0:
         return memory
     op = recording.ops[number]
+    raise ValueError(f"{op.call} at {op.line} cannot be executed: {fault_of(op, at)}")
+
+
+def fault_of(op: Op, at: int) -> str:
+    """What is wrong with a guarded operand's access of this address."""
     slot = guarded_slot(op) or 0
     buffer, size = op.operands[slot].buffer, op.operands[slot].dtype.itemsize
     if op.writes(slot):
-        fault = f"its results do not fit in {buffer.name}, which has {buffer.size_bytes} bytes"
-    elif at % size:
-        fault = f"an offset leads to byte {at} of {buffer.memory}, in the middle of an element"
-    else:
-        fault = f"an offset leads outside {buffer.memory}, or is more than the call takes"
-    raise ValueError(f"{op.call} at {op.line} cannot be executed: {fault}")
+        return f"its results do not fit in {buffer.name}, which has {buffer.size_bytes} bytes"
+    if at % size:
+        return f"an offset leads to byte {at} of {buffer.memory}, in the middle of an element"
+    return f"an offset leads outside {buffer.memory}, or is more than the call takes"
 
 
 def _run_together(
@@ -197,7 +206,7 @@ def _initial_memory(
     recording: Recording, layout: MemoryMap, inputs: Mapping[str, Any], arithmetic: Arithmetic
 ) -> Array:
     _check_names(recording, inputs)
-    size_bytes = 1 << (layout.total_bytes + _SPARE_BYTES - 1).bit_length()
+    size_bytes = 1 << (layout.total_bytes + SPARE_BYTES - 1).bit_length()
     memory = np.full(max(size_bytes, _LEAST_MEMORY_BYTES), _UNWRITTEN, np.uint8)
     contents: list[tuple[int, Any]] = []
     for buffer, at in layout.shared.items():

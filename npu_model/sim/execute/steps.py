@@ -22,7 +22,9 @@ TILE_FRACTALS = 4  # a step computes this many fractals of a product, down and a
 WORD_BYTES = 4
 BLOCK_WORDS = BLOCK_BYTES // WORD_BYTES
 MAX_NUMBERS = 4  # that one instruction's meaning can read
+LEAST_PLACES = 3  # operands that every step has columns for
 _MASK_WORDS = 4
+HEAD_COLUMNS = 6 + _MASK_WORDS + MAX_NUMBERS  # those of a step before its places
 MAX_WIDTH = 2**22  # lanes that a step can hold at once
 
 
@@ -92,16 +94,26 @@ class Steps:
         rows: Those to run.
         kinds: Numbers the kinds of step, and gains those that are new.
         fast: Whether to use the forms that run faster, at the price of compiling more kinds.
+        layout: Where the memories lie, if not as the table's program has them.
 
     Attributes:
         overruns: A message for each call that writes into the gap after a tensor in GM.
     """
 
-    def __init__(self, table: CallTable, rows: Ints, kinds: dict[Kind, int], *, fast: bool) -> None:
+    def __init__(
+        self,
+        table: CallTable,
+        rows: Ints,
+        kinds: dict[Kind, int],
+        *,
+        fast: bool,
+        layout: MemoryMap | None = None,
+    ) -> None:
         self.rows = len(rows)
         # Most rows recur unchanged in every tile, so each is worked out once.
         rows, self._row_number = table.alike(table.working(rows), lambda column: True)
-        layout, slots = MemoryMap(table.recording), range(max(len(table.recording.slots), 3))
+        layout = layout or MemoryMap(table.recording)
+        slots = range(max(len(table.recording.slots), LEAST_PLACES))
         self.overruns: list[str] = []
         operands = [_flat(table, slot, rows, layout, self.overruns) for slot in slots]
         shape = _shape_of(table, rows, operands, fast=fast)
@@ -276,27 +288,49 @@ def _numbers(table: CallTable, rows: Ints) -> Ints:
     return numbers
 
 
+def _excess(table: CallTable, slot: int, rows: Ints, layout: MemoryMap, g: Geometry) -> Ints:
+    """By how many bytes an operand passes the end of its memory or tensor."""
+    known = table.of_operand(slot, lambda o, _: o.exact, rows=rows) & (g.elements > 0)
+    excess: Ints = (g.at + g.span - layout.size(table, slot, rows)) * known
+    return excess
+
+
+def _faults(table: CallTable, slot: int, rows: Ints, g: Geometry, excess: Ints) -> dict[str, Bools]:
+    """Each reason why an operand cannot be executed, with the rows that it holds for."""
+    writes = table.static(lambda op: op.writes(slot), rows=rows)
+    in_gm = table.of_operand(slot, lambda operand, _: operand.buffer.memory == "GM", rows=rows)
+    outside = (g.at < 0) | (excess > np.where(writes & ~in_gm, 0, GUARD_BYTES))
+    used = g.elements > 0
+    return {
+        "lies outside the memory or tensor that it addresses": outside & used,
+        "starts in the middle of an element": (g.at % np.maximum(g.size, 1) != 0) & used,
+    }
+
+
+def executable(table: CallTable, rows: Ints, layout: MemoryMap) -> Bools:
+    """Whether each row's operands lie where `Steps` accepts them."""
+    fine = np.ones(len(rows), bool)
+    for slot in table.recording.slots:
+        g = table.geometry(slot, rows)
+        for wrong in _faults(table, slot, rows, g, _excess(table, slot, rows, layout, g)).values():
+            fine &= ~wrong
+    return fine
+
+
 def _flat(
     table: CallTable, slot: int, rows: Ints, layout: MemoryMap, overruns: list[str]
 ) -> Geometry:
     """An operand at flat addresses. One that cannot be executed is an error."""
     geometry = table.geometry(slot, rows)
-    excess = geometry.at + geometry.span - layout.size(table, slot, rows)
-    excess *= table.of_operand(slot, lambda o, _: o.exact, rows=rows) & (geometry.elements > 0)
-    writes = table.static(lambda op: op.writes(slot), rows=rows)
-    in_gm = table.of_operand(slot, lambda operand, _: operand.buffer.memory == "GM", rows=rows)
-    beyond = excess > np.where(writes & ~in_gm, 0, GUARD_BYTES)
-    for wrong, reason in (
-        ((geometry.at < 0) | beyond, "lies outside the memory or tensor that it addresses"),
-        (geometry.at % np.maximum(geometry.size, 1) != 0, "starts in the middle of an element"),
-    ):
-        for row in rows[wrong & (geometry.elements > 0)][:1]:
+    excess = _excess(table, slot, rows, layout, geometry)
+    for reason, wrong in _faults(table, slot, rows, geometry, excess).items():
+        for row in rows[wrong][:1]:
             op = table.op_at(row)
             raise ValueError(
                 f"{op.call} at {op.line} cannot be executed: its "
                 f"{op.instruction.parameters[slot].name} {reason}; check() gives the bytes"
             )
-    spilling = writes & (excess > 0)
+    spilling = table.static(lambda op: op.writes(slot), rows=rows) & (excess > 0)
     for number in np.unique(table.op[rows[spilling]]):
         op, most = table.recording.ops[number], excess[table.op[rows] == number].max()
         overruns.append(

@@ -7,3 +7,8 @@
 #include "npu_model/core/field.h"
 #include "npu_model/core/record.h"
 #include "npu_model/core/tensors.h"
+#include "npu_model/core/sync.h"
+#include "npu_model/core/queues.h"
+#include "npu_model/core/system.h"
+#include "npu_model/core/debug.h"
+#include "npu_model/core/launch.h"

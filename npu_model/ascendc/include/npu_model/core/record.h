@@ -23,6 +23,7 @@ struct Operand {
 //
 // Calls that differ only in their tensors' addresses and their scalars have one form, which goes
 // through the Builder once. A tensor in GM that the call writes must have the keyword "dst".
+// The keywords of `is_source` in record.cpp are for tensors that it only reads.
 class Record {
 public:
     explicit Record(const char* method);
@@ -61,8 +62,12 @@ private:
     char form_[kMostBytes];
     int64_t values_[kMostValues];
     int form_size_ = 0, value_count_ = 0;
-    int written_allocation_ = -1;
-    bool uses_ub_ = false;
+    // What it may write: allocations of GM, and ranges of UB.
+    struct Written {
+        int allocation;
+        int64_t start, stop;
+    } written_[kMostValues];
+    int written_count_ = 0;
 };
 
 // GetValue and SetValue.

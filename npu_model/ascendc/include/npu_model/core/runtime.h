@@ -29,7 +29,6 @@ struct Core {
     int64_t sub_block_index, sub_block_count;
     int vectors_per_cube;  // 0 unless the launch has both kinds of core
     int number;            // 3 * group + unit, as the executor counts cores
-    uint8_t* system_workspace;
 };
 
 // The core that is running. Cores take turns, so state that each has needs `per_core`.
@@ -44,6 +43,11 @@ T& per_core() {
     static char key;
     return *static_cast<T*>(core_storage(&key, sizeof(T), [](void* place) { new (place) T(); }));
 }
+
+// Lets the other cores run until they end or wait.
+void yield();
+// Lets them run until `is_ready` holds. Returns false if it never will.
+bool wait_until(bool (*is_ready)(const void*), const void* context);
 
 // While it lives, a vector core's calls are recorded for the cube core of its group.
 class OnCubeCore {

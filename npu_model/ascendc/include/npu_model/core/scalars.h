@@ -122,6 +122,9 @@ constexpr ElementType element_type() {
 }
 
 template <class T>
+constexpr bool is_float16 = std::is_same_v<T, half> || std::is_same_v<T, bfloat16_t>;
+
+template <class T>
 constexpr int64_t kElementBits = std::is_same_v<T, int4b_t> ? 4 : 8 * sizeof(T);
 
 }  // namespace npu_model

@@ -75,6 +75,8 @@ struct LocalBase {
     void SetAddr(const AscendC::TBuffAddr& address);
 };
 
+// A buffer that does not come from the TPipe.
+LocalRegion placed_by_author(TPosition position, int64_t address, int64_t size_bytes);
 // The bytes that `elements` take. An offset into int4 that is not a whole byte fails.
 int64_t bytes_of(int64_t elements, int64_t element_bits);
 
@@ -90,10 +92,15 @@ public:
     LocalTensor() = default;
     explicit LocalTensor(const npu_model::LocalRegion& place) { region = place; }
     LocalTensor(TPosition position, uint32_t address, uint32_t count) {
-        region = npu_model::new_buffer(position, address, bytes(count));
+        region = npu_model::placed_by_author(position, address, bytes(count));
     }
 
     operator npu_model::Operand() const { return {npu_model::element_type<T>(), region}; }
+
+    template <class Expression, class = typename Expression::IsTensorExpression>
+    void operator=(const Expression& expression) const {
+        expression.assign_to(*this);
+    }
 
     LocalTensor operator[](uint32_t offset) const {
         LocalTensor rest = *this;

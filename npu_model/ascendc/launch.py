@@ -1,0 +1,113 @@
+"""`Launch` and `Run`: what running a source gives."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy.typing as npt
+
+from npu_model.ascendc.spelling import in_ascendc, respelt
+from npu_model.ir.program import Program
+from npu_model.reports import Report, Section
+from npu_model.sim.hazards import check
+from npu_model.sim.hazards.findings import Findings, Hazard
+from npu_model.sim.timing.estimate import Estimate, estimate
+
+_CORES = {
+    "vector": "vector cores",
+    "cube": "cube cores",
+    "mix_1_1": "cube cores, each with one vector core",
+    "mix_1_2": "cube cores, each with two vector cores",
+}
+
+
+class Observations(NamedTuple):
+    """What was seen while a launch ran, and cannot be read off its program."""
+
+    hazards: list[Hazard]
+    unexecuted: list[Hazard]
+    names: Mapping[tuple[str, str], str]
+    notes: list[str]
+    auto_sync: bool
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Launch(Report):
+    """One run of a kernel. Its hazards and its time hold for the inputs that it was given.
+
+    Attributes:
+        name: The kernel's.
+        block_dim: The number of blocks.
+        kind: Its cores: "vector", "cube", "mix_1_1" or "mix_1_2".
+        outputs: Each `empty` argument, and each array that the kernel wrote to, by parameter.
+            Bytes that nothing wrote are all ones, which is NaN in a float.
+        program: The calls that it made.
+        approximate: The calls whose bits and times are only approximate.
+    """
+
+    name: str
+    block_dim: int
+    kind: str
+    outputs: Mapping[str, npt.NDArray[Any]]
+    program: Program
+    approximate: tuple[str, ...]
+    _seen: Observations
+
+    @functools.cached_property
+    def hazards(self) -> Findings:
+        """What `check` finds, in AscendC's terms, and what was found as the kernel ran."""
+        checked = check(self.program, auto_sync=self._seen.auto_sync)
+        # A call that could not be executed has a finding of its own, unless `check` passed it over.
+        reported = {call.line for hazard in checked.errors for call in hazard.calls}
+        missed = [h for h in self._seen.unexecuted if h.calls[0].line not in reported]
+        found = [respelt(hazard, self._seen.names) for hazard in (*checked, *missed)]
+        return Findings([*self._seen.hazards, *found], checked.coverage)
+
+    @functools.cached_property
+    def estimate(self) -> Estimate:
+        """`npu_model.estimate(program)`, which raises `ValueError` for a kernel that would hang."""
+        return estimate(self.program)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of its results should know."""
+        listed = ", ".join(self.approximate)
+        return [f"The bits and times of these calls are approximate: {listed}."] * bool(listed) + [
+            *self._seen.notes
+        ]
+
+    def sections(self) -> list[Section]:
+        cores = "cores" if self.program.chip.unified else _CORES[self.kind]
+        head = f"{self.name}<<<{self.block_dim}>>> on the {self.program.chip.name}'s {cores}"
+        timed = self._estimate_or_reason()
+        return [
+            Section("\n".join([head, *(f"Note: {note}" for note in self.notes)])),
+            Section(str(self.hazards)),
+            *([Section(timed)] if isinstance(timed, str) else timed.sections()),
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        timed = self._estimate_or_reason()
+        return {
+            "kernel": self.name,
+            "block_dim": self.block_dim,
+            "kind": self.kind,
+            "approximate": list(self.approximate),
+            "notes": [*self.notes, timed] if isinstance(timed, str) else self.notes,
+            **self.hazards.to_dict(),
+            "estimate": None if isinstance(timed, str) else timed.to_dict(),
+        }
+
+    def _estimate_or_reason(self) -> Estimate | str:
+        try:
+            return self.estimate
+        except ValueError as error:
+            return f"No modelled time: {in_ascendc(str(error), {})}."
+
+
+class Run(NamedTuple):
+    """A run of a program's own `main`."""
+
+    exit_code: int
+    launches: list[Launch]
