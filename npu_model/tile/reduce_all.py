@@ -185,6 +185,10 @@ class ReduceAllCalls(ReduceCalls):
         if at_once:
             return
         with self._steps_of(row):
+            if work.buffer is a.buffer:
+                # That early read is the model's own, so the passes must not seem to race with it.
+                with self._within(timed=False):
+                    self._barrier("V")
             self._in_passes(each_repeat, source, work, apart=index)
             self._order("V", "S")
             for n in range(results):

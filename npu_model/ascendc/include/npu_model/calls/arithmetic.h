@@ -1,5 +1,6 @@
-// Lane-wise arithmetic, logic and fills. The count forms have the manual's exact parameter types,
-// since kernels pass them as function pointers.
+// Lane-wise arithmetic, logic and fills. Kernels pass these calls as function pointers, so the
+// count forms have the manual's exact parameter types, and the others deduce those of mask and
+// repeats.
 #pragma once
 
 #include "npu_model/calls/lanes.h"
@@ -81,9 +82,9 @@ namespace AscendC {
     void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const int32_t& count) { \
         npu_model::calls::unary(method, dst, src, npu_model::calls::Lanes(count));          \
     }                                                                                       \
-    template <class T, bool kSetsMask = true>                                               \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src,                         \
-              NPU_MODEL_REPEATS(UnaryRepeatParams)) {                                       \
+    template <class T, bool kSetsMask = true, class M, class R>                             \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, M mask, R repeats,      \
+              const UnaryRepeatParams& strides) {                                           \
         npu_model::calls::unary(method, dst, src, NPU_MODEL_LANES);                         \
     }
 NPU_MODEL_UNARY(Abs, "abs")
@@ -103,9 +104,10 @@ NPU_MODEL_UNARY(Not, "not_")
               const LocalTensor<Source>& src1, Count count) {                              \
         npu_model::calls::binary(method, dst, src0, src1, npu_model::calls::Lanes(count)); \
     }                                                                                      \
-    template <__VA_ARGS__, bool kSetsMask = true>                                          \
+    template <__VA_ARGS__, bool kSetsMask = true, class M, class R>                        \
     void Name(const LocalTensor<T>& dst, const LocalTensor<Source>& src0,                  \
-              const LocalTensor<Source>& src1, NPU_MODEL_REPEATS(BinaryRepeatParams)) {    \
+              const LocalTensor<Source>& src1, M mask, R repeats,                          \
+              const BinaryRepeatParams& strides) {                                         \
         npu_model::calls::binary(method, dst, src0, src1, NPU_MODEL_LANES);                \
     }
 #define NPU_MODEL_ONE_TYPE(Name, method) NPU_MODEL_BINARY(Name, method, T, const int32_t&, class T)
@@ -137,17 +139,18 @@ void AddDeqRelu(const LocalTensor<half>& dst, const LocalTensor<int32_t>& src0,
 }
 
 // Each comes twice, as kernels name the scalar's type or not: `Adds<T>` and `Adds<T, T>`.
-#define NPU_MODEL_SCALAR_FORMS(Name, method, keyword, ...)                                         \
-    template <__VA_ARGS__, bool kSetsMask = true>                                                  \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src,                                \
-              const npu_model::calls::ScalarOf<T>& scalar, const int32_t& count) {                 \
-        npu_model::calls::with_scalar(method, keyword, dst, src, &scalar,                          \
-                                      npu_model::calls::Lanes::of_count(count, kSetsMask));        \
-    }                                                                                              \
-    template <__VA_ARGS__, bool kSetsMask = true>                                                  \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src,                                \
-              const npu_model::calls::ScalarOf<T>& scalar, NPU_MODEL_REPEATS(UnaryRepeatParams)) { \
-        npu_model::calls::with_scalar(method, keyword, dst, src, &scalar, NPU_MODEL_LANES);        \
+#define NPU_MODEL_SCALAR_FORMS(Name, method, keyword, ...)                                  \
+    template <__VA_ARGS__, bool kSetsMask = true>                                           \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src,                         \
+              const npu_model::calls::ScalarOf<T>& scalar, const int32_t& count) {          \
+        npu_model::calls::with_scalar(method, keyword, dst, src, &scalar,                   \
+                                      npu_model::calls::Lanes::of_count(count, kSetsMask)); \
+    }                                                                                       \
+    template <__VA_ARGS__, bool kSetsMask = true, class M, class R>                         \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src,                         \
+              const npu_model::calls::ScalarOf<T>& scalar, M mask, R repeats,               \
+              const UnaryRepeatParams& strides) {                                           \
+        npu_model::calls::with_scalar(method, keyword, dst, src, &scalar, NPU_MODEL_LANES); \
     }
 #define NPU_MODEL_WITH_SCALAR(Name, method, keyword)       \
     NPU_MODEL_SCALAR_FORMS(Name, method, keyword, class T) \

@@ -324,6 +324,11 @@ namespace AscendC {
     NPU_MODEL_FIXPIPE(To, FixpipeParamsV220)                                                 \
     NPU_MODEL_FIXPIPE(To, FixpipeParamsArch3510<kConfig.format>)                             \
     template <class T, class U, class V>                                                     \
+    void Fixpipe(const To<T>&, const LocalTensor<U>&, const LocalTensor<uint64_t>&,          \
+                 const FixpipeParams<V>&) {                                                  \
+        npu_model::refuse("Fixpipe with FixpipeParams<T>");                                  \
+    }                                                                                        \
+    template <class T, class U, class V>                                                     \
     void Fixpipe(const To<T>&, const LocalTensor<U>&, const FixpipeParams<V>&) {             \
         npu_model::refuse("Fixpipe with FixpipeParams<T>");                                  \
     }                                                                                        \

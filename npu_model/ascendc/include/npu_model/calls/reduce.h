@@ -65,8 +65,11 @@ struct Accumulator {
     bool is_set = false;
 };
 inline bool program_reads_accumulator = false;
+// It runs at start-up, before any launch, if the program instantiates it.
 template <class T>
-inline const bool kReadsAccumulator = (program_reads_accumulator = true);
+[[gnu::constructor(101)]] void note_accumulator_is_read() {
+    program_reads_accumulator = true;
+}
 
 inline void reduce_sum(const Operand& dst, const Operand& a, const Operand& work, int32_t count,
                        bool sets_mask) {
@@ -175,7 +178,8 @@ NPU_MODEL_EXTREME(ReduceMin, "reduce_min")
 template <class T>
 T GetReduceRepeatSumSpr() {
     const auto& sum = npu_model::per_core<npu_model::calls::Accumulator>();
-    if (npu_model::calls::kReadsAccumulator<T> && !sum.is_set && npu_model::core().has_vector) {
+    npu_model::calls::note_accumulator_is_read<T>();
+    if (!sum.is_set && npu_model::core().has_vector) {
         npu_model::refuse("reading the sum register, except after A2's ReduceSum with a count,");
     }
     T value;
