@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from npu_model.files import PathLike, atomic_writer, picture_format
-from npu_model.ir.arrays import Floats, Ints, ragged_range
+from npu_model.ir.arrays import Bools, Floats, Ints, ragged_range
 from npu_model.ir.table import core_name
 from npu_model.isa.types import PIPES, VECTOR_UNITS
 from npu_model.sim.hazards.operands import operands_of
@@ -39,13 +39,14 @@ def save_figure(drawn: Callable[[], Figure], path: PathLike) -> None:
         drawn().savefig(file, format=suffix, dpi=110)
 
 
-def plot_timeline(estimate: Estimate) -> Figure:
+def plot_timeline(estimate: Estimate, *, span_us: tuple[float, float] | None = None) -> Figure:
     """Draws the slowest core's first pass through its stages: pipes above, UB below.
 
     A core that writes nothing to UB, as in a plain matmul, has its L1 drawn instead.
 
     Args:
         estimate: As `npu_model.estimate` returns it.
+        span_us: The modelled times after launch to draw from and to, in place of the first pass.
 
     Example:
         >>> from npu_model import estimate
@@ -67,9 +68,10 @@ def plot_timeline(estimate: Estimate) -> Figure:
     recording = program.recording
     cluster = next(groups for groups in recording.clusters if group in groups)
     whole = recording.size(recording.whole, cluster) <= _ROWS_DRAWN_WHOLE
-    canvas = _Canvas(Timer(program, estimate.chip, extend_loops=not whole).timeline(cluster), group)
+    timeline = Timer(program, estimate.chip, extend_loops=not whole).timeline(cluster)
+    canvas = _Canvas(timeline, group, span_us and _in_cycles(span_us, estimate))
     note = "" if whole else "; hatched spans repeat what precedes them"
-    end_us = canvas.end / estimate.chip.clock_mhz
+    begin_us, end_us = (cycles / estimate.chip.clock_mhz for cycles in (canvas.begin, canvas.end))
     colours = _colours(len(program.stages))
     panels = {f"Busy pipes of the slowest core, up to {end_us:,.1f} us{note}": canvas.pipes()}
     if memory := next(filter(canvas.writes_to, _MEMORIES_DRAWN), None):
@@ -79,15 +81,25 @@ def plot_timeline(estimate: Estimate) -> Figure:
     column = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (title, (grid, labels, edges)) in zip(column, panels.items(), strict=True):
         axes.set_title(title, loc="left")
-        _show(axes, grid, labels, edges, colours, end_us)
+        _show(axes, grid, labels, edges, colours, (begin_us, end_us))
         for begin, cycles in canvas.skipped():
-            begin_us, stop_us = (c / estimate.chip.clock_mhz for c in (begin, begin + cycles))
-            axes.axvspan(begin_us, stop_us, facecolor="none", edgecolor="0.7", hatch="//", lw=0)
-        axes.set_xlim(0, end_us)
+            from_us, stop_us = (c / estimate.chip.clock_mhz for c in (begin, begin + cycles))
+            axes.axvspan(from_us, stop_us, facecolor="none", edgecolor="0.7", hatch="//", lw=0)
+        axes.set_xlim(begin_us, end_us)
     column[-1].set_xlabel("modelled time after launch (us)")
     handles = [Patch(color=colours(n), label=s or "-") for n, s in enumerate(program.stages)]
     figure.legend(handles=handles, title="stage", loc="outside right center")
     return figure
+
+
+def _in_cycles(span_us: tuple[float, float], estimate: Estimate) -> tuple[float, float]:
+    (begin, end), last = span_us, estimate.time_us - estimate.launch_us
+    if not 0 <= begin < min(end, last):
+        raise ValueError(
+            f"the span must go forwards and begin before the kernel ends, {last:,.2f} us after "
+            f"its launch; got {begin} to {end}"
+        )
+    return begin * estimate.chip.clock_mhz, min(end, last) * estimate.chip.clock_mhz
 
 
 def _colours(count: int) -> ListedColormap:
@@ -98,7 +110,12 @@ def _colours(count: int) -> ListedColormap:
 
 
 def _show(
-    axes: Axes, grid: Grid, labels: list[str], edges: Floats, colours: ListedColormap, end_us: float
+    axes: Axes,
+    grid: Grid,
+    labels: list[str],
+    edges: Floats,
+    colours: ListedColormap,
+    span_us: tuple[float, float],
 ) -> None:
     axes.imshow(
         np.ma.masked_equal(grid, _EMPTY),
@@ -107,24 +124,26 @@ def _show(
         vmax=colours.N - 0.5,
         aspect="auto",
         interpolation="nearest",
-        extent=(0, end_us, len(grid), 0),
+        extent=(*span_us, len(grid), 0),
     )
     axes.set_yticks((edges[:-1] + edges[1:]) / 2, labels, fontsize=9)
-    axes.hlines(edges, 0, end_us, color="0.35", linewidth=0.6)
+    axes.hlines(edges, *span_us, color="0.35", linewidth=0.6)
 
 
 class _Canvas:
     """Turns the first rows of one group into grids of stage numbers, time running across."""
 
-    def __init__(self, timeline: Timeline, group: int) -> None:
+    def __init__(self, timeline: Timeline, group: int, span: tuple[float, float] | None) -> None:
         self._timeline, self._table = timeline, timeline.table
         self._recording = timeline.table.recording
         rows = np.flatnonzero(self._table.group == group)
-        self._rows = self._first_pass(rows)[:_MOST_ROWS_SHOWN]
+        self._rows = (
+            self._around(rows, *span) if span else self._first_pass(rows)[:_MOST_ROWS_SHOWN]
+        )
         # A group's two vector cores have a UB each; the first one's is drawn.
         first = self._table.static(lambda op: op.unit != VECTOR_UNITS[1], rows=self._rows)
         self._operands = operands_of(self._table, self._rows[first], MemoryMap(self._recording))
-        self.end = max(float(timeline.time(DONE)[self._rows].max()), 1.0)
+        self.begin, self.end = span or (0, max(float(timeline.time(DONE)[self._rows].max()), 1.0))
         stages = {stage: number for number, stage in enumerate(self._recording.stages)}
         self._stage = self._table.static(lambda op: stages.get(op.stage, _EMPTY), int)
 
@@ -136,9 +155,22 @@ class _Canvas:
                 return rows[: int(part[0] - rows[0])]
         return rows
 
+    def _around(self, rows: Ints, begin: float, end: float) -> Ints:
+        """The rows of a span, and some on either side whose data lives into it."""
+        timeline = self._timeline
+        issued = timeline.time(ISSUED)[rows] - timeline.costs.issue[rows]
+        inside = (timeline.time(DONE)[rows] >= begin) & (issued <= end)
+        near = np.cumsum(np.pad(inside, (_LEAST_ROWS_SHOWN + 1, _LEAST_ROWS_SHOWN)))
+        around: Ints = rows[near[2 * _LEAST_ROWS_SHOWN + 1 :] > near[: len(rows)]]
+        return around if len(around) else rows[-1:]
+
     def _bins(self, cycles: Floats) -> Ints:
-        bins: Ints = np.clip(cycles / self.end * _TIME_BINS, 0, _TIME_BINS - 1).astype(np.int64)
+        share = (cycles - self.begin) / (self.end - self.begin)
+        bins: Ints = np.clip(share * _TIME_BINS, 0, _TIME_BINS - 1).astype(np.int64)
         return bins
+
+    def _shows(self, begin: Floats, stop: Floats) -> Bools:
+        return (stop >= self.begin) & (begin <= self.end)
 
     def skipped(self) -> list[tuple[float, float]]:
         skips = self._timeline.skips
@@ -154,12 +186,11 @@ class _Canvas:
         track = np.concatenate(
             [self._table.core[issuing] * len(PIPES), self._table.core_pipe[working]]
         )
-        begin = self._bins(
-            np.concatenate([issued - timeline.costs.issue[issuing], timeline.start[working]])
-        )
-        stop = self._bins(np.concatenate([issued, timeline.time(LEFT)[working]]))
+        since = np.concatenate([issued - timeline.costs.issue[issuing], timeline.start[working]])
+        until = np.concatenate([issued, timeline.time(LEFT)[working]])
+        begin, stop = self._bins(since), self._bins(until)
         tracks, line = np.unique(track, return_inverse=True)
-        owner, offset = ragged_range(stop - begin + 1)
+        owner, offset = ragged_range((stop - begin + 1) * self._shows(since, until))
         grid = np.full((max(len(tracks), 1), _TIME_BINS), _EMPTY)
         grid[line[owner], begin[owner] + offset] = self._stage[row[owner]]
         chip, labels = self._recording.chip, []
@@ -187,6 +218,7 @@ class _Canvas:
         )
         since, grid = self._bins(self._timeline.start[writer]), np.full(_MAP_SHAPE, _EMPTY)
         patches = np.stack([since, self._stage[writer], top, bottom + 1, self._bins(until) + 1], 1)
+        patches = patches[self._shows(self._timeline.start[writer], until)]
         for begin, stage, high, low, end in np.unique(patches, axis=0).tolist():
             grid[high:low, begin:end] = stage
         return grid, labels, edges

@@ -2,8 +2,17 @@
 
 from npu_model.ascendc.arguments import empty
 from npu_model.ascendc.errors import CompileError, KernelError, NotModelledError
-from npu_model.ascendc.launch import Launch
+from npu_model.ascendc.launch import Launch, Run
 from npu_model.ascendc.loading import load
 from npu_model.ascendc.source import Source
 
-__all__ = ["CompileError", "KernelError", "Launch", "NotModelledError", "Source", "empty", "load"]
+__all__ = [
+    "CompileError",
+    "KernelError",
+    "Launch",
+    "NotModelledError",
+    "Run",
+    "Source",
+    "empty",
+    "load",
+]

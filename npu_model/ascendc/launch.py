@@ -84,7 +84,7 @@ class Launch(Report):
         return [
             Section("\n".join([head, *(f"Note: {note}" for note in self.notes)])),
             Section(str(self.hazards)),
-            *([Section(timed)] if isinstance(timed, str) else timed.sections()),
+            *([Section(timed)] if isinstance(timed, str) else map(self._respelt, timed.sections())),
         ]
 
     def to_dict(self) -> dict[str, Any]:
@@ -98,6 +98,17 @@ class Launch(Report):
             **self.hazards.to_dict(),
             "estimate": None if isinstance(timed, str) else timed.to_dict(),
         }
+
+    def _respelt(self, section: Section) -> Section:
+        """A table of the estimate, with the author's names for calls and stages."""
+
+        def cell(text: str) -> str:
+            call, at, line = text.partition(" at ")
+            return f"{self._seen.names.get((call, line)) or call}{at}{line}"
+
+        header = ["function" if each == "stage" else each for each in section.header]
+        rows = [list(map(cell, row)) for row in section.rows]
+        return Section(section.text.replace("by stage", "by function"), header, rows)
 
     def _estimate_or_reason(self) -> Estimate | str:
         try:

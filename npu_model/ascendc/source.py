@@ -74,7 +74,9 @@ class Source:
         """Whether `run` can run it."""
         return bool(re.search(r"\b(?:int|int32_t|auto)\s+main\s*\(", self._rewritten.own_code))
 
-    def launch(self, arguments: Mapping[str, Any], block_dim: int = 1) -> Launch:
+    def launch(
+        self, arguments: Mapping[str, Any], block_dim: int = 1, *, output: Output = None
+    ) -> Launch:
         """Runs the entry on `block_dim` blocks.
 
         Args:
@@ -82,6 +84,7 @@ class Source:
                 `empty(...)`; a number goes by value; None is a null pointer. A dict fills a
                 struct, by value or behind a pointer, and so do its raw `bytes`.
             block_dim: The first number of `<<<>>>`.
+            output: A file for what the kernel prints; by default this process's standard output.
 
         Raises:
             CompileError: If the source does not compile.
@@ -99,7 +102,7 @@ class Source:
         request.add_arguments(kernel, arguments)
         structs = {name: self._struct_behind(name) for name in request.fields}
         program = self._built(launcher(entries, kernel, request.fields, structs))
-        return self._run(program, request).launches[0]
+        return self._run(program, request, output=output).launches[0]
 
     def run(
         self,

@@ -12,10 +12,11 @@ from npu_model.cli.chip_commands import calibrate, chips, predict
 from npu_model.cli.kernel_commands import check, estimate, replay, tune
 from npu_model.cli.output import Answer
 from npu_model.cli.result_commands import compare, diagnose, golden, self_check
+from npu_model.cli.run_command import run
 
 FINDING = 1  # the exit code
 COMMANDS = (
-    *(replay, estimate, check, tune, predict, calibrate),
+    *(run, replay, estimate, check, tune, predict, calibrate),
     *(diagnose, golden, compare, chips, self_check),
 )
 

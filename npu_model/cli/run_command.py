@@ -1,0 +1,172 @@
+"""The command that runs AscendC source."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from npu_model.cli import options, output
+from npu_model.cli.output import Answer, answer
+
+if TYPE_CHECKING:
+    from npu_model.ascendc.launch import Launch, Run
+
+_STANDARD_ERROR = 2
+
+
+def run(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The AscendC source.")],
+    args: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGS]", help="For the file's own main.")
+    ] = None,
+    chip: Annotated[
+        str, typer.Option("--chip", metavar="NAME", help="See npu-model chips; or a chip file.")
+    ] = "910B3",
+    include: Annotated[
+        list[Path] | None, typer.Option("-I", metavar="DIR", help="A folder of headers.")
+    ] = None,
+    define: Annotated[
+        list[str] | None, typer.Option("-D", metavar="NAME=VALUE", help="Defines a macro.")
+    ] = None,
+    entry: Annotated[
+        str | None,
+        typer.Option("--entry", metavar="NAME", help="The kernel to launch, such as add<half>."),
+    ] = None,
+    block_dim: Annotated[
+        int | None,
+        typer.Option("--block-dim", metavar="N", help="The launch's blocks; by default 1."),
+    ] = None,
+    arg: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--arg",
+            metavar="NAME=VALUE",
+            help="One of the kernel's arguments: a number, null, empty:TYPE:SHAPE, or "
+            "FILE[:TYPE][:SHAPE]. NAME.FIELD=NUMBER sets a field of a struct.",
+        ),
+    ] = None,
+    inputs: options.InputsFile = None,
+    save: Annotated[
+        list[str] | None,
+        typer.Option("--save", metavar="NAME=FILE", help="Writes an output (.npy or .bin)."),
+    ] = None,
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            "--kind",
+            metavar="NAME",
+            help="The cores to launch on, if not the source's: vector, cube, mix_1_1 or mix_1_2.",
+        ),
+    ] = None,
+    no_auto_sync: Annotated[
+        bool,
+        typer.Option("--no-auto-sync", help="Check it as built with --cce-auto-sync=off."),
+    ] = False,
+    time_limit: Annotated[
+        int | None,
+        typer.Option(
+            "--time-limit",
+            metavar="SECONDS",
+            min=1,
+            help="Processor time for a kernel, or for the host code between two; by default 30.",
+        ),
+    ] = None,
+    trace: options.TraceFile = None,
+    plot: options.PlotFile = None,
+    span: Annotated[
+        str | None,
+        typer.Option("--span", metavar="FROM:TO", help="The microseconds that --plot shows."),
+    ] = None,
+    shown: Annotated[
+        int | None,
+        typer.Option(
+            "--launch",
+            metavar="N",
+            min=1,
+            help="The launch that --trace and --plot show, from 1; by default the last.",
+        ),
+    ] = None,
+    as_json: options.AsJson = False,
+) -> Answer:
+    """Run, check and time AscendC source, with no chip and no toolkit.
+
+    A file with a main runs as it is, in the present folder. Without one, options give the kernel's
+    arguments. The source runs as native code, with your rights.
+
+    Exit code 1 is a hazard of severity "error", or a program that failed. Exit code 2 is source
+    that does not compile or uses something that is not modelled.
+
+    \b
+    Examples:
+      npu-model run add.asc --chip 910B3
+      npu-model run add.asc -D TILE=2048 --plot add.png --span 10:20
+      npu-model run scale.cpp --arg x=x.npy --arg y=empty:float16:8,256 --arg tiling.rows=8
+    """
+    output.check_paths(trace, plot, file, inputs, chip)
+    from npu_model import ascendc
+    from npu_model.cli import run_options
+
+    window, saved = run_options.span_of(span, plot), run_options.saved_outputs(save or [])
+    macros = run_options.macros(define or [])
+    source = ascendc.load(file, entry, chip=chip, include=include or (), define=macros)
+    source = dataclasses.replace(
+        source,
+        kind=kind or source.kind,
+        auto_sync=source.auto_sync and not no_auto_sync,
+        time_limit_s=time_limit or source.time_limit_s,
+    )
+    printed = _STANDARD_ERROR if as_json else None
+    try:
+        if source.has_main and not (entry or arg or inputs or save or block_dim is not None):
+            ran = source.run(args or (), output=printed)
+        else:
+            if args:
+                raise ValueError(f"arguments after the file are for a main; got {args[0]!r}")
+            given = run_options.kernel_arguments(source, arg or [], inputs)
+            launch = source.launch(given, 1 if block_dim is None else block_dim, output=printed)
+            run_options.save_outputs(launch, saved)
+            ran = ascendc.Run(0, [launch])
+    except ascendc.KernelError as error:
+        output.tell(f"error: {error}")
+        failed = {"exit_code": None, "error": str(error), "launches": []}
+        return answer("The program failed.", lambda: failed, as_json=as_json, is_finding=True)
+    notes = _save_pictures(ran.launches, shown, trace, plot, window) if trace or plot else []
+    return answer(
+        "" if as_json else _text(ran),
+        lambda: {"exit_code": ran.exit_code, "launches": [each.to_dict() for each in ran.launches]},
+        as_json=as_json,
+        notes=notes,
+        is_finding=ran.exit_code != 0 or any(each.hazards.errors for each in ran.launches),
+    )
+
+
+def _text(ran: "Run") -> str:
+    count = len(ran.launches)
+    parts = [f"Launch {n} of {count}: {each}" for n, each in enumerate(ran.launches, start=1)]
+    parts += ["The program launched no kernel."] * (not count)
+    parts += [f"The program returned {ran.exit_code}."] * (ran.exit_code != 0)
+    return "\n\n".join(parts)
+
+
+def _save_pictures(
+    launches: "list[Launch]",
+    shown: int | None,
+    trace: Path | None,
+    plot: Path | None,
+    span_us: tuple[float, float] | None,
+) -> list[str]:
+    """Returns a note if there is nothing to show, since the report says why."""
+    if shown and shown > len(launches):
+        raise ValueError(f"--launch must be at most {len(launches)}; got {shown}")
+    try:
+        estimate = launches[(shown or 0) - 1].estimate
+    except (IndexError, ValueError):
+        return ["No trace or plot was written, as there is no modelled time."]
+    if plot:
+        from npu_model.plots import plot_timeline, save_figure
+
+        save_figure(lambda: plot_timeline(estimate, span_us=span_us), plot)
+    if trace:
+        estimate.save_trace(trace)
+    return []
