@@ -175,6 +175,9 @@ def launcher(
     lines += ["static int npu_model_launcher = [] {", "namespace request = ::npu_model::request;"]
     for number, entry in enumerate(entries):
         lines.append(f"if (request::kernel() == {number}) {{")
+        # The struct behind a pointer is named as the kernel sees it.
+        scopes = entry.partition("<")[0].split("::")[:-1]
+        lines += (f"using namespace {'::'.join(scopes[: n + 1])};" for n in range(len(scopes)))
         lines.append(f"auto values = request::arguments(&{entry});")
         for name, paths in fields.items():
             assert kernel is not None

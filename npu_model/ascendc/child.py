@@ -7,6 +7,7 @@ import select
 import signal
 import struct
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -21,6 +22,7 @@ MAX_CALLS = 4_000_000
 TIME_LIMIT_S = 30
 # A program that is waiting takes no processor time. It gets this many times the limit by the clock.
 _PATIENCE = 10
+_POLL_MS = 100
 _HEAD = struct.Struct("3q")
 _FILE_BITS, _MOST_ALLOCATIONS = 31, 4096  # as in memory.cpp
 WINDOW = -1  # as an allocation: the part of the shared file for what is fetched from a core
@@ -109,9 +111,14 @@ class Child:
 
     def _read(self, size: int) -> bytearray:
         """Nothing, if the program ends before it has sent so much."""
+        deadline = time.monotonic() + self._wait_s
         while len(self._unread) < size:
-            if not self._poller.poll(1000 * self._wait_s):
-                raise self._too_late()
+            # The pipe stays open after the program's end if a process that it started lives on.
+            while not self._poller.poll(_POLL_MS):
+                if self._process.poll() is not None and not self._poller.poll(0):
+                    return bytearray()
+                if time.monotonic() > deadline:
+                    raise self._too_late()
             if not (more := os.read(self._requests, 2**16)):
                 return bytearray()
             self._unread += more

@@ -1,5 +1,6 @@
 """Turns the vendor's extensions of C++ into plain C++, in preprocessed text, keeping its lines."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,6 +22,10 @@ _CALLED = re.compile(r"(\w+)\s*(<[^(){};]*>)?\s*\(")
 _NOT_A_NAME = ("__attribute__", "__mix__", "__launch_bounds__", "decltype", "template")
 _USES_CUBE = re.compile(r"\b(?:Mmad\w*|Matmul\w*|MatmulImpl)\s*[(<]|\bhas_cube\b")
 _USES_VECTOR = re.compile(r"\b(?:VECIN|VECOUT|VECCALC|has_vector|Matmul)\b|\bTBuf\s*<\s*>")
+_DEFINED = re.compile(
+    r"\b(?:class|struct)\s+(\w+)\b(?!\s*[,>=])|\busing\s+(\w+)\s*=|\btypedef\b[^;]*\b(\w+)\s*$"
+    r"|\b(\w+)\s*(?:<[^(){};]*>)?\s*::\s*~?\w+\s*\(|\b(\w+)\s*(?:<[^(){};:]*>)?\s*\("
+)
 _TASK_TYPE = re.compile(r"default_task_type\s*\(\s*(?:\w*::)*KERNEL_TYPE_(\w+)")
 _KIND_OF_TASK_TYPE = {"AIC_ONLY": "cube", "MIX_AIC_1_0": "cube"} | {
     "MIX_AIC_1_1": "mix_1_1",
@@ -172,11 +177,15 @@ def _kernel(
     if not body or body[0] == ";":
         return None, edits
     declared = list(_parameters(code[name.end() : close]))
-    kind = _stated_kind(head, code[body.start() : _closing(code, body.start(), "{}")])
+    statements = code[body.start() : _closing(code, body.start(), "{}")]
+    kind = _stated_kind(head, statements)
     if kind == "":
         raise NotModelledError(f"{_line_at(text, at)}: this mix of cores is not modelled")
     listed = ", ".join(f'{{"{own}", {own}}}' for own, _ in declared if own)
-    number, is_inferred = KINDS.index(kind or _inferred_kind(code, own_code)), int(kind is None)
+    number, is_inferred = (
+        KINDS.index(kind or _inferred_kind(code, own_code, statements)),
+        int(kind is None),
+    )
     entry = f' ::npu_model::enter("{name[1]}", {number}, {is_inferred}, {{{listed}}});'
     names = tuple(own or f"parameter {n + 1}" for n, (own, _) in enumerate(declared))
     types, is_template = tuple(each for _, each in declared), bool(re.search(r"\btemplate\b", head))
@@ -213,9 +222,31 @@ def _stated_kind(head: str, body: str) -> str | None:
     return None
 
 
-def _inferred_kind(code: str, own_code: str) -> str:
+def _inferred_kind(code: str, own_code: str, statements: str) -> str:
+    """By the calls that the kernel can reach, as the vendor's compiler does."""
     if CUBE_ONLY in code:
         return "cube"
     if not _USES_CUBE.search(own_code):
         return "vector"
-    return "mix_1_2" if _USES_VECTOR.search(own_code) else "cube"
+    definitions, reached = _definitions(own_code), [statements]
+    for text in reached:
+        for name in set(re.findall(r"\w+", text)):
+            reached += definitions.pop(name, ())
+    if not any(map(_USES_CUBE.search, reached)):
+        return "vector"
+    return "mix_1_2" if any(map(_USES_VECTOR.search, reached)) else "cube"
+
+
+def _definitions(code: str) -> dict[str, list[str]]:
+    """The text of each function, class and alias outside classes. A class has its methods'."""
+    found: dict[str, list[str]] = {}
+    start = 0
+    while end := re.compile("[;{}]").search(code, start):
+        head, stop = code[start : end.start()], end.end()
+        if end[0] == "{" and not re.search(r"(\bnamespace\b[\s\w:]*|\bextern\s*)$", head):
+            stop = _closing(code, end.start(), "{}") + 1
+        if "__global__" not in head:
+            for name in set(filter(None, itertools.chain(*_DEFINED.findall(head)))):
+                found.setdefault(name, []).append(code[start:stop])
+        start = stop
+    return found

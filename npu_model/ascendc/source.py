@@ -20,6 +20,8 @@ from npu_model.chips import Chip
 
 MAX_BLOCKS = 65535
 
+_PLAIN_TYPES = r"\w+_t|void|bool|char|int|half|float|double|[A-Z]\d?|DTYPE_\w+"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Source:
@@ -171,7 +173,9 @@ class Source:
             return "void"
         cast = rf"[(<]\s*(?:const\s+)?([\w:]+)\s*\*\s*[)>]\s*\(?\s*{name}\b"
         casts = re.findall(cast, self._rewritten.own_code)
-        found = self.tiling_type or next((t for t in casts if not re.search("_t$|^void$", t)), None)
+        found = self.tiling_type or next(
+            (t for t in casts if not re.fullmatch(_PLAIN_TYPES, t)), None
+        )
         if found is None:
             raise ValueError(
                 f"{name} is a pointer to bytes, and the source does not show which struct a dict "

@@ -37,7 +37,8 @@ _AS_WRITTEN = ("-O0", "-g1")
 # Most host code includes these, and they take longer to read than the rest of it.
 _COMMON_HEADERS = ("algorithm", "fstream", "iostream", "string", "vector")
 _ERROR = re.compile(r"^(?:(.+?):(\d+):(?:\d+:)? )?(?:fatal )?error: (.*)$", re.MULTILINE)
-_PLACE = re.compile(r"^(?:In file included from | +from )?(.+?):(\d+)[:,]", re.MULTILINE)
+_NEEDED_AT = re.compile(r"^(.+?):(\d+):\d+: .*(?:required from|requested here|expansion of)", re.M)
+_INCLUDED_AT = re.compile(r"^(?:In file included| +) from (.+?):(\d+)[:,]", re.MULTILINE)
 _UNDEFINED = re.compile(r"undefined (?:reference to|symbol:) .*|multiple definition of [^;\n]*")
 
 
@@ -109,13 +110,13 @@ def first_error(messages: str) -> CompileError | NotModelledError:
             (found[0] if found else messages.strip()[:500]) or "the compiler failed"
         )
     place, message = (found[1], found[2]), found[3].removeprefix("#error ").strip('"')
-    if not is_authors(place[0]):
+    if not is_authors(place[0]) and not place[0].startswith("<"):
         # g++ says where a template was needed before its error, and clang++ after it.
         following = _ERROR.search(messages, found.end())
         context = messages[: following.start() if following else None]
-        own = (each for each in _PLACE.findall(context) if is_authors(each[0]))
-        place = next(own, place)
-    where = f"{Path(place[0]).name}:{place[1]}"
+        callers = [*_NEEDED_AT.findall(context), *_INCLUDED_AT.findall(context)]
+        place = next((each for each in callers if is_authors(each[0])), place)
+    where = place[0].strip("<>") if place[0][0] == "<" else f"{Path(place[0]).name}:{place[1]}"
     if message.endswith("is not modelled"):
         return NotModelledError(f"{where}: {message}")
     error = CompileError(f"{where}: error: {message}")
@@ -127,7 +128,8 @@ def is_authors(file: str) -> bool:
     """Whether a file is neither ours nor the system's."""
     file = os.path.normpath(file)
     ours = (f"{PACKAGE}/", "/usr/include/", "/usr/lib/", "<", "?", " ")
-    return not (file.startswith(ours) or re.search(r"/<\w[\w ]*>$|/include/c\+\+/|/ziglang/", file))
+    elsewhere = r"/<\w[\w ]*>$|/include/c\+\+/|/ziglang/|/npu-model/ascendc/"
+    return not (file.startswith(ours) or re.search(elsewhere, file))
 
 
 def cached(kind: str, key: Iterable[str], make: Callable[[Path], object]) -> Path:

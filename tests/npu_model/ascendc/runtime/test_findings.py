@@ -1,0 +1,180 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from npu_model import ascendc
+from npu_model.ascendc import child, session
+from tests.npu_model.ascendc.runtime.sources import KERNELS, ROWS, floats, kernel, line
+
+LOAD = f"{line('the wrapped copy', 'wrappers.h')} from {line('loads')}"
+
+
+def by_flags(skipped):
+    return kernel("by_flags").launch({"x": ROWS[:2], "y": floats(2, 64), "skipped": skipped})
+
+
+def faulty(fault, **settings):
+    source = dataclasses.replace(kernel("faulty"), **settings) if settings else kernel("faulty")
+    return source.launch({"x": ROWS[0], "y": None, "fault": fault})
+
+
+@pytest.mark.parametrize(
+    ("skipped", "event", "buffer", "calls"),
+    [
+        (1, "MTE2_V", "rowBuffer", [("DataCopy", LOAD), ("Muls", line("computes"))]),
+        (2, "V_MTE2", "rowBuffer", [("Muls", line("computes")), ("DataCopy", LOAD)]),
+        (3, "V_MTE3", "resultBuffer", [("Muls", line("computes")), ("DataCopy", line("stores"))]),
+        (4, "MTE3_V", "resultBuffer", [("DataCopy", line("stores")), ("Muls", line("computes"))]),
+    ],
+)
+def test_a_missing_flag_is_told_in_the_authors_terms(skipped, event, buffer, calls):
+    hazard = by_flags(skipped).hazards.errors[0]
+    assert [(call.call, call.line) for call in hazard.calls] == calls
+    assert hazard.bytes.buffer == buffer
+    assert hazard.fix.startswith(f"SetFlag<HardEvent::{event}>(id) after the first call")
+    assert hazard.message.startswith(f"nothing makes {calls[1][0]}")
+    assert calls[1][1] in str(hazard)
+
+
+def test_with_every_flag_there_is_no_finding():
+    assert by_flags(0).hazards == []
+
+
+def test_a_wait_that_hangs_has_a_finding_and_no_time():
+    launch = by_flags(5)
+    (hazard,) = launch.hazards
+    assert (hazard.kind, hazard.calls[0].line) == ("unmatched-flag", line("waits for nothing"))
+    assert "No modelled time: by_flags would hang: the flag of WaitFlag" in str(launch)
+    assert launch.to_dict()["estimate"] is None
+
+
+@pytest.mark.parametrize(("how", "comment"), [(2, "shares"), (3, "meets without block 0")])
+def test_cores_that_do_not_meet(how, comment):
+    arguments = {"x": ROWS[:2], "y": floats(2, 64), "workspace": floats(2, 64), "how": how}
+    errors = kernel("rotate").launch(arguments, block_dim=2).hazards.errors
+    assert line(comment) in [call.line for hazard in errors for call in hazard.calls]
+
+
+def test_vector_cores_that_the_cube_never_signals():
+    a = np.eye(16, dtype=np.float16)
+    launch = kernel("mixed").launch({"a": a, "b": a, "c": floats(256), "signals": False})
+    (call,) = launch.hazards.errors[0].calls
+    assert call.call == "CrossCoreWaitFlag"
+    assert call.line.startswith(f"{line('waits for the cube')} from ")
+
+
+@pytest.mark.parametrize(
+    ("fault", "comment", "kind", "words"),
+    [
+        (0, "cut", "truncated", "65544 does not fit a parameter of 16 bits, and C++ cuts it to 8"),
+        (1, "far outside", "out-of-bounds", "it reads outside x"),
+        (2, "past the buffer", "out-of-bounds", "it writes outside queue"),
+        (3, "too deep", "queue-overflow", "as its depth, 1"),
+        (4, "no cube", "unsupported", "the launch has no cube cores"),
+    ],
+)
+def test_faults_that_the_kernel_survives(fault, comment, kind, words):
+    hazard = faulty(fault).hazards.errors[0]
+    assert (hazard.kind, hazard.calls[0].line) == (kind, line(comment))
+    assert words in hazard.message
+
+
+@pytest.mark.parametrize(
+    ("fault", "comment", "words"),
+    [
+        (10, "empty queue", "DeQue on an empty queue"),
+        (11, "no free slot", "AllocTensor finds none"),
+        (12, "no memory", "given no memory"),
+        (13, "null tensor", "GlobalTensor that is null"),
+        (14, "null pointer", "invalid address"),
+        (15, "wild pointer", "outside its tensor"),
+        (16, "division", "divides an integer by zero"),
+        (17, "assertion", "zero == 1 failed"),
+        (18, "event id", "SetFlag on the 910B3: the event id must be from 0 to 7; got 9"),
+    ],
+)
+def test_faults_that_end_it(fault, comment, words):
+    with pytest.raises(ascendc.KernelError, match=f"^{line(comment)}: .*{words}"):
+        faulty(fault)
+
+
+def test_what_is_not_modelled_is_named_with_its_line():
+    message = f"^{line('refused')}: GetSystemCycle is not modelled$"
+    with pytest.raises(ascendc.NotModelledError, match=message):
+        faulty(20)
+
+
+def test_endless_loops_end(monkeypatch):
+    monkeypatch.setattr(child, "MAX_CALLS", 1000)
+    monkeypatch.setattr(session, "MAX_ROUND_TRIPS", 10)
+    with pytest.raises(ascendc.KernelError, match=f"^{line('spins')}: .* after 1 s"):
+        faulty(19, time_limit_s=1)
+    with pytest.raises(ascendc.NotModelledError, match=f"^{line('calls for ever')}: .* 1000 calls"):
+        faulty(21)
+    with pytest.raises(ascendc.NotModelledError, match=f"^{line('reads for ever')}: .* 10 times"):
+        faulty(22)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": 3}, "x must be an array, empty.* got 3"),
+        ({"x": [1.0, 2.0]}, "x must be an array, whose type"),
+        ({"x": np.array(["a"])}, "x must hold numbers"),
+        ({"x": {"rows": 1}}, "does not show which struct"),
+        ({"tiles": 65536}, "tiles must be a whole number from 0 to 65535; got 65536"),
+        ({"tiles": -1}, "from 0 to 65535; got -1"),
+        ({"tiles": 1.5}, "got 1.5"),
+        ({"factor": None}, "factor must be a number; got None"),
+        ({"factor": "2"}, "factor must be a number"),
+        ({"z": 1}, "scale takes x, y, tiles, factor; got x, y, tiles, factor, z"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        kernel("scale").launch({"x": ROWS, "y": floats(64), "tiles": 1, "factor": 1} | change)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [(None, "several kernels"), ("scales", "must be one of scale, "), ("fields", "is a template")],
+)
+def test_a_bad_entry_is_named(entry, message):
+    with pytest.raises(ValueError, match=message):
+        kernel(entry).launch({})
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("AscendC::Frobnicate(1);", "Frobnicate"),
+        ("AscendC::LocalTensor<float>().SetValue(0, &x);", "cast"),
+        ('#include "absent.h"', "absent.h"),
+        ("k<<<1>>(x);", "<<< has no >>>"),
+    ],
+)
+def test_a_compile_error_has_the_authors_line(tmp_path, statement, message):
+    (tmp_path / "k.cpp").write_text(f"__global__ void k(GM_ADDR x) {{\n{statement}\n}}\n")
+    with pytest.raises(ascendc.CompileError, match=f"^k.cpp:2: error: .*{message}"):
+        ascendc.load(tmp_path / "k.cpp").check_syntax()
+
+
+def test_a_file_as_windows_saves_it_reads_like_a_clean_one(tmp_path):
+    text = "// 算子\n__global__ void k(__gm__ int* y) {\n    *y = N;\n    AscendC::Trap();\n}\n"
+    path = tmp_path / "我的 算子" / "核 1.cpp"
+    path.parent.mkdir()
+    path.write_text(text, "utf-8-sig", newline="\r\n")
+    with pytest.raises(ascendc.KernelError, match=r"^核 1\.cpp:4: the kernel called Trap"):
+        ascendc.load(path, define={"N": 3, "T": 1}).launch({"y": ascendc.empty(1, "int32")})
+    path.write_text(text, "gbk")
+    assert ascendc.load(path).parameters == ("y",)
+    path.write_text(text, "utf-16")
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        ascendc.load(path)
+
+
+def test_without_a_compiler_it_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(FileNotFoundError, match=r"install g\+\+ or clang\+\+, .*ziglang"):
+        ascendc.load(KERNELS / "kernels.cpp").check_syntax()
