@@ -143,7 +143,9 @@ class _Canvas:
         # A group's two vector cores have a UB each; the first one's is drawn.
         first = self._table.static(lambda op: op.unit != VECTOR_UNITS[1], rows=self._rows)
         self._operands = operands_of(self._table, self._rows[first], MemoryMap(self._recording))
-        self.begin, self.end = span or (0, max(float(timeline.time(DONE)[self._rows].max()), 1.0))
+        last = max(float(timeline.time(DONE)[self._rows].max()), 1.0)
+        self.begin: float = span[0] if span else 0
+        self.end: float = span[1] if span else last
         stages = {stage: number for number, stage in enumerate(self._recording.stages)}
         self._stage = self._table.static(lambda op: stages.get(op.stage, _EMPTY), int)
 

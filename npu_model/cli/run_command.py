@@ -129,7 +129,7 @@ def run(
             ran = ascendc.Run(0, [launch])
     except ascendc.KernelError as error:
         output.tell(f"error: {error}")
-        failed = {"exit_code": None, "error": str(error), "launches": []}
+        failed: dict[str, object] = {"exit_code": None, "error": str(error), "launches": []}
         return answer("The program failed.", lambda: failed, as_json=as_json, is_finding=True)
     notes = _save_pictures(ran.launches, shown, trace, plot, window) if trace or plot else []
     return answer(
