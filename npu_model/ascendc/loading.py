@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from npu_model.ascendc.operators.source import in_framework
 from npu_model.ascendc.source import Source
 from npu_model.chips import Chip, get_chip
 from npu_model.files import PathLike
@@ -18,10 +19,11 @@ def load(
     include: Iterable[PathLike] = (),
     define: Mapping[str, object] = {},
 ) -> Source:
-    """Loads an AscendC file. Launching or running it runs it as native code, with your rights.
+    """Loads AscendC source. Launching or running it runs it as native code, with your rights.
 
     Args:
-        path: The file that holds the kernel, or includes it.
+        path: The file that holds the kernel or includes it, or an operator's folder, which holds
+            op_kernel and op_host. An operator's source also has `call`.
         entry: The kernel to launch, if there are several; for a template, as "add<half, 2>".
         chip: The chip to model.
         include: Further folders of headers, as the compiler's -I.
@@ -36,7 +38,7 @@ def load(
         raise ValueError(f"entry must be a kernel's name, as add or add<half>; got {entry!r}")
     macros = _macros(define)
     _require_source(source)
-    return Source(source, entry, modelled, folders, macros)
+    return in_framework(Source(source, entry, modelled, folders, macros))
 
 
 def _macros(define: Mapping[str, object]) -> dict[str, str]:
@@ -52,12 +54,14 @@ def _macros(define: Mapping[str, object]) -> dict[str, str]:
 
 
 def _require_source(path: Path) -> None:
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} must be a source file")
-    with path.open("rb") as file:
-        start = file.read(4096)
     if re.search(r'["\r\n]', str(path.absolute())):
         raise ValueError(f"C++ cannot include a path with a quote or a line break; got {path}")
+    if path.is_dir():
+        return
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} must be a source file or an operator's folder")
+    with path.open("rb") as file:
+        start = file.read(4096)
     if b"\0" in start:
         raise ValueError(
             f"{path} is not text that a compiler reads; if it is UTF-16, save it as UTF-8"

@@ -64,7 +64,7 @@ class Source:
     @property
     def kernels(self) -> tuple[str, ...]:
         """The names of its `__global__` functions."""
-        return tuple(kernel.name for kernel in self._rewritten.kernels)
+        return tuple(kernel.name for kernel in self._kernels)
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -106,6 +106,10 @@ class Source:
         program = self._built(launcher(entries, kernel, request.fields, structs))
         return self._run(program, request, output=output).launches[0]
 
+    def call(self, tensors: Mapping[str, Any], attributes: Mapping[str, Any] = {}) -> Launch:
+        """Runs an operator's tiling function and then its kernel; see `OperatorSource.call`."""
+        raise ValueError(f"call needs an operator's folder, and {self.path.name} lies in none")
+
     def run(
         self,
         args: Sequence[str] = (),
@@ -140,13 +144,17 @@ class Source:
         flags = [*(f"-I{folder.absolute()}" for folder in self.include), *self.flags]
         return rewrite(toolchain.preprocess("\n".join(lines), self.chip.family, flags))
 
+    @functools.cached_property
+    def _kernels(self) -> tuple[Kernel, ...]:
+        return self._rewritten.kernels
+
     @property
     def _plain_kernels(self) -> list[str]:
         return [kernel.name for kernel in self._rewritten.kernels if not kernel.is_template]
 
     @property
     def _kernel(self) -> Kernel:
-        kernels, listed = self._rewritten.kernels, ", ".join(self.kernels)
+        kernels, listed = self._kernels, ", ".join(self.kernels)
         if not kernels:
             raise ValueError(f"{self.path.name} defines no __global__ function")
         if self.entry is None and len(kernels) > 1:

@@ -81,10 +81,12 @@ def cache_folder() -> Path:
     return folder
 
 
-def run_compiler(arguments: Iterable[str | Path], source: str | None = None) -> str:
-    """Returns what it prints. `source` is its standard input."""
+def try_compiler(
+    arguments: Iterable[str | Path], source: str | None = None
+) -> subprocess.CompletedProcess[str]:
+    """`source` is its standard input."""
     try:
-        done = subprocess.run(
+        return subprocess.run(
             [*compiler().command, *map(str, arguments)],
             input=source or "",
             capture_output=True,
@@ -95,6 +97,11 @@ def run_compiler(arguments: Iterable[str | Path], source: str | None = None) -> 
         )
     except subprocess.TimeoutExpired:
         raise CompileError(f"the compiler has not finished after {COMPILE_SECONDS} s") from None
+
+
+def run_compiler(arguments: Iterable[str | Path], source: str | None = None) -> str:
+    """Returns what it prints, and raises its first error."""
+    done = try_compiler(arguments, source)
     if done.returncode:
         raise first_error(done.stderr)
     return done.stdout
@@ -168,9 +175,13 @@ def _contents(*folders: Path) -> str:
     return digest.hexdigest()
 
 
-def _family_flags(family: str) -> list[str]:
+def architecture_flags(family: str) -> list[str]:
     architecture, core = _ARCHITECTURES[family]
-    return [*_FLAGS, *_AS_WRITTEN, f"-D__NPU_ARCH__={architecture}", f"-D__CCE_AICORE__={core}"]
+    return [f"-D__NPU_ARCH__={architecture}", f"-D__CCE_AICORE__={core}"]
+
+
+def _family_flags(family: str) -> list[str]:
+    return [*_FLAGS, *_AS_WRITTEN, *architecture_flags(family)]
 
 
 def _header(family: str) -> Path:

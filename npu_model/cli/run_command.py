@@ -16,7 +16,9 @@ _STANDARD_ERROR = 2
 
 
 def run(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The AscendC source.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="The AscendC source, or an operator's folder.")
+    ],
     args: Annotated[
         list[str] | None, typer.Argument(metavar="[-- ARGS]", help="For the file's own main.")
     ] = None,
@@ -45,6 +47,16 @@ def run(
             help="One of the kernel's arguments: a number, null, empty:TYPE:SHAPE, or "
             "FILE[:TYPE][:SHAPE]. NAME.FIELD=NUMBER sets a field of a struct.",
         ),
+    ] = None,
+    attr: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--attr", metavar="NAME=VALUE", help="An operator's attribute; a list has commas."
+        ),
+    ] = None,
+    tiling_key: Annotated[
+        int | None,
+        typer.Option("--tiling-key", metavar="N", help="For an operator whose tiling --arg gives."),
     ] = None,
     inputs: options.InputsFile = None,
     save: Annotated[
@@ -92,7 +104,10 @@ def run(
     """Run, check and time AscendC source, with no chip and no toolkit.
 
     A file with a main runs as it is, in the present folder. Without one, options give the kernel's
-    arguments. The source runs as native code, with your rights.
+    arguments. For an operator's folder they give the OpDef's inputs and outputs, and its own tiling
+    function runs, unless the tiling is among them.
+
+    The source runs as native code, with your rights.
 
     Exit code 1 is a hazard of severity "error", or a program that failed. Exit code 2 is source
     that does not compile or uses something that is not modelled.
@@ -102,10 +117,11 @@ def run(
       npu-model run add.asc --chip 910B3
       npu-model run add.asc -D TILE=2048 --plot add.png --span 10:20
       npu-model run scale.cpp --arg x=x.npy --arg y=empty:float16:8,256 --arg tiling.rows=8
+      npu-model run ops/scale_add --arg x=x.npy --arg y=empty:float16:8,256 --attr alpha=0.5
     """
     output.check_paths(trace, plot, file, inputs, chip)
     from npu_model import ascendc
-    from npu_model.cli import run_options
+    from npu_model.cli import run_operator, run_options
 
     window, saved = run_options.span_of(span, plot), run_options.saved_outputs(save or [])
     macros = run_options.macros(define or [])
@@ -118,13 +134,21 @@ def run(
     )
     printed = _STANDARD_ERROR if as_json else None
     try:
-        if source.has_main and not (entry or arg or inputs or save or block_dim is not None):
+        if source.has_main and not (
+            entry
+            or arg
+            or attr
+            or inputs
+            or save
+            or block_dim is not None
+            or tiling_key is not None
+        ):
             ran = source.run(args or (), output=printed)
         else:
             if args:
                 raise ValueError(f"arguments after the file are for a main; got {args[0]!r}")
-            given = run_options.kernel_arguments(source, arg or [], inputs)
-            launch = source.launch(given, 1 if block_dim is None else block_dim, output=printed)
+            given = run_operator.Given(arg or [], attr or [], inputs, block_dim, tiling_key)
+            launch = run_operator.launched(source, given, printed)
             run_options.save_outputs(launch, saved)
             ran = ascendc.Run(0, [launch])
     except ascendc.KernelError as error:

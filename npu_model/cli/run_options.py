@@ -46,10 +46,16 @@ def saved_outputs(texts: Sequence[str]) -> dict[str, Path]:
 
 
 def save_outputs(launch: Launch, saved: Mapping[str, Path]) -> None:
+    arrays: dict[str, Any] = {}
+    for name, value in launch.outputs.items():
+        is_list = isinstance(value, list)
+        arrays |= (
+            {f"{name}[{n}]": item for n, item in enumerate(value)} if is_list else {name: value}
+        )
     for name in saved:
-        one_of("the output that --save names", name, launch.outputs)
+        one_of("the output that --save names", name, arrays)
     for name, path in saved.items():
-        dumps.save(path, launch.outputs[name])
+        dumps.save(path, arrays[name])
 
 
 def pair(option: str, text: str) -> tuple[str, str]:
@@ -59,15 +65,19 @@ def pair(option: str, text: str) -> tuple[str, str]:
     return name, value
 
 
-def kernel_arguments(source: Source, texts: Sequence[str], inputs: Path | None) -> dict[str, Any]:
-    """Those of --arg, and from --inputs each other array that has a parameter's name."""
-    given = named_values(texts)
+def with_inputs(given: dict[str, Any], names: Sequence[str], inputs: Path | None) -> dict[str, Any]:
+    """Adds from --inputs each other array that has one of the names."""
     if inputs is not None:
         for name, kind in dumps.list_arrays(inputs).items():
-            if name in source.parameters and name not in given:
+            if name in names and name not in given:
                 given[name] = dumps.load(
                     inputs, name=name, dtype="uint8" if kind == "raw" else None
                 )
+    return given
+
+
+def kernel_arguments(source: Source, given: dict[str, Any], inputs: Path | None) -> dict[str, Any]:
+    given = with_inputs(given, source.parameters, inputs)
     if missing := [name for name in source.parameters if name not in given]:
         lacking = "" if source.has_main else f"{source.path.name} has no main, so "
         raise ValueError(
@@ -77,9 +87,15 @@ def kernel_arguments(source: Source, texts: Sequence[str], inputs: Path | None) 
 
 
 def named_values(texts: Sequence[str]) -> dict[str, Any]:
-    """NAME.FIELD=NUMBER makes a dict of NAME."""
+    """NAME.FIELD=NUMBER makes a dict of NAME, and NAME[0], NAME[1] and so on a list."""
     given: dict[str, Any] = {}
     for name, text in (pair("--arg", each) for each in texts):
+        if item := re.fullmatch(r"(\w+)\[(\d+)\]", name):
+            tensors = given.setdefault(item[1], [])
+            if not isinstance(tensors, list) or len(tensors) != int(item[2]):
+                raise ValueError(f"--arg must give {item[1]}[0], {item[1]}[1] and so on in turn")
+            tensors.append(_value(text))
+            continue
         *outer, last = name.split(".")
         holder = given
         for key in outer:
