@@ -1,0 +1,3 @@
+#pragma once
+
+#include "npu_model/library/tilings.h"
