@@ -1,6 +1,7 @@
 // What the Matmul object does, without its template arguments. See runtime/library/matmul.cpp.
 #pragma once
 
+#include "npu_model/core.h"
 #include "npu_model/library/matmul_config.h"
 
 namespace npu_model::library {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "npu_model/calls.h"
+#include "npu_model/library/layout.h"
 #include "npu_model/library/overloads.h"
 
 namespace AscendC {
