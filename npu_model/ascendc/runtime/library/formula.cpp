@@ -22,10 +22,11 @@ Value Formula::apply(const char* method, Type type, std::vector<Value> sources, 
     return add({Kind::kCall, type, {}, method, sources, option});
 }
 
-bool Formula::reads(const Operand& dst, int64_t count) const {
+bool Formula::must_spare(const Operand& dst, int64_t count) const {
     int64_t start = dst.local.address, end = start + count * size_of(dst.type);
     return std::any_of(steps_.begin(), steps_.end(), [&](const Step& step) {
         int64_t from = step.tensor.local.address;
+        if (step.kind == Kind::kGather) return true;  // Its offsets may not lie in its destination.
         return step.kind == Kind::kInput && from < end && start < from + count * size_of(step.type);
     });
 }
@@ -70,7 +71,7 @@ void Formula::emit(Work& work, const Operand& dst, Value result, int64_t first, 
         int holds;
     };
     std::vector<Place> places = {{at(dst, first), -1}};
-    bool dst_is_free = !reads(dst, std::max(lanes_, first + count));
+    bool dst_is_free = !must_spare(dst, std::max(lanes_, first + count));
     std::vector<Operand> stored(result.step + 1);
     int64_t mark = work.mark();
     for (int i = 0; i <= result.step; ++i) {

@@ -44,7 +44,7 @@ private:
     };
 
     Value add(Step step);
-    bool reads(const Operand& dst, int64_t count) const;
+    bool must_spare(const Operand& dst, int64_t count) const;
     static void emit_step(Work& work, const Step& step, std::vector<Operand> operands,
                           int64_t first, int64_t count);
 

@@ -134,19 +134,21 @@ void MatmulEngine::on_cube(bool replies, const Body& body) {
 // Runs `body` on the cube with the place of a result. A2 has no path from there to UB, so a result
 // for UB passes through GM.
 template <class Body>
-void MatmulEngine::deliver(const Operand& dst, bool waits, int64_t rows, int64_t columns,
+void MatmulEngine::deliver(const Target& dst, bool waits, int64_t rows, int64_t columns,
                            const Body& body) {
-    if (dst.memory() != Hardware::UB || on_310p()) {
-        if (dst.memory() == Hardware::L1 && is_client_) refuse("Matmul to TSCM on vector cores");
-        on_cube(true, [&] { body(Operand()); });
+    Hardware memory = dst.start.memory();
+    if (memory != Hardware::UB || on_310p()) {
+        if (memory == Hardware::L1 && is_client_) refuse("Matmul to TSCM on vector cores");
+        on_cube(true, [&] { body(dst); });
     } else {
         if (!is_client_) refuse("Matmul from a cube core straight to UB");
-        Target staging = dense(dst, rows, columns);
+        Target staging = dense(dst.start, rows, columns);
         int64_t count = staging.pitch * (staging.strip ? round_up(columns, staging.strip) : rows);
-        staging.start = staged(c_staging_, dst.type, count * size_of(dst.type), "Matmul's C");
-        on_cube(true, [&] { body(staging.start); });
+        Type type = dst.start.type;
+        staging.start = staged(c_staging_, type, count * size_of(type), "Matmul's C");
+        on_cube(true, [&] { body(staging); });
         await_replies(client().sent);
-        fetch(dst, staging, rows, columns, true);
+        fetch(dst, staging.start, rows, columns, true);
     }
     if (!is_client_) return;
     if (waits) await_replies(client().sent);
@@ -344,13 +346,15 @@ Target MatmulEngine::whole(const Operand& dst, int atomic) const {
     return target;
 }
 
-void MatmulEngine::fetch(const Operand& dst, const Target& from, int64_t rows, int64_t columns,
+void MatmulEngine::fetch(const Target& dst, const Operand& packed, int64_t rows, int64_t columns,
                          bool waits) {
-    int64_t count = from.pitch * (from.strip ? round_up(columns, from.strip) : rows);
+    int64_t unit = std::max<int64_t>(dst.strip, 1), count = dense(packed, rows, columns).pitch * unit;
+    int64_t runs = dst.strip ? ceil_div(columns, dst.strip) : rows;
+    if (dst.pitch * unit == count) count *= std::exchange(runs, 1);
     if (waits) order("V", "MTE2");
     Record copy("copy_rows");
-    copy.tensor("dst", dst).tensor("src", from.start).number("count", count);
-    copy.numbers("pitches", {0, 0}).emit();
+    copy.tensor("dst", dst.start).tensor("src", packed).number("count", count);
+    copy.number("rows", runs).numbers("pitches", {dst.pitch * unit, count}).emit();
     // The second flag keeps the next message, and so the next result, behind this copy.
     if (waits) order("MTE2", "V"), order("MTE2", "MTE3");
 }
@@ -421,20 +425,10 @@ void MatmulEngine::get_tile(const Operand& dst, bool waits, int atomic, bool is_
     Target target = is_sequential ? dense(dst, tile_.rows, tile_.columns)
                                   : part_of(whole(dst, atomic), tile_);
     target.atomic = atomic;
-    if (is_client_ && !dst.in_gm) {
-        Target packed = dense(dst, tile_.rows, tile_.columns);
-        if (target.pitch != packed.pitch || atomic) {
-            refuse("GetTensorC to UB with enAtomic, or into a larger matrix without enSequentialWrite,");
-        }
-    }
-    if (is_ahead) {
-        return fetch(target.start, dense(waiting, tile_.rows, tile_.columns), tile_.rows,
-                     tile_.columns, waits);
-    }
-    deliver(target.start, waits, tile_.rows, tile_.columns, [&](const Operand& staging) {
-        if (given(staging)) target.start = staging;
-        write_sums(this, p, tile_, target);
-    });
+    if (atomic && !dst.in_gm) refuse("GetTensorC to a LocalTensor with enAtomic");
+    if (is_ahead) return fetch(target, waiting, tile_.rows, tile_.columns, waits);
+    deliver(target, waits, tile_.rows, tile_.columns,
+            [&](const Target& to) { write_sums(this, p, tile_, to); });
 }
 
 void MatmulEngine::iterate_all(const Operand& dst, bool waits, int atomic, bool is_sequential,
@@ -461,10 +455,8 @@ void MatmulEngine::iterate_all(const Operand& dst, bool waits, int atomic, bool 
     restart();
     Product p = product();
     const TCubeTiling& t = p.tiling;
-    deliver(dst, waits, t.singleCoreM, t.singleCoreN, [&](const Operand& staging) {
+    deliver(whole(dst, atomic), waits, t.singleCoreM, t.singleCoreN, [&](const Target& target) {
         if (is_joint) message("await_message", 1);
-        Target target = whole(dst, atomic);
-        if (given(staging)) target.start = staging;
         multiply_all(p, target, is_sequential);
         if (is_joint) message("post_message", 1, "FIX"), ++meetings->served, note_progress();
     });
@@ -510,7 +502,7 @@ void MatmulEngine::iterate_batch(const Operand& dst, bool waits, const Batches& 
     }
     first_reply_ = is_client_ ? client().sent : 0, taken_ = 0;
     for (int64_t loop = 0; loop < loops; ++loop) {
-        deliver(dst, waits, count * m, n, [&](const Operand& staging) {
+        deliver(one, waits, count * m, n, [&](const Target& to) {
             for (int64_t index = loop * count; index < (loop + 1) * count; ++index) {
                 Product each = p;
                 each.a.start = at(p.a.start, a.start(index / (count / batches.a)));
@@ -518,7 +510,7 @@ void MatmulEngine::iterate_batch(const Operand& dst, bool waits, const Batches& 
                 each.a.pitch = a.pitch, each.b.pitch = b.pitch;
                 each.a.version = new_version(), each.b.version = new_version();
                 if (given(p.bias) && setup_.fixed.cfg.isBiasBatch) each.bias = at(p.bias, index * n);
-                Operand start = at(given(staging) ? staging : dst, c.start(index));
+                Operand start = at(to.start, c.start(index));
                 multiply_all(each, {start, 0, c.pitch, batches.atomic}, false);
             }
         });
@@ -534,7 +526,7 @@ Operand MatmulEngine::next_batch(const Operand& dst, int64_t count) {
     await_replies(first_reply_ + taken_ + 1);
     Target from = dense(workspace_, rows, columns);
     from.start = at(workspace_, taken_++ * rows * from.pitch);
-    if (given(dst)) fetch(dst, from, rows, columns, true);
+    if (given(dst)) fetch(dense(dst, rows, columns), from.start, rows, columns, true);
     return from.start;
 }
 

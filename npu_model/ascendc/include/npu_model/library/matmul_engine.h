@@ -127,11 +127,11 @@ private:
     void multiply_all(const Product& product, const Target& target, bool is_sequential);
     Operand staged(Staging& staging, ElementType type, int64_t size_bytes, const char* name);
     Operand sent_to_gm(Staging& staging, const Operand& matrix, const char* name);
-    void fetch(const Operand& dst, const Target& from, int64_t rows, int64_t columns, bool waits);
+    void fetch(const Target& dst, const Operand& packed, int64_t rows, int64_t columns, bool waits);
     template <class Body>
     void on_cube(bool replies, const Body& body);
     template <class Body>
-    void deliver(const Operand& dst, bool waits, int64_t rows, int64_t columns, const Body& body);
+    void deliver(const Target& dst, bool waits, int64_t rows, int64_t columns, const Body& body);
 
     MatmulSetup setup_;
     Product product_;
