@@ -120,14 +120,14 @@ class TemplateBuilder(Builder):
         results = [each._register for each in returned if isinstance(each, InRegister)]
         return Template(calls, self._states, list(self._conversions.values()), results)
 
-    def get_value(self, element: Tensor) -> None:  # type: ignore[override]
+    def read_element(self, element: Tensor) -> None:
         """The program has the value from its own copy, so one register serves for all."""
         key = self._context.unit, element.dtype
         if key not in self._read_values:
             self._read_values[key] = self._new_register(element.dtype)
         self._record(scalar.GET_VALUE, broadcast(self._read_values[key]), broadcast(element))
 
-    def set_value(self, element: Tensor, value: Number) -> None:  # type: ignore[override]
+    def write_element(self, element: Tensor, value: Number) -> None:
         source = self._in_register(value, element.dtype)
         self._record(scalar.SET_VALUE, broadcast(element), broadcast(source))
 

@@ -149,7 +149,7 @@ void record_stores_of(const OpenPage& page) {
                            : size == 2 ? ElementType::kUint16
                                        : ElementType::kUint8;
         Operand element = operand_at(page.start + at, type);
-        Record("set_value")
+        Record("write_element")
             .number("site", page.site)
             .tensor("element", element)
             .scalar("value", type, page.start + at, size)

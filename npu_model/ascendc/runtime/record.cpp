@@ -195,6 +195,7 @@ void Record::put_operand(const char* keyword, const Operand& operand) {
 }
 
 Record& Record::tensor(const char* keyword, const Operand& operand) {
+    if (operand.memory() == Hardware::L1 && !strcmp(keyword, "dst")) l1_dst_ = operand.local;
     put_keyword(keyword, 'o');
     put_operand(keyword, operand);
     return *this;
@@ -258,6 +259,7 @@ Record& Record::none(const char* keyword) {
 }
 
 void Record::emit() {
+    if (l1_dst_.buffer >= 0 && core().send_to_cube) return core().send_to_cube(*this, l1_dst_);
     int number = core().number, size = form_size_;
     record_raw_stores();
     int32_t place = site();
@@ -306,12 +308,12 @@ void read_element(const Operand& element, void* value, size_t size) {
         std::exchange(per_core<Last>().address, element.global) == element.global) {
         yield();
     }
-    Record("get_value").tensor("element", element).emit();
+    Record("read_element").tensor("element", element).emit();
     read_bytes(element, value, size);
 }
 
 void write_element(const Operand& element, const void* value, size_t size) {
-    Record("set_value")
+    Record("write_element")
         .tensor("element", element)
         .scalar("value", element.type, value, size)
         .emit();

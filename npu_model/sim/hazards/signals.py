@@ -51,7 +51,9 @@ def signal_hazards(table: CallTable, links: Links, ordering: Ordering) -> Iterat
     yield from _left_over(table, sets, np.bincount(links.source[waits], None, len(table)))
     yield from _doubled(table, links, keys, sets[~crossing[sets]], waits[~crossing[waits]])
     if not len(links.stuck):
-        yield from _overflowing(table, links, ordering, keys, waits[crossing[waits]])
+        # Messages that are polled for lie in GM, and need no counter.
+        polled = table.static(lambda op: bool(op.signal and op.signal.kind == "polled"))
+        yield from _overflowing(table, links, ordering, keys, waits[(crossing & ~polled)[waits]])
         yield from _mixed_modes(table, links, ordering, np.concatenate([sets, waits]))
 
 

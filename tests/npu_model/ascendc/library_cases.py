@@ -132,7 +132,9 @@ def wide(array):
 
 
 def first_columns(array, count):
-    return np.ma.masked_array(array, np.broadcast_to(np.arange(array.shape[-1]) >= count, array.shape))
+    return np.ma.masked_array(
+        array, np.broadcast_to(np.arange(array.shape[-1]) >= count, array.shape)
+    )
 
 
 def _sigmoid(x):
@@ -144,7 +146,9 @@ def _gelu(x):
 
 
 def _faster_gelu_v2(x):
-    return x * (np.sign(x) * (0.5 - 0.1444 * (np.minimum(abs(0.7071 * x), 1.769) - 1.769) ** 2) + 0.5)
+    return x * (
+        np.sign(x) * (0.5 - 0.1444 * (np.minimum(abs(0.7071 * x), 1.769) - 1.769) ** 2) + 0.5
+    )
 
 
 _SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 0.5, -2.5, 1e-4, 3e4, -3e4]
@@ -185,6 +189,8 @@ def lanewise_cases(dtype):
     def add(name, sizes, call, given, expected, relative=False):
         code = f"{sizes}; auto tmp = c.only(c.least); {call}"
         result = first_columns(expected.astype(dtype), 200)
+        if size == 2:  # The 310P's half has no infinity or NaN.
+            result[~np.isfinite(result.data)] = np.ma.masked
         cases[name] = Case(code, given, {"y": result}, floor=1e-30 if relative and size > 2 else 1)
 
     def sizes(name):
@@ -266,9 +272,14 @@ def softmax_cases(dtype, rows, pitch, columns):
     decay, e = np.exp(old_top - new_top), np.exp(a - new_top)
     new_total = decay * old_total + e[:, :columns].sum(1, keepdims=True)
     dot = (dy * a)[:, :columns].sum(1, keepdims=True)
-    info, shape = f"SoftMaxShapeInfo{{{rows}, {pitch}, {rows}, {columns}}}", f"SHAPE({rows}, {pitch})"
+    info, shape = (
+        f"SoftMaxShapeInfo{{{rows}, {pitch}, {rows}, {columns}}}",
+        f"SHAPE({rows}, {pitch})",
+    )
     rest = f"c.only(GetSoftMaxMinTmpSize({shape}, {size}, false)), SoftMaxTiling(), {info}"
-    flash = f"c.only(GetSoftMaxFlashV2MinTmpSize({shape}, {size}, 4, true)), SoftMaxTiling(), {info}"
+    flash = (
+        f"c.only(GetSoftMaxFlashV2MinTmpSize({shape}, {size}, 4, true)), SoftMaxTiling(), {info}"
+    )
     gradient = f"c.only(GetSoftMaxGradMinTmpSize({shape}, {size}, false, false)), SoftMaxTiling()"
 
     def out(values):
@@ -279,8 +290,12 @@ def softmax_cases(dtype, rows, pitch, columns):
     new = {"sum": _blocks(new_total, F32), "top": _blocks(new_top, F32)}
     compact = "static constexpr SoftmaxConfig config{true, 0, 0, SoftmaxMode(1)}"
     return {
-        "SoftMax": Case(f"SoftMax<{kind}>(y, sum, top, x, {rest})", {"x": x}, {"y": out(p)} | statistics),
-        "SoftMax in place": Case(f"SoftMax(y, y, SoftMaxTiling(), {info})", {"y": x}, {"y": out(p)}),
+        "SoftMax": Case(
+            f"SoftMax<{kind}>(y, sum, top, x, {rest})", {"x": x}, {"y": out(p)} | statistics
+        ),
+        "SoftMax in place": Case(
+            f"SoftMax(y, y, SoftMaxTiling(), {info})", {"y": x}, {"y": out(p)}
+        ),
         "SimpleSoftMax": Case(
             f"SimpleSoftMax<{kind}>(y, sum, top, x, {rest})", {"x": x} | statistics, {"y": out(p)}
         ),
@@ -350,10 +365,15 @@ def norm_cases(dtype, rows, pitch, columns):
     deep, deep_mean, deep_variance = normalised(2 * a + dy)
     scaled, stats = dy * gamma, {"mean": mean.astype(dtype), "variance": variance.astype(dtype)}
     dx = (scaled - means(scaled) - z * means(scaled * z)) * rstd
-    sizes, shapes = f"{{{rows}, {columns}, {pitch}}}", f"SHAPE(1, {rows}, {pitch}), SHAPE(1, {rows}, {columns})"
+    sizes, shapes = (
+        f"{{{rows}, {columns}, {pitch}}}",
+        f"SHAPE(1, {rows}, {pitch}), SHAPE(1, {rows}, {columns})",
+    )
     cases = {
         "LayerNorm": Case(
-            tiled("LayerNorm", "y, mean, variance, x, gamma, beta, tmp, 0.125, t"), given, {"y": y} | stats
+            tiled("LayerNorm", "y, mean, variance, x, gamma, beta, tmp, 0.125, t"),
+            given,
+            {"y": y} | stats,
         ),
         "LayerNorm with rstd": Case(
             f"LayerNorm<{kind}, {kind}>(y, mean, rstd, x, gamma, beta, 0.125, {sizes}, {{}})",
@@ -455,7 +475,10 @@ def top_k_cases():
             "GetTopKMaxMinTmpSize(c.platform, 96, 3, 0, 0, TopKMode::TOPK_NORMAL, 0, 4, LEAST);"
             "TopK<float, false, true>(y, at, x, {}, done, c.only(c.least), 5, {}, {3, 96, 90}, false)",
             {"x": x, "done": np.array([False, True, False])},
-            {"y": first_columns(np.take_along_axis(x, order, 1), 5), "at": first_columns(places, 5)},
+            {
+                "y": first_columns(np.take_along_axis(x, order, 1), 5),
+                "at": first_columns(places, 5),
+            },
         ),
         "TopK of short rows": Case(
             "GetTopKMaxMinTmpSize(c.platform, 32, 19, 0, 1, TopKMode::TOPK_NSMALL, 1, 2, LEAST);"
@@ -506,7 +529,8 @@ def layout_cases():
             slack=0,
         ),
         "Transpose of heads": Case(
-            tiled.format("2, 3, 16, 32") + "Transpose(y, x, TransposeType::TRANSPOSE_NZ2ND_0213, t)",
+            tiled.format("2, 3, 16, 32")
+            + "Transpose(y, x, TransposeType::TRANSPOSE_NZ2ND_0213, t)",
             {"x": nz},
             {"y": nz.transpose(0, 3, 1, 2, 4)},
             slack=0,
@@ -569,7 +593,11 @@ def selection_cases(dtype):
 
 def quantisation_cases(dtype):
     """`dtype` is the type of AscendAntiQuant's and AscendDequant's results."""
-    x, scale, offset = uniform(-40, 40, (3, 64), F16), uniform(0, 4, 64, F16), uniform(-9, 9, 64, F16)
+    x, scale, offset = (
+        uniform(-40, 40, (3, 64), F16),
+        uniform(0, 4, 64, F16),
+        uniform(-9, 9, 64, F16),
+    )
     sums, factors = _RNG.integers(-9999, 9999, (5, 24), np.int32), uniform(0, 1, 24)
     words = factors.view(np.uint32).astype(np.uint64) | np.uint64(1 << 46)
     weights, kind = _RNG.integers(-8, 8, (64, 64), np.int8), _CPP[np.dtype(dtype).name]
@@ -582,7 +610,9 @@ def quantisation_cases(dtype):
         return np.clip(np.rint(values), -128, 127).astype(np.int8)
 
     cases = {
-        "AscendQuant": Case("AscendQuant(y, x, 2.5f, 1.0f)", {"x": F32(x)}, {"y": to_int8(x * F16(2.5) + F16(1))}),
+        "AscendQuant": Case(
+            "AscendQuant(y, x, 2.5f, 1.0f)", {"x": F32(x)}, {"y": to_int8(x * F16(2.5) + F16(1))}
+        ),
         "AscendQuant by channel": Case(
             "AscendQuant(y, x, scale, offset)",
             {"x": x, "scale": scale, "offset": offset},

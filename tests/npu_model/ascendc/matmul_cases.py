@@ -209,7 +209,12 @@ void copy_second_a(const LocalTensor<int8_t>& block, const void* a, int row, int
 COMMON = {
     "plain": Case(bias=F32, shape=(70, 96, 100), cores=3),
     "transposed": Case(transposed="ab", config=_MDL, types=(F16, F16)),
-    "fractals": Case(SET + "mm.IterateAll(c);", _EVEN, in_fractals="abc", answer=lambda a, b, c: to_fractals(c[0], 16)),
+    "fractals": Case(
+        SET + "mm.IterateAll(c);",
+        _EVEN,
+        in_fractals="abc",
+        answer=lambda a, b, c: to_fractals(c[0], 16),
+    ),
     "one_row": Case(shape=(1, 40, 300), tiling=""),
     "bytes_by_rows": Case(types=(I8, I32), transposed="b", bias=I32),
     "to_ub": Case(
@@ -252,8 +257,17 @@ A2 = {
     "single": Case(types=(F32, F32), shape=(70, 90, 101), config=_MDL),
     "single_transposed": Case(types=(F32, F32), transposed="ab", shape=(70, 90, 101)),
     "brain": Case(types=(BF16, BF16), transposed="a", tiling=""),
-    "bytes": Case(types=(I8, I32), transposed="a", config=_MDL, tiling="api.SetFixSplit(48, 48, 64);"),
-    "nibbles": Case(SET + "mm.IterateAll(c);", (40, 160, 192), (I8, I32), bias=I32, int4=True, tiling="api.SetFixSplit(32, 128, 128);"),
+    "bytes": Case(
+        types=(I8, I32), transposed="a", config=_MDL, tiling="api.SetFixSplit(48, 48, 64);"
+    ),
+    "nibbles": Case(
+        SET + "mm.IterateAll(c);",
+        (40, 160, 192),
+        (I8, I32),
+        bias=I32,
+        int4=True,
+        tiling="api.SetFixSplit(32, 128, 128);",
+    ),
     "one_scale": Case(
         "mm.SetQuantScalar(0x3f000000);" + WHOLE, types=(I8, F16), answer=lambda a, b, c: c / 2
     ),
@@ -266,7 +280,9 @@ A2 = {
     "ahead": Case(
         SET
         + "mm.SetWorkspace(in_gm<float>(extra));"
-        + _TILE_BY_TILE.format(sync=0, wait="mm.WaitGetTensorC();", free="flag<HardEvent::MTE3_MTE2>();"),
+        + _TILE_BY_TILE.format(
+            sync=0, wait="mm.WaitGetTensorC();", free="flag<HardEvent::MTE3_MTE2>();"
+        ),
         (192, 192, 32),
         mixed=True,
         positions=_TO_UB,
@@ -290,6 +306,35 @@ A2 = {
     ),
     "shared": Case(
         "mm.SetTensorA(a); mm.SetTensorB(b); mm.IterateAll(c, 1);", mixed=True, shared="ab"
+    ),
+    "from_l1": Case(
+        """
+        if (GetBlockIdx()) return;
+        TSCM<TPosition::GM> queue;
+        pipe.InitBuffer(queue, 1, 64 * 96 * 2);
+        auto left = queue.AllocTensor<half>();
+        DataCopy(left, a, 64 * 96);
+        queue.EnQue(left);
+        mm.SetTensorA(queue.DeQue<half>());
+        mm.SetTensorB(b);
+        mm.IterateAll(c);
+        queue.FreeTensor(left);
+        """,
+        _EVEN,
+        in_fractals="a",
+        mixed=True,
+        positions=("TSCM", "GM", "GM"),
+    ),
+    "tiles_in_place": Case(
+        SET
+        + """
+        auto result = in_ub<float>(64 * 128);
+        while (mm.Iterate()) mm.GetTensorC(result);
+        DataCopy(c, result, 64 * 128);
+        """,
+        _EVEN,
+        mixed=True,
+        positions=_TO_UB,
     ),
     "heads": Case(
         SET + "mm.IterateBatch(c, 3, 3, false);",

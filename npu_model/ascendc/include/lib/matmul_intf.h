@@ -27,12 +27,12 @@ constexpr int32_t QUEUE_DEPTH = 1, L1_SIZE = 512 * 1024;
 namespace Detail {
 
 // `Self` tells a built-in policy from the author's own, which derives from one.
-#define NPU_MODEL_POLICY(name, tiles, unmodelled)                                      \
-    template <const auto& kConfig, class... Types>                                     \
-    struct name {                                                                      \
-        using Self = name;                                                             \
-        static constexpr auto kTiles = npu_model::library::Tiles::tiles;               \
-        static constexpr const char* kUnmodelled = unmodelled;                         \
+#define NPU_MODEL_POLICY(name, tiles, unmodelled)                        \
+    template <const auto& kConfig, class... Types>                       \
+    struct name {                                                        \
+        using Self = name;                                               \
+        static constexpr auto kTiles = npu_model::library::Tiles::tiles; \
+        static constexpr const char* kUnmodelled = unmodelled;           \
     };
 NPU_MODEL_POLICY(MatmulPolicy, kAll, nullptr)
 NPU_MODEL_POLICY(NBuffer33MatmulPolicy, kAll, nullptr)
@@ -57,37 +57,37 @@ class Matmul : public npu_model::library::MatmulEngine {
 public:
     Matmul() : MatmulEngine(setup()) {}
 
-#define NPU_MODEL_SETTERS(Tensor)                                                 \
-    void SetTensorA(const Tensor<typename A::T>& a, bool transposed = false) {    \
-        set_factor(true, a, transposed);                                          \
-    }                                                                             \
-    void SetTensorB(const Tensor<typename B::T>& b, bool transposed = false) {    \
-        set_factor(false, b, transposed);                                         \
-    }                                                                             \
-    void SetBias(const Tensor<typename Bias::T>& bias) { set_bias(bias); }        \
-    void SetQuantVector(const Tensor<uint64_t>& scales) { set_scales(scales); }   \
-    template <bool sync = true>                                                   \
-    void GetTensorC(const Tensor<Out>& c, uint8_t atomic = 0, bool sequential = false) { \
-        get_tile(c, sync, atomic, sequential);                                    \
-    }                                                                             \
-    template <bool sync = true>                                                   \
-    void IterateAll(const Tensor<Out>& c, uint8_t atomic = 0, bool sequential = false, \
-                    bool = false, bool fakeMsg = false) {                         \
-        iterate_all(c, sync, atomic, sequential, fakeMsg);                        \
-    }                                                                             \
-    template <bool sync = true, bool waitIterateBatch = false>    \
-    void IterateBatch(const Tensor<Out>& c, uint32_t a, uint32_t b, bool sequential, \
-                      uint32_t stride_a = 0, uint32_t stride_b = 0, uint32_t stride_c = 0, \
-                      bool accumulates = false, uint8_t atomic = 0) {             \
-        if (stride_c) npu_model::refuse("IterateBatch with a matrixStrideC");     \
+#define NPU_MODEL_SETTERS(Tensor)                                                               \
+    void SetTensorA(const Tensor<typename A::T>& a, bool transposed = false) {                  \
+        set_factor(true, a, transposed);                                                        \
+    }                                                                                           \
+    void SetTensorB(const Tensor<typename B::T>& b, bool transposed = false) {                  \
+        set_factor(false, b, transposed);                                                       \
+    }                                                                                           \
+    void SetBias(const Tensor<typename Bias::T>& bias) { set_bias(bias); }                      \
+    void SetQuantVector(const Tensor<uint64_t>& scales) { set_scales(scales); }                 \
+    template <bool sync = true>                                                                 \
+    void GetTensorC(const Tensor<Out>& c, uint8_t atomic = 0, bool sequential = false) {        \
+        get_tile(c, sync, atomic, sequential);                                                  \
+    }                                                                                           \
+    template <bool sync = true>                                                                 \
+    void IterateAll(const Tensor<Out>& c, uint8_t atomic = 0, bool sequential = false,          \
+                    bool = false, bool fakeMsg = false) {                                       \
+        iterate_all(c, sync, atomic, sequential, fakeMsg);                                      \
+    }                                                                                           \
+    template <bool sync = true, bool waitIterateBatch = false>                                  \
+    void IterateBatch(const Tensor<Out>& c, uint32_t a, uint32_t b, bool sequential,            \
+                      uint32_t stride_a = 0, uint32_t stride_b = 0, uint32_t stride_c = 0,      \
+                      bool accumulates = false, uint8_t atomic = 0) {                           \
+        if (stride_c) npu_model::refuse("IterateBatch with a matrixStrideC");                   \
         iterate_batch(c, sync, {a, b, stride_a, stride_b, sequential, atomic}, 1, accumulates); \
-    } \
-    /* The form for a cube core, after SetBatchNum. Its second argument is a bool. */ \
-    template <class Flag, class Number, std::enable_if_t<std::is_same_v<Flag, bool>, int> = 0> \
-    void IterateBatch(const Tensor<Out>& c, Flag accumulates, Number atomic, bool sequential, \
-                      uint32_t stride_a = 0, uint32_t stride_b = 0, uint32_t stride_c = 0) { \
-        IterateBatch<true>(c, batch_a_, batch_b_, sequential, stride_a, stride_b, stride_c, \
-                           accumulates, atomic); \
+    }                                                                                           \
+    /* The form for a cube core, after SetBatchNum. Its second argument is a bool. */           \
+    template <class Flag, class Number, std::enable_if_t<std::is_same_v<Flag, bool>, int> = 0>  \
+    void IterateBatch(const Tensor<Out>& c, Flag accumulates, Number atomic, bool sequential,   \
+                      uint32_t stride_a = 0, uint32_t stride_b = 0, uint32_t stride_c = 0) {    \
+        IterateBatch<true>(c, batch_a_, batch_b_, sequential, stride_a, stride_b, stride_c,     \
+                           accumulates, atomic);                                                \
     }
     NPU_MODEL_SETTERS(GlobalTensor)
     NPU_MODEL_SETTERS(LocalTensor)
@@ -119,14 +119,14 @@ public:
         if (stride_c) npu_model::refuse("IterateNBatch with a matrixStrideC");
         iterate_batch(workspace_, sync, {a, b, stride_a, stride_b, sequential}, loops, false);
     }
-#define NPU_MODEL_BATCH_GETTERS(name)                                             \
-    template <bool sync = true>                                                   \
-    GlobalTensor<Out> name(uint32_t a, uint32_t b, bool = false) {                \
-        return in_gm(next_batch({}, a > b ? a : b));                              \
-    }                                                                             \
-    template <bool sync = true>                                                   \
-    void name(const LocalTensor<Out>& c, uint32_t a, uint32_t b, bool = false) {  \
-        next_batch(c, a > b ? a : b);                                             \
+#define NPU_MODEL_BATCH_GETTERS(name)                                            \
+    template <bool sync = true>                                                  \
+    GlobalTensor<Out> name(uint32_t a, uint32_t b, bool = false) {               \
+        return in_gm(next_batch({}, a > b ? a : b));                             \
+    }                                                                            \
+    template <bool sync = true>                                                  \
+    void name(const LocalTensor<Out>& c, uint32_t a, uint32_t b, bool = false) { \
+        next_batch(c, a > b ? a : b);                                            \
     }
     NPU_MODEL_BATCH_GETTERS(GetBatchTensorC)
     NPU_MODEL_BATCH_GETTERS(GetBatchC)
@@ -143,9 +143,9 @@ public:
 
     void SetTensorA(typename A::T) { npu_model::refuse("SetTensorA with a scalar"); }
     void SetTensorB(typename B::T) { npu_model::refuse("SetTensorB with a scalar"); }
-#define NPU_MODEL_REFUSED(name)              \
-    template <class... Arguments>            \
-    void name(const Arguments&...) {         \
+#define NPU_MODEL_REFUSED(name)               \
+    template <class... Arguments>             \
+    void name(const Arguments&...) {          \
         npu_model::refuse("Matmul's " #name); \
     }
     NPU_MODEL_REFUSED(SetAntiQuantScalar)
@@ -179,8 +179,12 @@ private:
             type_of<A>().type == npu_model::ElementType::kOther) {
             unmodelled = "this type of A";
         }
-        return {type_of<A>(Callbacks::kCopyInA), type_of<B>(Callbacks::kCopyInB), type_of<C>(),
-                fixed, Chosen::kTiles, unmodelled};
+        return {type_of<A>(Callbacks::kCopyInA),
+                type_of<B>(Callbacks::kCopyInB),
+                type_of<C>(),
+                fixed,
+                Chosen::kTiles,
+                unmodelled};
     }
 
     static GlobalTensor<Out> in_gm(const npu_model::Operand& place) {
@@ -190,10 +194,10 @@ private:
     }
 };
 
-#define NPU_MODEL_ALIAS(name)                                                                \
-    template <class A, class B, class C, class Bias = C, const auto& kConfig = CFG_NORM,     \
-              class Callbacks = MatmulCallBackFunc<>,                                        \
-              template <const auto&, class...> class Policy = Impl::Detail::MatmulPolicy>    \
+#define NPU_MODEL_ALIAS(name)                                                             \
+    template <class A, class B, class C, class Bias = C, const auto& kConfig = CFG_NORM,  \
+              class Callbacks = MatmulCallBackFunc<>,                                     \
+              template <const auto&, class...> class Policy = Impl::Detail::MatmulPolicy> \
     using name = Matmul<A, B, C, Bias, kConfig, Callbacks, Policy>;
 NPU_MODEL_ALIAS(MatmulImpl)
 NPU_MODEL_ALIAS(MatmulClient)
@@ -228,8 +232,8 @@ void register_objects(bool cube_only, MatmulEngine& object, const TCubeTiling* t
 #define NPU_MODEL_IS_CUBE_ONLY \
     (std::strcmp(NPU_MODEL_EXPANDED_TEXT(ASCENDC_CUBE_ONLY), "ASCENDC_CUBE_ONLY") != 0)
 
-#define REGIST_MATMUL_OBJ(pipe, workspace, ...)                                          \
-    if (::npu_model::library::registers_as_server(NPU_MODEL_IS_CUBE_ONLY)) return;       \
+#define REGIST_MATMUL_OBJ(pipe, workspace, ...)                                    \
+    if (::npu_model::library::registers_as_server(NPU_MODEL_IS_CUBE_ONLY)) return; \
     ::npu_model::library::register_objects(NPU_MODEL_IS_CUBE_ONLY, __VA_ARGS__)
 #define REGIST_MATMUL_OBJ_STATIC REGIST_MATMUL_OBJ
 #define REGIST_CUBE_OBJ REGIST_MATMUL_OBJ

@@ -79,7 +79,8 @@ Plan plan_for(const Product& p) {
         if (f.start.memory() == Hardware::L1) plan.panels[i] = 0;
         plan.from_ub[i] = f.start.memory() == Hardware::UB;
     }
-    plan.sum_bytes = round_up(t.baseM, kFractal) * round_up(t.baseN, p.b.is_int4 ? unit : kFractal) * 4;
+    plan.sum_bytes =
+        round_up(t.baseM, kFractal) * round_up(t.baseN, p.b.is_int4 ? unit : kFractal) * 4;
     plan.sum_slots = t.dbL0C > 1 && 2 * plan.sum_bytes <= capacity(Hardware::L0C) ? 2 : 1;
     // The panels lie at the end of L1, above the kernel's own buffers, and shrink until they fit.
     auto bytes = [&](int i) { return plan.panels[i] * steps[i] * plan.step_bytes[i]; };
@@ -111,23 +112,27 @@ void lay_out(const Product& p) {
     c.plan = plan;
     auto place = [](Slot& slot, TPosition position, int64_t address, int64_t size, const char* name,
                     int number, const char* producer, const char* consumer) {
-        slot = {{Type::kUint8, new_buffer(position, address, size, name, number)}, producer, consumer};
+        slot = {
+            {Type::kUint8, new_buffer(position, address, size, name, number)}, producer, consumer};
         return address + size;
     };
     int64_t address = plan.l1_start;
     for (int i : {0, 1}) {
         for (int n = 0; n < plan.panels[i]; ++n) {
             address = place(c.panels[i][n], TPosition::A1, address, plan.panel_bytes[i],
-                            i ? "Matmul's B" : "Matmul's A", n, plan.from_ub[i] ? "MTE3" : "MTE2", "MTE1");
+                            i ? "Matmul's B" : "Matmul's A", n, plan.from_ub[i] ? "MTE3" : "MTE2",
+                            "MTE1");
         }
     }
     if (given(p.bias) && !on_310p()) {
         int64_t size = 4 * plan.columns;
-        address = place(c.row_in_l1, TPosition::A1, address, size, "Matmul's bias", -1, "MTE2", "MTE1");
+        address =
+            place(c.row_in_l1, TPosition::A1, address, size, "Matmul's bias", -1, "MTE2", "MTE1");
         place(c.bias_table, TPosition::C2, 0, size, "Matmul's bias table", -1, "MTE1", "M");
     }
     if (given(p.scales)) {
-        place(c.scales, TPosition::A1, address, 8 * plan.columns, "Matmul's scales", -1, "MTE2", "FIX");
+        place(c.scales, TPosition::A1, address, 8 * plan.columns, "Matmul's scales", -1, "MTE2",
+              "FIX");
     }
     for (int n = 0; n < plan.step_slots; ++n) {
         int64_t a = plan.step_bytes[0], b = plan.step_bytes[1];
@@ -135,8 +140,8 @@ void lay_out(const Product& p) {
         c.b_steps[n].local = new_buffer(TPosition::B2, n * b, b, "Matmul's step of B", n);
     }
     for (int n = 0; n < plan.sum_slots; ++n) {
-        place(c.sums[n], TPosition::CO1, n * plan.sum_bytes, plan.sum_bytes, "Matmul's sums", n, "M",
-              on_310p() ? "V" : "FIX");
+        place(c.sums[n], TPosition::CO1, n * plan.sum_bytes, plan.sum_bytes, "Matmul's sums", n,
+              "M", on_310p() ? "V" : "FIX");
     }
 }
 
@@ -170,8 +175,8 @@ void load_panel(const Operand& panel, const Factor& f, int64_t row, int64_t colu
     if (!src.in_gm) {
         if (f.pitch % block) refuse("Matmul of rows in UB that are not whole blocks");
         for (int64_t n = 0; n < strips; ++n) {
-            copy_blocks(dst.plus_bytes(n * tall * kBlockBytes), src.plus_bytes(n * kBlockBytes), rows,
-                        1, f.pitch / block - 1);
+            copy_blocks(dst.plus_bytes(n * tall * kBlockBytes), src.plus_bytes(n * kBlockBytes),
+                        rows, 1, f.pitch / block - 1);
         }
         return;
     }
@@ -283,7 +288,9 @@ void fixpipe(const Product& p, const Tile& tile, const Target& to, const Operand
     Slot& scales = cube().scales;
     int64_t columns = tile.columns;
     if (to.strip) columns = round_up(columns, std::min(to.strip, kFractal));
-    if (p.pads_rows) columns = std::min(round_up(columns, block_lanes(to.start.type)), round_up(columns, kFractal));
+    if (p.pads_rows)
+        columns =
+            std::min(round_up(columns, block_lanes(to.start.type)), round_up(columns, kFractal));
     Record record("fixpipe");
     record.tensor("dst", to.start).tensor("src", sums).number("m", tile.rows).number("n", columns);
     record.number("dst_pitch", to.pitch * std::max<int64_t>(to.strip, 1)).flag("relu", p.relu);
@@ -296,7 +303,8 @@ void fixpipe(const Product& p, const Tile& tile, const Target& to, const Operand
         scales.hand_over();
     }
     if (given(p.scales)) {
-        record.tensor("scale", loads_scales ? scales.memory.as(Type::kUint64) : at(p.scales, tile.column));
+        record.tensor("scale",
+                      loads_scales ? scales.memory.as(Type::kUint64) : at(p.scales, tile.column));
     }
     record.emit();
     if (loads_scales) scales.release();
@@ -336,8 +344,10 @@ void through_ub(const Product& p, const Tile& tile, const Target& to, const Oper
         }
         to.start.in_gm ? order("MTE3", "V") : barrier("V");
     };
-    if (given(p.scales) || size_of(type) == 1) refuse("Matmul on the 310P with SetQuantVector or to int8_t");
-    if (!to.strip && !to.start.in_gm) require_whole_blocks("Matmul", "a row of C in UB", to.pitch, type);
+    if (given(p.scales) || size_of(type) == 1)
+        refuse("Matmul on the 310P with SetQuantVector or to int8_t");
+    if (!to.strip && !to.start.in_gm)
+        require_whole_blocks("Matmul", "a row of C in UB", to.pitch, type);
     in_passes("Matmul", p.ub_workspace, tile.rows, kFractal, pass);
 }
 
@@ -399,7 +409,9 @@ void multiply(const void* owner, const Product& p, const Tile& tile, bool accumu
         Type type = p.a.start.type;
         int64_t n = p.b.is_int4 && p.b.k_is_rows ? round_up(tile.columns, 64) : tile.columns;
         Record mmad("mmad");
-        mmad.tensor("c", sums).tensor("a", step.memory.as(type)).tensor("b", c.b_steps[turn].as(type));
+        mmad.tensor("c", sums)
+            .tensor("a", step.memory.as(type))
+            .tensor("b", c.b_steps[turn].as(type));
         // With m = 1 the chip would read A as a plain vector, and it lies in fractals.
         mmad.number("m", std::max<int64_t>(tile.rows, 2)).number("n", n).number("k", depth);
         if (given(bias)) mmad.tensor("bias", bias);
@@ -435,7 +447,8 @@ void settle_cube() {
     for (auto& panels : c.panels) {
         for (Panel& panel : panels) panel.acquire();
     }
-    for (Slot* slot : {c.steps, c.steps + 1, &c.row_in_l1, &c.bias_table, &c.scales}) slot->acquire();
+    for (Slot* slot : {c.steps, c.steps + 1, &c.row_in_l1, &c.bias_table, &c.scales})
+        slot->acquire();
     for (Sums& sums : c.sums) sums.acquire();
 }
 

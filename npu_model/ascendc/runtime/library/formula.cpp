@@ -105,8 +105,9 @@ void Formula::run(const char* call, const Operand& dst, Value result, int64_t co
     for (const Step& each : steps_) step = std::max(step, block_lanes(each.type));
     // Whether an input overlaps the destination must not depend on the pass.
     lanes_ = count;
-    in_passes(call, scratch, count, step,
-              [&](Work& work, int64_t first, int64_t some) { emit(work, dst, result, first, some); });
+    in_passes(call, scratch, count, step, [&](Work& work, int64_t first, int64_t some) {
+        emit(work, dst, result, first, some);
+    });
 }
 
 }  // namespace npu_model::library

@@ -180,7 +180,7 @@ constexpr Function kFunctions[] = {
      }},
     {"Atan", true, FORMULA(atan(a.x))},
     {"Atanh", true, FORMULA(atanh(a.x))},
-    {"Axpy", true, FORMULA(a.x * a.s + a.y)},
+    {"Axpy", true, FORMULA(a.x* a.s + a.y)},
     {"Ceil", true, FORMULA(whole(a.x, "ceil"))},
     {"ClampMax", false, FORMULA(min(a.x, a.s))},
     {"ClampMin", false, FORMULA(max(a.x, a.s))},
@@ -215,11 +215,12 @@ constexpr Function kFunctions[] = {
     {"ReGlu", true, FORMULA(max(a.y, 0) * a.x)},
     {"Round", true, FORMULA(whole(a.x, "rint"))},
     {"Sigmoid", false, FORMULA(1 / (exp(-a.x) + 1))},
-    {"Sign", false, 
+    {"Sign", false,
      [](Arguments a) {
          // As in the manual's example, NaN gives 0.
          int infinity = a.x.type == kHalf ? 0x7c00 : 0x7f800000;
-         Value size = abs(a.x).bits(), has_sign = sign_mask(-size) & sign_mask(size - (infinity + 1));
+         Value size = abs(a.x).bits(),
+               has_sign = sign_mask(-size) & sign_mask(size - (infinity + 1));
          return (times_sign(like(a.x, 1), a.x).bits() & has_sign).as(a.x.type);
      }},
     {"Silu", false, FORMULA(gated(a.x, -a.x))},

@@ -9,7 +9,6 @@ namespace {
 // A vector core's count of the cube's replies, which arrive in order.
 struct Client {
     int64_t sent = 0, received = 0;
-    bool is_connected = false;
 };
 
 // Of a cube core whose vector cores share A and B, and so ask for each product together.
@@ -30,6 +29,23 @@ void await_replies(int64_t count) {
     for (; client().received < count; ++client().received) {
         message("await_message", core().sub_block_index);
     }
+}
+
+// A vector core's DataCopy to TSCM.
+void copy_on_cube(Record& copy, const LocalRegion& dst) {
+    int partner = core().sub_block_index;
+    message("post_message", partner, "MTE3");
+    OnCubeCore scope;
+    struct Users {
+        int bits = 0;
+    };
+    if ((per_core<Users>().bits |= 1 << partner) == 3)
+        refuse("TSCM on both vector cores of a cube");
+    placed_by_author(dst.position, dst.address, dst.size_bytes);
+    message("await_message", partner);
+    order("MTE1", "MTE2");
+    copy.emit();
+    order("MTE2", "MTE1");
 }
 
 uint64_t new_version() {
@@ -110,7 +126,8 @@ void register_object(MatmulEngine& object, bool cube_only) {
 }
 
 void MatmulEngine::connect() {
-    is_client_ = client().is_connected = true;
+    is_client_ = true;
+    core().send_to_cube = copy_on_cube;
     sub_block_ = core().sub_block_index;
 }
 
@@ -234,12 +251,14 @@ void MatmulEngine::set_factor(bool is_a, const Operand& matrix, bool transposed)
     const MatrixType& type = is_a ? setup_.a : setup_.b;
     if (!is_active()) return;
     if (transposed && !type.may_transpose) {
-        report(Severity::kError, "unsupported", "give true as the fourth argument of its MatmulType",
-               "SetTensor%c transposes a matrix whose MatmulType does not allow it", is_a ? 'A' : 'B');
+        report(
+            Severity::kError, "unsupported", "give true as the fourth argument of its MatmulType",
+            "SetTensor%c transposes a matrix whose MatmulType does not allow it", is_a ? 'A' : 'B');
     }
     Factor& f = is_a ? product_.a : product_.b;
     (is_a ? a_bytes_ : b_bytes_) = matrix.memory() == Hardware::UB ? matrix.local.size_bytes : 0;
-    f.start = sent_to_gm(is_a ? a_staging_ : b_staging_, matrix, is_a ? "Matmul's A" : "Matmul's B");
+    f.start =
+        sent_to_gm(is_a ? a_staging_ : b_staging_, matrix, is_a ? "Matmul's A" : "Matmul's B");
     f.is_int4 = type.type == Type::kOther;
     if (f.is_int4) f.start.type = Type::kInt8;
     f.k_is_rows = is_a == transposed, f.in_fractals = type.format == CubeFormat::NZ;
@@ -257,10 +276,13 @@ Product MatmulEngine::product() const {
     Product p = product_;
     const TCubeTiling& t = p.tiling;
     if (!has_tiling_) fail("Matmul has no tiling; give it to REGIST_MATMUL_OBJ or to Init");
-    if (!given(p.a.start) || !given(p.b.start)) fail("Matmul needs SetTensorA and SetTensorB first");
+    if (!given(p.a.start) || !given(p.b.start))
+        fail("Matmul needs SetTensorA and SetTensorB first");
     if (std::min({t.baseM, t.baseN, t.baseK, t.singleCoreM, t.singleCoreN, t.singleCoreK}) < 1) {
-        fail("Matmul's sizes must be above 0; one core has %d x %d x %d, in base blocks of %d x %d x %d",
-             t.singleCoreM, t.singleCoreN, t.singleCoreK, t.baseM, t.baseN, t.baseK);
+        fail(
+            "Matmul's sizes must be above 0; one core has %d x %d x %d, in base blocks of %d x %d "
+            "x %d",
+            t.singleCoreM, t.singleCoreN, t.singleCoreK, t.baseM, t.baseN, t.baseK);
     }
     if (!config.enableSetBias) p.bias = {};
     if (given(p.bias) && !t.isBias) {
@@ -324,7 +346,8 @@ void MatmulEngine::require_plain_order() const {
     if (is_grid && (t.iterateOrder ? t.stepM : t.stepN) > 1) {
         refuse("the order of Matmul's tiles with %s above 1", t.iterateOrder ? "stepM" : "stepN");
     }
-    if (setup_.fixed.cfg.scheduleType == ScheduleType::OUTER_PRODUCT || setup_.tiles != Tiles::kAll) {
+    if (setup_.fixed.cfg.scheduleType == ScheduleType::OUTER_PRODUCT ||
+        setup_.tiles != Tiles::kAll) {
         refuse("the order of Matmul's tiles with OUTER_PRODUCT or a triangular policy");
     }
 }
@@ -348,7 +371,8 @@ Target MatmulEngine::whole(const Operand& dst, int atomic) const {
 
 void MatmulEngine::fetch(const Target& dst, const Operand& packed, int64_t rows, int64_t columns,
                          bool waits) {
-    int64_t unit = std::max<int64_t>(dst.strip, 1), count = dense(packed, rows, columns).pitch * unit;
+    int64_t unit = std::max<int64_t>(dst.strip, 1),
+            count = dense(packed, rows, columns).pitch * unit;
     int64_t runs = dst.strip ? ceil_div(columns, dst.strip) : rows;
     if (dst.pitch * unit == count) count *= std::exchange(runs, 1);
     if (waits) order("V", "MTE2");
@@ -422,8 +446,8 @@ void MatmulEngine::get_tile(const Operand& dst, bool waits, int atomic, bool is_
     bool is_ahead = is_client_ && first_reply_ >= 0;
     if (is_ahead && dst.in_gm) refuse("GetTensorC to GM after an asynchronous Iterate for UB");
     Operand waiting = is_ahead ? next_in_workspace() : Operand();
-    Target target = is_sequential ? dense(dst, tile_.rows, tile_.columns)
-                                  : part_of(whole(dst, atomic), tile_);
+    Target target =
+        is_sequential ? dense(dst, tile_.rows, tile_.columns) : part_of(whole(dst, atomic), tile_);
     target.atomic = atomic;
     if (atomic && !dst.in_gm) refuse("GetTensorC to a LocalTensor with enAtomic");
     if (is_ahead) return fetch(target, waiting, tile_.rows, tile_.columns, waits);
@@ -435,16 +459,19 @@ void MatmulEngine::iterate_all(const Operand& dst, bool waits, int atomic, bool 
                                bool is_idle) {
     if (!is_active() || (is_idle && !(setup_.a.is_shared && setup_.b.is_shared))) return;
     if (atomic && !dst.in_gm) refuse("IterateAll to a LocalTensor with enAtomic");
-    bool is_joint = is_client_ && setup_.a.is_shared && setup_.b.is_shared && core().sub_block_count > 1;
+    bool is_joint =
+        is_client_ && setup_.a.is_shared && setup_.b.is_shared && core().sub_block_count > 1;
     Meetings* meetings = nullptr;
     if (is_joint) {
-        if (!dst.in_gm || is_idle) refuse("Matmul with A and B both shared, to UB or with fakeMsg,");
+        if (!dst.in_gm || is_idle)
+            refuse("Matmul with A and B both shared, to UB or with fakeMsg,");
         bool is_second = core().sub_block_index;
         meetings = (OnCubeCore(), &per_core<Meetings>());
         if (is_second) message("post_message", 1, "MTE3"), ++meetings->asked;
         auto is_ready = [&] { return (meetings->asked > meetings->served) != is_second; };
-        if (!wait_until([](const void* f) { return (*static_cast<const decltype(is_ready)*>(f))(); },
-                        &is_ready)) {
+        if (!wait_until(
+                [](const void* f) { return (*static_cast<const decltype(is_ready)*>(f))(); },
+                &is_ready)) {
             fail("with A and B both shared, both vector cores must call IterateAll equally often");
         }
         if (is_second) {
@@ -476,26 +503,32 @@ void MatmulEngine::iterate_batch(const Operand& dst, bool waits, const Batches& 
     if (accumulates) refuse("IterateBatch with enPartialSum");
     if (setup_.a.layout == LayoutMode::NONE) refuse("IterateBatch with LayoutMode::NONE");
     if (setup_.a.layout != LayoutMode::NORMAL &&
-        (t.CLayoutInfoG < std::max(t.ALayoutInfoG, t.BLayoutInfoG) || t.ALayoutInfoN != t.BLayoutInfoN)) {
+        (t.CLayoutInfoG < std::max(t.ALayoutInfoG, t.BLayoutInfoG) ||
+         t.ALayoutInfoN != t.BLayoutInfoN)) {
         refuse("IterateBatch that sums over G or broadcasts over N");
     }
     auto packed = [&](const Factor& f, int64_t side, int64_t stride) -> Batched {
-        int64_t rows = f.k_is_rows ? t.singleCoreK : side, columns = f.k_is_rows ? side : t.singleCoreK;
-        if (f.in_fractals) rows = round_up(rows, 16), columns = round_up(columns, block_lanes(f.start.type));
+        int64_t rows = f.k_is_rows ? t.singleCoreK : side,
+                columns = f.k_is_rows ? side : t.singleCoreK;
+        if (f.in_fractals)
+            rows = round_up(rows, 16), columns = round_up(columns, block_lanes(f.start.type));
         return {f.in_fractals ? rows : columns, stride ? stride : rows * columns};
     };
-    Batched a = batched(setup_.a.layout,
-                        {t.ALayoutInfoB, t.ALayoutInfoS, t.ALayoutInfoN, t.ALayoutInfoG, t.ALayoutInfoD},
-                        packed(p.a, m, batches.stride_a));
-    Batched b = batched(setup_.b.layout,
-                        {t.BLayoutInfoB, t.BLayoutInfoS, t.BLayoutInfoN, t.BLayoutInfoG, t.BLayoutInfoD},
-                        packed(p.b, n, batches.stride_b));
+    Batched a =
+        batched(setup_.a.layout,
+                {t.ALayoutInfoB, t.ALayoutInfoS, t.ALayoutInfoN, t.ALayoutInfoG, t.ALayoutInfoD},
+                packed(p.a, m, batches.stride_a));
+    Batched b =
+        batched(setup_.b.layout,
+                {t.BLayoutInfoB, t.BLayoutInfoS, t.BLayoutInfoN, t.BLayoutInfoG, t.BLayoutInfoD},
+                packed(p.b, n, batches.stride_b));
     Target one = dense(dst, m, n);
     if (one.strip) refuse("IterateBatch with C as NZ");
     Batched c = {one.pitch, m * one.pitch};
     if (!batches.is_sequential) {
-        c = batched(setup_.c.layout,
-                    {t.CLayoutInfoB, t.CLayoutInfoS1, t.CLayoutInfoN, t.CLayoutInfoG, t.CLayoutInfoS2}, c);
+        c = batched(
+            setup_.c.layout,
+            {t.CLayoutInfoB, t.CLayoutInfoS1, t.CLayoutInfoN, t.CLayoutInfoG, t.CLayoutInfoS2}, c);
     }
     if ((loops > 1 || !dst.in_gm) && c.pitch != one.pitch && c.pitch != count * one.pitch) {
         refuse("a batch of results that lie apart, for UB or from IterateNBatch,");
@@ -509,7 +542,8 @@ void MatmulEngine::iterate_batch(const Operand& dst, bool waits, const Batches& 
                 each.b.start = at(p.b.start, b.start(index / (count / batches.b)));
                 each.a.pitch = a.pitch, each.b.pitch = b.pitch;
                 each.a.version = new_version(), each.b.version = new_version();
-                if (given(p.bias) && setup_.fixed.cfg.isBiasBatch) each.bias = at(p.bias, index * n);
+                if (given(p.bias) && setup_.fixed.cfg.isBiasBatch)
+                    each.bias = at(p.bias, index * n);
                 Operand start = at(to.start, c.start(index));
                 multiply_all(each, {start, 0, c.pitch, batches.atomic}, false);
             }

@@ -145,7 +145,8 @@ void welford_update(const Moments& updated, const Moments& old, const Operand& x
 }
 
 void welford_finalize(const Moments& result, const Moments& parts, const Operand& counts,
-                      const AscendC::WelfordFinalizePara& p, bool corrects, const Operand& scratch) {
+                      const AscendC::WelfordFinalizePara& p, bool corrects,
+                      const Operand& scratch) {
     int64_t count = p.abLength;
     in_passes("WelfordFinalize", scratch, 1, 1, [&](Work& work, int64_t, int64_t) {
         Rows row(work, 0, 1);

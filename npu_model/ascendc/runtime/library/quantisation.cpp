@@ -29,7 +29,8 @@ void combine(Work& work, bool adds, const Matrix& values, const Parameter& param
 }
 
 // Casts integers of 4 or 8 bits. Both types go through half.
-Operand from_bytes(Work& work, const Operand& dst, const Operand& src, int64_t first, int64_t count) {
+Operand from_bytes(Work& work, const Operand& dst, const Operand& src, int64_t first,
+                   int64_t count) {
     Operand halves = dst.type == kHalf ? dst : work.take(kHalf, count);
     bool is_int4 = src.type == Type::kOther;
     work.emit([&] {
@@ -93,8 +94,10 @@ void antiquantise(const AntiQuant& q, const Operand& scratch) {
     bool per_tensor = !given(q.scale.tensor);
     int64_t columns = per_tensor ? 1 : q.transposed ? q.k : q.k ? q.count / q.k : 0;
     if (!per_tensor && (q.groups < 1 || q.k % q.groups || !columns || columns % 32)) {
-        fail("%s needs rows of whole blocks, and a shape of scale whose groups divide k; got rows "
-             "of %d, %d groups and k = %d", call, int(columns), int(q.groups), int(q.k));
+        fail(
+            "%s needs rows of whole blocks, and a shape of scale whose groups divide k; got rows "
+            "of %d, %d groups and k = %d",
+            call, int(columns), int(q.groups), int(q.k));
     }
     int64_t group = per_tensor ? 0 : q.k / q.groups;
     if (q.transposed && group % 16) refuse("%s with groups of %d", call, int(group));

@@ -219,14 +219,15 @@ void change_format(const Operand& dst, const Operand& src, const AscendC::TransD
 
 void arange(const Operand& dst, double first, double step, int64_t count) {
     require_type("Arange", dst.type, {kHalf, kFloat, Type::kInt16, Type::kInt32});
-    in_passes("Arange", {}, count, block_lanes(dst.type), [&](Work& work, int64_t at_, int64_t some) {
-        // Half holds whole numbers only up to 2,048.
-        Operand out = at(dst, at_), values = dst.type == kHalf ? work.take(kFloat, some) : out;
-        work.count_up(values, at_, some);
-        work.call("muls", {values, values}, some, step);
-        work.call("adds", {values, values}, some, first);
-        if (dst.type == kHalf) work.move(out, values, some);
-    });
+    in_passes(
+        "Arange", {}, count, block_lanes(dst.type), [&](Work& work, int64_t at_, int64_t some) {
+            // Half holds whole numbers only up to 2,048.
+            Operand out = at(dst, at_), values = dst.type == kHalf ? work.take(kFloat, some) : out;
+            work.count_up(values, at_, some);
+            work.call("muls", {values, values}, some, step);
+            work.call("adds", {values, values}, some, first);
+            if (dst.type == kHalf) work.move(out, values, some);
+        });
 }
 
 void fill_global(const char* call, const Operand& dst, int64_t count, const void* value) {
@@ -235,7 +236,8 @@ void fill_global(const char* call, const Operand& dst, int64_t count, const void
     // A pattern of 32 bits, in a type that Duplicate takes.
     unsigned char bytes[8];
     for (int i = 0; i < 8; ++i) bytes[i] = static_cast<const unsigned char*>(value)[i % size];
-    if (std::memcmp(bytes, bytes + 4, 4)) refuse("%s with a 64-bit value whose halves differ", call);
+    if (std::memcmp(bytes, bytes + 4, 4))
+        refuse("%s with a 64-bit value whose halves differ", call);
     int32_t pattern;
     std::memcpy(&pattern, bytes, 4);
     in_passes(call, {}, 1, 1, [&](Work& work, int64_t, int64_t) {

@@ -11,7 +11,8 @@ void reduce_rows(const Reduction& r, const Operand& scratch) {
         Rows rows(work, first, count);
         Matrix values = rows.of(r.src, r.pitch);
         if (r.in_float) values = rows.widened(values, r.columns);
-        Operand dst = at(r.dst, first), sums = working == dst.type ? dst : work.take(working, count);
+        Operand dst = at(r.dst, first),
+                sums = working == dst.type ? dst : work.take(working, count);
         rows.reduce(r.method, sums, values, r.columns);
         if (r.averages) work.call("muls", {sums, sums}, count, 1.0 / r.columns);
         if (working != dst.type) work.move(dst, sums, count);
@@ -103,7 +104,8 @@ void top_k(const TopK& t, const AscendC::TopKInfo& info, const Operand& scratch)
     auto pass = [&](Work& work, int64_t first, int64_t count) {
         Matrix values = Matrix{t.values, round_up(t.k, block_lanes(type))}.from(first);
         Matrix places = Matrix{t.indices, round_up(t.k, 8)}.from(first);
-        if (t.packed) values = work.take(type, count, t.k), places = work.take(Type::kInt32, count, t.k);
+        if (t.packed)
+            values = work.take(type, count, t.k), places = work.take(Type::kInt32, count, t.k);
         Operand scores = work.take(type, info.inner), indices = work.take(Type::kInt32, info.inner);
         double sign = t.largest ? 1 : -1;
         for (int64_t i = 0, row = first; i < count; ++i, ++row) {

@@ -100,7 +100,8 @@ Operand Rows::load_statistic(const Operand& whole, Layout layout) {
     }
     // Vector calls start on a block, so the rows before these in their block come along.
     int64_t lanes = block_lanes(whole.type), skipped = first_ % lanes, most = count_ + lanes - 1;
-    Operand blocks = work_.take(kFloat, round_up(most, 8) * 8), values = at(whole, first_ - skipped);
+    Operand blocks = work_.take(kFloat, round_up(most, 8) * 8),
+            values = at(whole, first_ - skipped);
     if (whole.type != kFloat) {
         Operand wide = work_.take(kFloat, most);
         work_.move(wide, values, skipped + count_);

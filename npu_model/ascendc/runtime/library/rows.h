@@ -12,7 +12,9 @@ class Rows {
 public:
     Rows(Work& work, int64_t first, int64_t count) : work_(work), first_(first), count_(count) {}
 
-    Matrix of(const Operand& whole, int64_t pitch) const { return {at(whole, first_ * pitch), pitch}; }
+    Matrix of(const Operand& whole, int64_t pitch) const {
+        return {at(whole, first_ * pitch), pitch};
+    }
     // The same values as float, in scratch memory if they need a cast.
     Matrix widened(const Matrix& values, int64_t columns);
     // Where to compute what `store` will bring to `dst`.

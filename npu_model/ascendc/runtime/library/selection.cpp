@@ -6,8 +6,9 @@ namespace {
 
 // Set where a flag is not 0, and as wide as `type`.
 Value mask_from(Formula& formula, const Operand& flags, Type type) {
-    Value ones = size_of(flags.type) == 1 ? cast(formula.input(flags.as(Type::kUint8)), kHalf).bits()
-                                          : formula.input(flags).bits();
+    Value ones = size_of(flags.type) == 1
+                     ? cast(formula.input(flags.as(Type::kUint8)), kHalf).bits()
+                     : formula.input(flags).bits();
     ones = max(min(ones, 1), -1);
     ones = ones * ones;
     if (size_of(ones.type) == size_of(type)) return -ones;

@@ -14,7 +14,8 @@ void check(const char* call, const Operand& src, const SoftmaxShape& shape) {
 }
 
 // SoftmaxFlashV3's first step: it shifts each eighth of a row by that part's mean, and returns the
-// row's. As in the manual, a part's sum is that of 64 columns and of 8 in each strip past the 512th.
+// row's. As in the manual, a part's sum is that of 64 columns and of 8 in each strip past the
+// 512th.
 Operand shift_by_means(Work& work, Rows& rows, int64_t count, const Matrix& y, const Matrix& x,
                        int64_t columns, double weight) {
     auto block_sums = [&](const Matrix& dst, const Matrix& src) {
@@ -30,7 +31,8 @@ Operand shift_by_means(Work& work, Rows& rows, int64_t count, const Matrix& y, c
         }
     };
     Matrix sums = work.take(kFloat, count, 64);
-    for (int strip = 0; strip < 8; ++strip) block_sums(sums.from(0, 8 * strip), x.from(0, 64 * strip));
+    for (int strip = 0; strip < 8; ++strip)
+        block_sums(sums.from(0, 8 * strip), x.from(0, 64 * strip));
     for (int64_t column = 512; column < columns; column += 64) {
         rows.call("add", {sums, sums, x.from(0, column)}, 64);
     }

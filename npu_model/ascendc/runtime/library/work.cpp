@@ -6,8 +6,8 @@ namespace npu_model::library {
 namespace {
 
 constexpr const char* kKeywords[] = {"dst", "a", "b"};
-constexpr const char* kTypeNames[] = {"half",     "bfloat16_t", "float",   "int8_t",   "uint8_t",
-                                      "int16_t",  "uint16_t",   "int32_t", "uint32_t", "int64_t",
+constexpr const char* kTypeNames[] = {"half",     "bfloat16_t", "float",    "int8_t",   "uint8_t",
+                                      "int16_t",  "uint16_t",   "int32_t",  "uint32_t", "int64_t",
                                       "uint64_t", "double",     "this type"};
 // Select, and Brcb on the 310P, borrow the end of UB.
 constexpr int64_t kBorrowedBytes = 8192;
@@ -107,8 +107,8 @@ void Work::repeated(const char* method, const std::vector<Matrix>& operands, int
             const Matrix& m = operands[i];
             made.tensor(kKeywords[i], m.start);
             gaps[i] = !m.spread;
-            steps[i] = along_row ? gaps[i] * ceil_div(lanes, block_lanes(m.start.type))
-                                 : pitch_blocks(m);
+            steps[i] =
+                along_row ? gaps[i] * ceil_div(lanes, block_lanes(m.start.type)) : pitch_blocks(m);
         }
         add_option(made, operands.back().start.type, option);
         made.number("count", lanes).number("repeats", repeats);

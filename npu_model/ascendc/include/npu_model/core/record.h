@@ -68,6 +68,7 @@ private:
         int64_t start, stop;
     } written_[kMostValues];
     int written_count_ = 0;
+    LocalRegion l1_dst_;
 };
 
 // GetValue and SetValue.

@@ -23,12 +23,17 @@ const Chip& chip();
 // One of its numeric constants, by its name in the chip files.
 double chip_constant(const char* name);
 
+class Record;
+struct LocalRegion;
+
 struct Core {
     bool has_cube, has_vector;  // a unified core has both
     int64_t block_index, block_count;
     int64_t sub_block_index, sub_block_count;
     int vectors_per_cube;  // 0 unless the launch has both kinds of core
     int number;            // 3 * group + unit, as the executor counts cores
+    // Set once a vector core has its cube core as a server, which makes its copies to L1 for it.
+    void (*send_to_cube)(Record& copy, const LocalRegion& dst) = nullptr;
 };
 
 // The core that is running. Cores take turns, so state that each has needs `per_core`.

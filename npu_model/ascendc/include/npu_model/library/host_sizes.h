@@ -49,31 +49,31 @@ namespace AscendC {
 // Only the parameters that a size depends on have names.
 #define NPU_MODEL_OUT uint32_t &most, uint32_t &least
 #define NPU_MODEL_SHAPE npu_model::library::Shape shape
-#define NPU_MODEL_SIZES(name, sizes, ...)                     \
-    inline bool Get##name##MaxMinTmpSize(__VA_ARGS__) {       \
-        using namespace npu_model::library;                   \
-        sizes.give(most, least);                              \
-        return true;                                          \
+#define NPU_MODEL_SIZES(name, sizes, ...)               \
+    inline bool Get##name##MaxMinTmpSize(__VA_ARGS__) { \
+        using namespace npu_model::library;             \
+        sizes.give(most, least);                        \
+        return true;                                    \
     }
-#define NPU_MODEL_SEPARATE_SIZES(name, sizes, ...)            \
-    inline uint32_t Get##name##MaxTmpSize(__VA_ARGS__) {      \
-        using namespace npu_model::library;                   \
-        return sizes.most;                                    \
-    }                                                         \
-    inline uint32_t Get##name##MinTmpSize(__VA_ARGS__) {      \
-        using namespace npu_model::library;                   \
-        return sizes.least;                                   \
+#define NPU_MODEL_SEPARATE_SIZES(name, sizes, ...)       \
+    inline uint32_t Get##name##MaxTmpSize(__VA_ARGS__) { \
+        using namespace npu_model::library;              \
+        return sizes.most;                               \
+    }                                                    \
+    inline uint32_t Get##name##MinTmpSize(__VA_ARGS__) { \
+        using namespace npu_model::library;              \
+        return sizes.least;                              \
     }
-#define NPU_MODEL_FACTOR(name, values, ...)                                                       \
-    inline void Get##name##TmpBufferFactorSize(__VA_ARGS__ uint32_t size, uint32_t& live_values,  \
-                                               uint32_t& extra_bytes) {                           \
-        live_values = 4 * values / std::max(size, 1u), extra_bytes = 0;                           \
+#define NPU_MODEL_FACTOR(name, values, ...)                                                      \
+    inline void Get##name##TmpBufferFactorSize(__VA_ARGS__ uint32_t size, uint32_t& live_values, \
+                                               uint32_t& extra_bytes) {                          \
+        live_values = 4 * values / std::max(size, 1u), extra_bytes = 0;                          \
     }
 // `values` is for float. Half takes one more, for its copy as float.
 #define NPU_MODEL_VALUES(values) (values + (size < 4))
-#define NPU_MODEL_LANEWISE(name, values)                                                          \
-    NPU_MODEL_SIZES(name, lanewise_sizes(shape, NPU_MODEL_VALUES(values)), NPU_MODEL_SHAPE,       \
-                    uint32_t size, bool, NPU_MODEL_OUT)                                           \
+#define NPU_MODEL_LANEWISE(name, values)                                                    \
+    NPU_MODEL_SIZES(name, lanewise_sizes(shape, NPU_MODEL_VALUES(values)), NPU_MODEL_SHAPE, \
+                    uint32_t size, bool, NPU_MODEL_OUT)                                     \
     NPU_MODEL_FACTOR(name, NPU_MODEL_VALUES(values), )
 
 NPU_MODEL_LANEWISE(Acos, 5)
@@ -113,8 +113,10 @@ NPU_MODEL_LANEWISE(Xor, 1)
 NPU_MODEL_SIZES(Round, lanewise_sizes(shape, NPU_MODEL_VALUES(2)), npu_model::library::Platform,
                 NPU_MODEL_SHAPE, uint32_t size, bool, NPU_MODEL_OUT)
 NPU_MODEL_FACTOR(Round, NPU_MODEL_VALUES(2), npu_model::library::Platform, )
-NPU_MODEL_SIZES(Power, lanewise_sizes(shape.GetShapeSize() > other.GetShapeSize() ? shape : other, 9),
-                NPU_MODEL_SHAPE, npu_model::library::Shape other, bool, uint32_t, bool, NPU_MODEL_OUT)
+NPU_MODEL_SIZES(Power,
+                lanewise_sizes(shape.GetShapeSize() > other.GetShapeSize() ? shape : other, 9),
+                NPU_MODEL_SHAPE, npu_model::library::Shape other, bool, uint32_t, bool,
+                NPU_MODEL_OUT)
 NPU_MODEL_FACTOR(Power, 9, bool, bool, bool, )
 NPU_MODEL_SIZES(SwiGLU, lanewise_sizes(shape, NPU_MODEL_VALUES(2)), NPU_MODEL_SHAPE, uint32_t size,
                 NPU_MODEL_OUT, bool)
@@ -126,11 +128,11 @@ NPU_MODEL_SEPARATE_SIZES(Gelu, lanewise_sizes(shape, NPU_MODEL_VALUES(2)), NPU_M
 NPU_MODEL_SIZES(DropOut, lanewise_sizes(shape, 2), NPU_MODEL_SHAPE, uint32_t, bool, NPU_MODEL_OUT)
 NPU_MODEL_SEPARATE_SIZES(DropOut, lanewise_sizes(shape, 2), NPU_MODEL_SHAPE, uint32_t, bool)
 
-#define NPU_MODEL_SELECT(name)                                                                    \
-    NPU_MODEL_SIZES(name, lanewise_sizes(shape, 3), npu_model::library::Shape,                    \
-                    npu_model::library::Shape, uint32_t, NPU_MODEL_SHAPE, uint32_t, bool,         \
-                    NPU_MODEL_OUT)                                                                \
-    NPU_MODEL_SEPARATE_SIZES(name, lanewise_sizes(shape, 3), npu_model::library::Shape,           \
+#define NPU_MODEL_SELECT(name)                                                            \
+    NPU_MODEL_SIZES(name, lanewise_sizes(shape, 3), npu_model::library::Shape,            \
+                    npu_model::library::Shape, uint32_t, NPU_MODEL_SHAPE, uint32_t, bool, \
+                    NPU_MODEL_OUT)                                                        \
+    NPU_MODEL_SEPARATE_SIZES(name, lanewise_sizes(shape, 3), npu_model::library::Shape,   \
                              npu_model::library::Shape, uint32_t, NPU_MODEL_SHAPE, uint32_t, bool)
 NPU_MODEL_SELECT(Select)
 NPU_MODEL_SELECT(SelectWithBytesMask)
@@ -143,7 +145,8 @@ NPU_MODEL_NO_SPACE(GetSiluTmpSize, npu_model::library::Shape, uint32_t, bool, NP
 NPU_MODEL_NO_SPACE(GetSwishTmpSize, npu_model::library::Shape, uint32_t, bool, NPU_MODEL_OUT)
 
 NPU_MODEL_SEPARATE_SIZES(SoftMax, row_sizes(shape, size < 4), NPU_MODEL_SHAPE, uint32_t size, bool)
-NPU_MODEL_SEPARATE_SIZES(LogSoftMax, row_sizes(shape, size < 4), NPU_MODEL_SHAPE, uint32_t size, bool)
+NPU_MODEL_SEPARATE_SIZES(LogSoftMax, row_sizes(shape, size < 4), NPU_MODEL_SHAPE, uint32_t size,
+                         bool)
 NPU_MODEL_SEPARATE_SIZES(SoftMaxFlash, row_sizes(shape, size < 4), NPU_MODEL_SHAPE, uint32_t size,
                          bool, bool)
 NPU_MODEL_SEPARATE_SIZES(SoftMaxFlashV2, row_sizes(shape, size < 4), NPU_MODEL_SHAPE, uint32_t size,
@@ -172,8 +175,8 @@ NPU_MODEL_SIZES(LayerNormGradBeta,
                 NPU_MODEL_SHAPE, uint32_t, bool, NPU_MODEL_OUT)
 NPU_MODEL_SIZES(GroupNorm, row_sizes(shape, 1), NPU_MODEL_SHAPE, uint32_t, bool, uint32_t,
                 NPU_MODEL_OUT)
-NPU_MODEL_SIZES(BatchNorm, row_sizes(shape, 1), NPU_MODEL_SHAPE, npu_model::library::Shape, uint32_t,
-                bool, NPU_MODEL_OUT, bool = false)
+NPU_MODEL_SIZES(BatchNorm, row_sizes(shape, 1), NPU_MODEL_SHAPE, npu_model::library::Shape,
+                uint32_t, bool, NPU_MODEL_OUT, bool = false)
 NPU_MODEL_SIZES(WelfordUpdate, lanewise_sizes(shape, 3), NPU_MODEL_SHAPE, uint32_t, uint32_t, bool,
                 bool, NPU_MODEL_OUT)
 NPU_MODEL_SIZES(WelfordFinalize, row_sizes(1, shape.GetShapeSize(), 2), NPU_MODEL_SHAPE, uint32_t,
@@ -183,9 +186,10 @@ NPU_MODEL_SIZES(Sum, row_sizes(8, 0, 0), uint32_t, uint32_t, bool, NPU_MODEL_OUT
 NPU_MODEL_SIZES(Mean, row_sizes(1, 64 + (size < wide) * columns, 16), uint32_t columns,
                 uint32_t size, uint32_t wide, bool, NPU_MODEL_OUT)
 NPU_MODEL_FACTOR(Mean, 1, )
-#define NPU_MODEL_REDUCTION(name)                                                                \
-    NPU_MODEL_SIZES(name, row_sizes(pattern == ReducePattern::AR ? shape.GetDim(0) : 1, 0, 0),   \
-                    NPU_MODEL_SHAPE, ge::DataType, ReducePattern pattern, bool, bool, NPU_MODEL_OUT)
+#define NPU_MODEL_REDUCTION(name)                                                              \
+    NPU_MODEL_SIZES(name, row_sizes(pattern == ReducePattern::AR ? shape.GetDim(0) : 1, 0, 0), \
+                    NPU_MODEL_SHAPE, ge::DataType, ReducePattern pattern, bool, bool,          \
+                    NPU_MODEL_OUT)
 NPU_MODEL_REDUCTION(ReduceAll)
 NPU_MODEL_REDUCTION(ReduceAny)
 NPU_MODEL_REDUCTION(ReduceMax)
@@ -214,7 +218,8 @@ inline uint32_t GetSortTmpSize(npu_model::library::Platform, uint32_t count, uin
 
 NPU_MODEL_SIZES(AscendQuant, row_sizes(shape, 1), NPU_MODEL_SHAPE, uint32_t, NPU_MODEL_OUT)
 NPU_MODEL_SIZES(AscendDequant, row_sizes(shape, 2), NPU_MODEL_SHAPE, uint32_t, NPU_MODEL_OUT)
-#define NPU_MODEL_ANTIQUANT NPU_MODEL_SHAPE, npu_model::library::Shape, bool, ge::DataType, ge::DataType type
+#define NPU_MODEL_ANTIQUANT \
+    NPU_MODEL_SHAPE, npu_model::library::Shape, bool, ge::DataType, ge::DataType type
 NPU_MODEL_SIZES(AscendAntiQuant, row_sizes(shape, type == ge::DT_BF16 ? 3 : 1), NPU_MODEL_ANTIQUANT,
                 NPU_MODEL_OUT)
 NPU_MODEL_SEPARATE_SIZES(AscendAntiQuant, row_sizes(shape, type == ge::DT_BF16 ? 3 : 1),

@@ -28,8 +28,10 @@ bool set_norm_shape(Tiling& tiling, Shape shape, int64_t unpadded) {
 namespace AscendC {
 
 #define NPU_MODEL_SHAPE npu_model::library::Shape shape
-#define NPU_MODEL_SOFTMAX(name, ...) \
-    inline void name(NPU_MODEL_SHAPE, __VA_ARGS__) { t = npu_model::library::softmax_tiling(shape, size); }
+#define NPU_MODEL_SOFTMAX(name, ...)                         \
+    inline void name(NPU_MODEL_SHAPE, __VA_ARGS__) {         \
+        t = npu_model::library::softmax_tiling(shape, size); \
+    }
 NPU_MODEL_SOFTMAX(SoftMaxTilingFunc, uint32_t size, uint32_t, SoftMaxTiling& t)
 NPU_MODEL_SOFTMAX(SoftMaxFlashTilingFunc, uint32_t size, uint32_t, SoftMaxTiling& t, bool = false)
 NPU_MODEL_SOFTMAX(SoftMaxGradTilingFunc, uint32_t size, uint32_t, SoftMaxTiling& t, bool = false)
@@ -46,9 +48,9 @@ inline bool IsBasicBlockInSoftMax(const SoftMaxTiling& t, uint32_t size = 2) {
     return t.srcM % 8 == 0 && t.srcK % 64 == 0 && t.srcK * size >= 256 && t.srcK < 2048;
 }
 
-#define NPU_MODEL_NORM(name, unpadded, ...)                                    \
-    inline bool name(NPU_MODEL_SHAPE, __VA_ARGS__) {                           \
-        return npu_model::library::set_norm_shape(t, shape, unpadded);         \
+#define NPU_MODEL_NORM(name, unpadded, ...)                            \
+    inline bool name(NPU_MODEL_SHAPE, __VA_ARGS__) {                   \
+        return npu_model::library::set_norm_shape(t, shape, unpadded); \
     }
 #define NPU_MODEL_LAYER_NORM(name, Tiling) \
     NPU_MODEL_NORM(name, npu_model::library::last_size(shape), uint32_t, uint32_t, bool, Tiling& t)

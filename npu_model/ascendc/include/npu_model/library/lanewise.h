@@ -24,25 +24,25 @@ const char* with_usual_algorithm(const char* call, const Config& config) {
 }  // namespace npu_model::library
 
 // The overloads with and without a temporary buffer. Each argument is a list in parentheses.
-#define NPU_MODEL_WITH_COUNT(name, generics, parameters, call)                                  \
-    template <NPU_MODEL_SPLICE generics>                                                        \
-    void name(NPU_MODEL_SPLICE parameters, npu_model::Scratch scratch, uint32_t count) {          \
-        npu_model::library::lanewise({NPU_MODEL_SPLICE call}, count, scratch);                             \
-    }                                                                                           \
-    template <NPU_MODEL_SPLICE generics>                                                        \
-    void name(NPU_MODEL_SPLICE parameters, uint32_t count) {                                    \
-        npu_model::library::lanewise({NPU_MODEL_SPLICE call}, count, {});                                  \
+#define NPU_MODEL_WITH_COUNT(name, generics, parameters, call)                           \
+    template <NPU_MODEL_SPLICE generics>                                                 \
+    void name(NPU_MODEL_SPLICE parameters, npu_model::Scratch scratch, uint32_t count) { \
+        npu_model::library::lanewise({NPU_MODEL_SPLICE call}, count, scratch);           \
+    }                                                                                    \
+    template <NPU_MODEL_SPLICE generics>                                                 \
+    void name(NPU_MODEL_SPLICE parameters, uint32_t count) {                             \
+        npu_model::library::lanewise({NPU_MODEL_SPLICE call}, count, {});                \
     }
 // Those, and the two that take all of `x`.
-#define NPU_MODEL_LANEWISE(name, generics, parameters, call)                \
-    NPU_MODEL_WITH_COUNT(name, generics, parameters, call)                  \
-    template <NPU_MODEL_SPLICE generics>                                    \
-    void name(NPU_MODEL_SPLICE parameters, npu_model::Scratch scratch) {      \
-        npu_model::library::lanewise({NPU_MODEL_SPLICE call}, x.GetSize(), scratch);   \
-    }                                                                       \
-    template <NPU_MODEL_SPLICE generics>                                    \
-    void name(NPU_MODEL_SPLICE parameters) {                                \
-        npu_model::library::lanewise({NPU_MODEL_SPLICE call}, x.GetSize(), {});        \
+#define NPU_MODEL_LANEWISE(name, generics, parameters, call)                         \
+    NPU_MODEL_WITH_COUNT(name, generics, parameters, call)                           \
+    template <NPU_MODEL_SPLICE generics>                                             \
+    void name(NPU_MODEL_SPLICE parameters, npu_model::Scratch scratch) {             \
+        npu_model::library::lanewise({NPU_MODEL_SPLICE call}, x.GetSize(), scratch); \
+    }                                                                                \
+    template <NPU_MODEL_SPLICE generics>                                             \
+    void name(NPU_MODEL_SPLICE parameters) {                                         \
+        npu_model::library::lanewise({NPU_MODEL_SPLICE call}, x.GetSize(), {});      \
     }
 #define NPU_MODEL_PLAIN class T, bool isReuseSource = false
 #define NPU_MODEL_ONE npu_model::Local<T> dst, npu_model::Local<T> x
@@ -51,11 +51,13 @@ const char* with_usual_algorithm(const char* call, const Config& config) {
     NPU_MODEL_LANEWISE(name, (NPU_MODEL_PLAIN), (NPU_MODEL_ONE), (#name, dst, x))
 #define NPU_MODEL_BINARY(name) \
     NPU_MODEL_LANEWISE(name, (NPU_MODEL_PLAIN), (NPU_MODEL_TWO), (#name, dst, x, y))
-#define NPU_MODEL_CONFIGURED(name, preset, parameters, ...)                                    \
-    NPU_MODEL_LANEWISE(name, (NPU_MODEL_PLAIN, const name##Config& config = preset), parameters, \
-                       (npu_model::library::with_usual_algorithm(#name, config), dst, __VA_ARGS__))
-#define NPU_MODEL_GELU(name)                                                                   \
-    NPU_MODEL_WITH_COUNT(name, (class T, bool highPrecision = false, bool highPerformance = false), \
+#define NPU_MODEL_CONFIGURED(name, preset, parameters, ...)                       \
+    NPU_MODEL_LANEWISE(                                                           \
+        name, (NPU_MODEL_PLAIN, const name##Config& config = preset), parameters, \
+        (npu_model::library::with_usual_algorithm(#name, config), dst, __VA_ARGS__))
+#define NPU_MODEL_GELU(name)                                                                  \
+    NPU_MODEL_WITH_COUNT(name,                                                                \
+                         (class T, bool highPrecision = false, bool highPerformance = false), \
                          (NPU_MODEL_ONE), (#name, dst, x, {}, 0, highPrecision))
 
 namespace AscendC {
@@ -93,11 +95,12 @@ NPU_MODEL_CONFIGURED(Sin, defaultSinConfig, (NPU_MODEL_ONE), x)
 NPU_MODEL_CONFIGURED(Tanh, DEFAULT_TANH_CONFIG, (NPU_MODEL_ONE), x)
 NPU_MODEL_CONFIGURED(Fmod, DEFAULT_FMOD_CONFIG, (NPU_MODEL_TWO), x, y)
 NPU_MODEL_CONFIGURED(Power, defaultPowerConfig, (NPU_MODEL_TWO), x, y)
-NPU_MODEL_CONFIGURED(Power, defaultPowerConfig, (NPU_MODEL_ONE, const npu_model::Same<T>& exponent), x,
-                     {}, static_cast<double>(exponent))
+NPU_MODEL_CONFIGURED(Power, defaultPowerConfig, (NPU_MODEL_ONE, const npu_model::Same<T>& exponent),
+                     x, {}, static_cast<double>(exponent))
 NPU_MODEL_CONFIGURED(Power, defaultPowerConfig,
-                     (npu_model::Local<T> dst, const npu_model::Same<T>& base, npu_model::Local<T> x), {},
-                     x, static_cast<double>(base))
+                     (npu_model::Local<T> dst, const npu_model::Same<T>& base,
+                      npu_model::Local<T> x),
+                     {}, x, static_cast<double>(base))
 NPU_MODEL_LANEWISE(SwiGLU, (NPU_MODEL_PLAIN), (NPU_MODEL_TWO, const float& beta),
                    ("SwiGLU", dst, x, y, beta))
 NPU_MODEL_WITH_COUNT(Exp, (class T, uint8_t taylorExpandLevel, bool isReuseSource = false),
@@ -111,17 +114,20 @@ void Swish(NPU_MODEL_ONE, uint32_t count, npu_model::Same<T> beta) {
 template <class T, class U, bool isReuseSource = false>
 void Axpy(npu_model::Local<T> dst, npu_model::Local<U> x, npu_model::Same<U> factor,
           npu_model::Scratch scratch, uint32_t count) {
-    npu_model::library::lanewise({"Axpy", dst, x, dst, static_cast<double>(factor)}, count, scratch);
+    npu_model::library::lanewise({"Axpy", dst, x, dst, static_cast<double>(factor)}, count,
+                                 scratch);
 }
 
-#define NPU_MODEL_CLAMP(name)                                                                   \
-    template <NPU_MODEL_PLAIN>                                                                  \
-    void name(NPU_MODEL_ONE, npu_model::Scratch scratch, npu_model::Same<T> bound, uint32_t count) { \
-        npu_model::library::lanewise({#name, dst, x, {}, static_cast<double>(bound)}, count, scratch);     \
-    }                                                                                           \
-    template <NPU_MODEL_PLAIN>                                                                  \
-    void name(NPU_MODEL_ONE, npu_model::Same<T> bound, uint32_t count) {                          \
-        name(dst, x, LocalTensor<uint8_t>(), bound, count);                                     \
+#define NPU_MODEL_CLAMP(name)                                                                \
+    template <NPU_MODEL_PLAIN>                                                               \
+    void name(NPU_MODEL_ONE, npu_model::Scratch scratch, npu_model::Same<T> bound,           \
+              uint32_t count) {                                                              \
+        npu_model::library::lanewise({#name, dst, x, {}, static_cast<double>(bound)}, count, \
+                                     scratch);                                               \
+    }                                                                                        \
+    template <NPU_MODEL_PLAIN>                                                               \
+    void name(NPU_MODEL_ONE, npu_model::Same<T> bound, uint32_t count) {                     \
+        name(dst, x, LocalTensor<uint8_t>(), bound, count);                                  \
     }
 NPU_MODEL_CLAMP(ClampMax)
 NPU_MODEL_CLAMP(ClampMin)

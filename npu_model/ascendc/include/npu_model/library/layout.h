@@ -34,7 +34,8 @@ private:
 };
 
 template <class ShapeType, class StrideType>
-constexpr Layout<ShapeType, StrideType> MakeLayout(const ShapeType& shape, const StrideType& stride) {
+constexpr Layout<ShapeType, StrideType> MakeLayout(const ShapeType& shape,
+                                                   const StrideType& stride) {
     return {shape, stride};
 }
 

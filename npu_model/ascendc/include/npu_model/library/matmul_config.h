@@ -6,7 +6,18 @@
 // Kernels name these with and without the namespace.
 namespace npu_model::matmul_config {
 
-enum class CubeFormat { ND, NZ, ZN, ZZ, NN, ND_ALIGN, SCALAR, VECTOR, ROW_MAJOR = ND, COLUMN_MAJOR = 8 };
+enum class CubeFormat {
+    ND,
+    NZ,
+    ZN,
+    ZZ,
+    NN,
+    ND_ALIGN,
+    SCALAR,
+    VECTOR,
+    ROW_MAJOR = ND,
+    COLUMN_MAJOR = 8
+};
 enum class LayoutMode { NONE, BSNGD, SBNGD, BNGS1S2, NORMAL };
 enum class BatchMode { NONE, BATCH_LESS_THAN_L1, BATCH_LARGE_THAN_L1, SINGLE_LARGE_THAN_L1 };
 enum class BatchOutMode { SINGLE_BATCH, MULTI_BATCH, DYNAMIC };
@@ -97,12 +108,14 @@ struct MatmulFuncParams {
     }
 };
 
-constexpr MatmulConfig GetNormalConfig(
-    bool intrinsicsLimit = false, bool batchLoop = false, bool isVecND2NZ = false,
-    BatchMode bmmMode = BatchMode::BATCH_LESS_THAN_L1, bool isMsgReuse = true,
-    IterateOrder iterateOrder = IterateOrder::UNDEF,
-    ScheduleType scheduleType = ScheduleType::INNER_PRODUCT, bool enUnitFlag = true,
-    bool enableMixDualMaster = false, BatchOutMode bmmOutMode = BatchOutMode::SINGLE_BATCH) {
+constexpr MatmulConfig GetNormalConfig(bool intrinsicsLimit = false, bool batchLoop = false,
+                                       bool isVecND2NZ = false,
+                                       BatchMode bmmMode = BatchMode::BATCH_LESS_THAN_L1,
+                                       bool isMsgReuse = true,
+                                       IterateOrder iterateOrder = IterateOrder::UNDEF,
+                                       ScheduleType scheduleType = ScheduleType::INNER_PRODUCT,
+                                       bool enUnitFlag = true, bool enableMixDualMaster = false,
+                                       BatchOutMode bmmOutMode = BatchOutMode::SINGLE_BATCH) {
     MatmulConfig c;
     c.doNorm = true, c.intrinsicsCheck = intrinsicsLimit, c.isNBatch = batchLoop;
     c.enVecND2NZ = isVecND2NZ, c.batchMode = bmmMode, c.enableReuse = isMsgReuse;
@@ -163,7 +176,8 @@ inline constexpr MatmulConfig MM_CFG_BB = GetBasicConfig(128, 128, 128);
 
 template <MatmulConfigMode kMode, class... Parts>
 constexpr MatmulConfig GetMMConfig(const Parts&... parts) {
-    constexpr MatmulConfig kPresets[] = {CFG_NORM, CFG_MDL, GetSpecialMDLConfig(), CFG_IBSHARE_NORM};
+    constexpr MatmulConfig kPresets[] = {CFG_NORM, CFG_MDL, GetSpecialMDLConfig(),
+                                         CFG_IBSHARE_NORM};
     MatmulConfig config = kPresets[static_cast<int>(kMode)];
     (parts.apply_to(config), ...);
     return config;
@@ -222,7 +236,8 @@ struct SparseMatmulType : MatmulType<kPosition, kFormat, Element, kTransposes, k
 
 template <class T>
 struct GetMmDstType {
-    using Type = std::conditional_t<std::is_integral_v<T> || std::is_same_v<T, int4b_t>, int32_t, float>;
+    using Type =
+        std::conditional_t<std::is_integral_v<T> || std::is_same_v<T, int4b_t>, int32_t, float>;
 };
 
 }  // namespace AscendC

@@ -137,8 +137,9 @@ private:
     Product product_;
     bool has_tiling_ = false, is_client_ = false, has_run_ = false;
     int64_t c_pitch_ = 0;
-    int64_t next_ = 0, taken_ = 0, first_reply_ = -1;  // tiles started, and fetched from a workspace
-    int64_t a_bytes_ = 0, b_bytes_ = 0;               // of a matrix that came from UB
+    int64_t next_ = 0, taken_ = 0,
+            first_reply_ = -1;           // tiles started, and fetched from a workspace
+    int64_t a_bytes_ = 0, b_bytes_ = 0;  // of a matrix that came from UB
     Tile tile_ = {};
     uint8_t sub_block_ = 0;
     Staging a_staging_, b_staging_, bias_staging_, c_staging_;

@@ -10,7 +10,18 @@
 namespace matmul_tiling {
 
 using TPosition = AscendC::TPosition;
-enum class CubeFormat { ND, NZ, ZN, ZZ, NN, ND_ALIGN, SCALAR, VECTOR, ROW_MAJOR = ND, COLUMN_MAJOR = 8 };
+enum class CubeFormat {
+    ND,
+    NZ,
+    ZN,
+    ZZ,
+    NN,
+    ND_ALIGN,
+    SCALAR,
+    VECTOR,
+    ROW_MAJOR = ND,
+    COLUMN_MAJOR = 8
+};
 enum class MatrixTraverse { NOSET, FIRSTM, FIRSTN };
 enum class MatrixMadType { NORMAL, HF32, MXMODE };
 enum class DequantType { SCALAR, TENSOR };
@@ -36,7 +47,10 @@ struct MatmulConfigParams {
     MatmulConfigParams(int32_t type = 1, bool caches_ub = false,
                        ScheduleType schedule = ScheduleType::INNER_PRODUCT,
                        MatrixTraverse order = MatrixTraverse::NOSET, bool rearranges = false)
-        : mmConfigType(type), enableL1CacheUB(caches_ub), scheduleType(schedule), traverse(order),
+        : mmConfigType(type),
+          enableL1CacheUB(caches_ub),
+          scheduleType(schedule),
+          traverse(order),
           enVecND2NZ(rearranges) {}
 };
 
@@ -142,7 +156,9 @@ protected:
     static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
     static int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
     static int64_t or_else(int64_t given, int64_t other) { return given > 0 ? given : other; }
-    static int64_t capacity(npu_model::Hardware memory) { return npu_model::chip().capacity(memory); }
+    static int64_t capacity(npu_model::Hardware memory) {
+        return npu_model::chip().capacity(memory);
+    }
     static int64_t bits_of(DataType type) {
         if (type == DataType::DT_BFLOAT16) return 16;
         return std::max<int64_t>(ge::GetSizeInBytes(8, static_cast<ge::DataType>(type)), 1);
@@ -152,7 +168,7 @@ protected:
     int64_t unit() const { return std::max<int64_t>(16, 256 / bits_); }
 
     // The sizes that one core may get of an axis, from the largest.
-    std::vector<int64_t> shares(int64_t Sizes::*axis, int64_t step) const {
+    std::vector<int64_t> shares(int64_t Sizes::* axis, int64_t step) const {
         if (single_.*axis > 0) return {single_.*axis};
         int64_t size = shape_.*axis, most = or_else(most_.*axis, size);
         step = or_else(alignment_.*axis, step);
@@ -217,7 +233,8 @@ protected:
     }
 
     bool choose_panels() {
-        int64_t step_bytes = (round_up(t_.baseM, unit()) + round_up(t_.baseN, unit())) * t_.baseK * bits_ / 8;
+        int64_t step_bytes =
+            (round_up(t_.baseM, unit()) + round_up(t_.baseN, unit())) * t_.baseK * bits_ / 8;
         int64_t room = l1_ - t_.isBias * t_.baseN * 4, steps = ceil_div(t_.singleCoreK, t_.baseK);
         int64_t buffers = room >= 2 * step_bytes ? 2 : 1;
         t_.stepKa = t_.stepKb = std::min(steps, room / (buffers * step_bytes));
@@ -277,10 +294,10 @@ public:
 
 }  // namespace matmul_tiling
 
-#define NPU_MODEL_SPACE(name)                                                                    \
-    inline int32_t name(const TCubeTiling& t, matmul_tiling::SysTilingTempBufSize& sizes) {      \
-        sizes = {t.transLength, t.shareL1Size, t.shareL0CSize};                                  \
-        return 0;                                                                                \
+#define NPU_MODEL_SPACE(name)                                                               \
+    inline int32_t name(const TCubeTiling& t, matmul_tiling::SysTilingTempBufSize& sizes) { \
+        sizes = {t.transLength, t.shareL1Size, t.shareL0CSize};                             \
+        return 0;                                                                           \
     }
 NPU_MODEL_SPACE(MatmulGetTmpBufSize)
 NPU_MODEL_SPACE(MatmulGetTmpBufSizeV2)

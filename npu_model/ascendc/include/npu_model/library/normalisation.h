@@ -70,7 +70,9 @@ struct Moments {
     Operand mean, squares;
 };
 
-inline Operand unless(bool is_absent, const Operand& tensor) { return is_absent ? Operand() : tensor; }
+inline Operand unless(bool is_absent, const Operand& tensor) {
+    return is_absent ? Operand() : tensor;
+}
 
 void normalise(const Norm& call, const NormShape& shape, const Operand& scratch);
 void layer_norm_gradient(const Norm& call, const Operand& gradient, const Operand& normalised,
@@ -97,7 +99,8 @@ NPU_MODEL_WITH_SCRATCH(RmsNorm, (class T, bool isBasicBlock = false),
                        (NPU_MODEL_T dst, NPU_MODEL_T x, NPU_MODEL_T gamma),
                        (npu_model::Same<T> epsilon, const RmsNormTiling& tiling),
                        using namespace npu_model::library;
-                       normalise({"RmsNorm", dst, x, gamma, {}, epsilon}, norm_shape(tiling), scratch))
+                       normalise({"RmsNorm", dst, x, gamma, {}, epsilon}, norm_shape(tiling),
+                                 scratch))
 
 NPU_MODEL_WITH_SCRATCH(LayerNorm, (class T, bool isReuseSource = false),
                        (NPU_MODEL_T dst, NPU_MODEL_T mean, NPU_MODEL_T variance, NPU_MODEL_T x,
@@ -112,7 +115,8 @@ NPU_MODEL_WITH_SCRATCH(
     (class U, class T, bool isReuseSource = false, const LayerNormConfig& config = LNCFG_NORM),
     (NPU_MODEL_T dst, NPU_MODEL_FLOAT mean, NPU_MODEL_FLOAT spread, NPU_MODEL_T x,
      NPU_MODEL_U gamma, NPU_MODEL_U beta, float epsilon),
-    (const LayerNormPara& p, const LayerNormSeparateTiling&), namespace library = npu_model::library;
+    (const LayerNormPara& p, const LayerNormSeparateTiling&),
+    namespace library = npu_model::library;
     if (config.isOnlyOutput) npu_model::refuse("LayerNorm with isOnlyOutput");
     library::normalise({"LayerNorm", dst, x, library::unless(config.isNoGamma, gamma),
                         library::unless(config.isNoBeta, beta), epsilon, mean,
@@ -128,8 +132,8 @@ NPU_MODEL_WITH_SCRATCH(
     (float epsilon, const NormalizePara& p), using namespace npu_model::library;
     if (config.isOnlyOutput || config.reducePattern != ReducePattern::AR) {
         npu_model::refuse("Normalize with isOnlyOutput or another pattern than AR");
-    } normalise({"Normalize", dst, x, unless(config.isNoGamma, gamma), unless(config.isNoBeta, beta),
-                 epsilon, mean, variance, rstd, true},
+    } normalise({"Normalize", dst, x, unless(config.isNoGamma, gamma),
+                 unless(config.isNoBeta, beta), epsilon, mean, variance, rstd, true},
                 {p.aLength, p.rLengthWithPadding, p.rLength}, scratch))
 
 // The manual calls the third tensor rstd, but the values in its example are the variance.
@@ -139,8 +143,9 @@ NPU_MODEL_WITH_SCRATCH(
      NPU_MODEL_T beta, NPU_MODEL_T gamma),
     (npu_model::Same<T> alpha, npu_model::Same<T> epsilon, const DeepNormTiling& tiling),
     using namespace npu_model::library;
-    normalise({"DeepNorm", dst, x, gamma, beta, epsilon, mean, variance, {}, false, residual, alpha},
-              norm_shape(tiling), scratch))
+    normalise(
+        {"DeepNorm", dst, x, gamma, beta, epsilon, mean, variance, {}, false, residual, alpha},
+        norm_shape(tiling), scratch))
 
 NPU_MODEL_WITH_SCRATCH(
     LayerNormGrad, (class T, bool isReuseSource = false),
@@ -149,7 +154,8 @@ NPU_MODEL_WITH_SCRATCH(
     (npu_model::Same<T> epsilon, const LayerNormGradTiling& tiling,
      const LayerNormGradShapeInfo& info = {}),
     using namespace npu_model::library;
-    if (info.dataFormat != DataFormat::ND) npu_model::refuse("LayerNormGrad of another format than ND");
+    if (info.dataFormat != DataFormat::ND)
+        npu_model::refuse("LayerNormGrad of another format than ND");
     layer_norm_gradient({"LayerNormGrad", dst, x, gamma, {}, epsilon, mean, variance}, gradient,
                         normalised, norm_shape(tiling), scratch))
 
@@ -169,13 +175,14 @@ NPU_MODEL_WITH_SCRATCH(WelfordUpdate,
                        npu_model::library::welford_update({mean, squares}, {old_mean, old_squares},
                                                           x, p, config.isInplace, scratch))
 
-#define NPU_MODEL_FINALIZE(counts, ...)                                                            \
-    NPU_MODEL_WITH_SCRATCH(                                                                        \
-        WelfordFinalize,                                                                           \
-        (bool isReuseSource = false, const WelfordFinalizeConfig& config = WFFINALIZE_DEFAULT_CFG), \
-        (NPU_MODEL_FLOAT mean, NPU_MODEL_FLOAT variance, NPU_MODEL_FLOAT means, __VA_ARGS__),      \
-        (const WelfordFinalizePara& p),                                                            \
-        npu_model::library::welford_finalize({mean, variance}, {means, squares}, counts, p,        \
+#define NPU_MODEL_FINALIZE(counts, ...)                                                       \
+    NPU_MODEL_WITH_SCRATCH(                                                                   \
+        WelfordFinalize,                                                                      \
+        (bool isReuseSource = false,                                                          \
+         const WelfordFinalizeConfig& config = WFFINALIZE_DEFAULT_CFG),                       \
+        (NPU_MODEL_FLOAT mean, NPU_MODEL_FLOAT variance, NPU_MODEL_FLOAT means, __VA_ARGS__), \
+        (const WelfordFinalizePara& p),                                                       \
+        npu_model::library::welford_finalize({mean, variance}, {means, squares}, counts, p,   \
                                              config.isCorrection, scratch))
 NPU_MODEL_FINALIZE({}, NPU_MODEL_FLOAT squares)
 NPU_MODEL_FINALIZE(counts, NPU_MODEL_FLOAT squares, npu_model::Local<int32_t> counts)

@@ -18,13 +18,13 @@ using Same = typename std::enable_if<true, T>::type;
 #define NPU_MODEL_SPLICE(...) __VA_ARGS__
 // A call with a temporary buffer between `before` and `after`, and the same without one. Those and
 // `generics` are lists in parentheses, and the body follows them.
-#define NPU_MODEL_WITH_SCRATCH(name, generics, before, after, ...)                              \
-    template <NPU_MODEL_SPLICE generics>                                                        \
-    void name(NPU_MODEL_SPLICE before, npu_model::Scratch scratch, NPU_MODEL_SPLICE after) {    \
-        __VA_ARGS__;                                                                            \
-    }                                                                                           \
-    template <NPU_MODEL_SPLICE generics>                                                        \
-    void name(NPU_MODEL_SPLICE before, NPU_MODEL_SPLICE after) {                                \
-        npu_model::Operand scratch;                                                             \
-        __VA_ARGS__;                                                                            \
+#define NPU_MODEL_WITH_SCRATCH(name, generics, before, after, ...)                           \
+    template <NPU_MODEL_SPLICE generics>                                                     \
+    void name(NPU_MODEL_SPLICE before, npu_model::Scratch scratch, NPU_MODEL_SPLICE after) { \
+        __VA_ARGS__;                                                                         \
+    }                                                                                        \
+    template <NPU_MODEL_SPLICE generics>                                                     \
+    void name(NPU_MODEL_SPLICE before, NPU_MODEL_SPLICE after) {                             \
+        npu_model::Operand scratch;                                                          \
+        __VA_ARGS__;                                                                         \
     }

@@ -58,11 +58,11 @@ namespace AscendC {
 
 #define NPU_MODEL_TENSORS npu_model::Local<T> dst, npu_model::Local<T> src
 
-#define NPU_MODEL_BROADCAST(name)                                                            \
-    template <class T, int32_t dim, int32_t axis, bool isReuseSource = false>                \
-    void name(NPU_MODEL_TENSORS, const uint32_t* dst_shape, const uint32_t* src_shape,       \
-              npu_model::Scratch scratch = {}) {                                             \
-        npu_model::library::broadcast(dst, src, dst_shape, src_shape, dim, axis, scratch);   \
+#define NPU_MODEL_BROADCAST(name)                                                          \
+    template <class T, int32_t dim, int32_t axis, bool isReuseSource = false>              \
+    void name(NPU_MODEL_TENSORS, const uint32_t* dst_shape, const uint32_t* src_shape,     \
+              npu_model::Scratch scratch = {}) {                                           \
+        npu_model::library::broadcast(dst, src, dst_shape, src_shape, dim, axis, scratch); \
     }
 NPU_MODEL_BROADCAST(Broadcast)
 NPU_MODEL_BROADCAST(BroadCast)
@@ -74,32 +74,33 @@ NPU_MODEL_WITH_SCRATCH(UnPad, (class T), (NPU_MODEL_TENSORS, const UnPadParams& 
                        (const UnPadTiling& tiling),
                        npu_model::library::unpad(dst, src, parameters, tiling, scratch))
 
-#define NPU_MODEL_TRANSPOSE(name)                                                         \
-    NPU_MODEL_WITH_SCRATCH(name, (class T), (NPU_MODEL_TENSORS),                          \
-                           (TransposeType kind, const ConfusionTransposeTiling& tiling),  \
+#define NPU_MODEL_TRANSPOSE(name)                                                        \
+    NPU_MODEL_WITH_SCRATCH(name, (class T), (NPU_MODEL_TENSORS),                         \
+                           (TransposeType kind, const ConfusionTransposeTiling& tiling), \
                            npu_model::library::transpose(dst, src, kind, tiling, scratch))
 NPU_MODEL_TRANSPOSE(Transpose)
 NPU_MODEL_TRANSPOSE(ConfusionTranspose)
 
 NPU_MODEL_WITH_SCRATCH(
     TransData, (const TransDataConfig& config, class T, class U, class S), (NPU_MODEL_TENSORS),
-    (const TransDataParams<U, S>& layouts), if constexpr (config.srcFormat == DataFormat::NCDHW) {
+    (const TransDataParams<U, S>& layouts),
+    if constexpr (config.srcFormat == DataFormat::NCDHW) {
         npu_model::library::change_format(dst, src, config, layouts.srcLayout, scratch);
     } else { npu_model::library::change_format(dst, src, config, layouts.dstLayout, scratch); })
 
-#define NPU_MODEL_ARANGE(name)                                                                     \
-    template <class T>                                                                             \
-    void name(npu_model::Local<T> dst, npu_model::Same<T> first, npu_model::Same<T> step,          \
-              int32_t count) {                                                                     \
-        npu_model::library::arange(dst, first, step, count);                                       \
+#define NPU_MODEL_ARANGE(name)                                                            \
+    template <class T>                                                                    \
+    void name(npu_model::Local<T> dst, npu_model::Same<T> first, npu_model::Same<T> step, \
+              int32_t count) {                                                            \
+        npu_model::library::arange(dst, first, step, count);                              \
     }
 NPU_MODEL_ARANGE(Arange)
 NPU_MODEL_ARANGE(ArithProgression)
 
-#define NPU_MODEL_FILL(name, ...)                                                       \
-    template <class T>                                                                  \
+#define NPU_MODEL_FILL(name, ...)                                                                 \
+    template <class T>                                                                            \
     void name(const GlobalTensor<T>& dst, uint64_t count, npu_model::Same<T> value __VA_ARGS__) { \
-        npu_model::library::fill_global(#name, dst, count, &value);                     \
+        npu_model::library::fill_global(#name, dst, count, &value);                               \
     }
 NPU_MODEL_FILL(Fill, )
 NPU_MODEL_FILL(InitGlobalMemory, )

@@ -81,11 +81,12 @@ NPU_MODEL_WITH_SCRATCH(Mean,
     NPU_MODEL_WITH_SCRATCH(                                                                       \
         name, (class T, class pattern, bool isReuseSource = false, bool = pattern::kAlongRows),   \
         (npu_model::Local<T> dst, npu_model::Local<T> src),                                       \
-        (const uint32_t shape[], bool srcInnerPad), int64_t lanes = srcInnerPad ? 32 / sizeof(T) : 1; \
-        npu_model::library::reduce({#name, method, averages, dst, src, shape[0],                  \
-                                    (shape[1] + lanes - 1) / lanes * lanes, shape[1],             \
-                                    pattern::kAlongRows},                                         \
-                                   scratch))
+        (const uint32_t shape[], bool srcInnerPad),                                               \
+        int64_t lanes = srcInnerPad ? 32 / sizeof(T) : 1;                                         \
+        npu_model::library::reduce(                                                               \
+            {#name, method, averages, dst, src, shape[0], (shape[1] + lanes - 1) / lanes * lanes, \
+             shape[1], pattern::kAlongRows},                                                      \
+            scratch))
 NPU_MODEL_REDUCTION(ReduceSum, "add", false)
 NPU_MODEL_REDUCTION(ReduceMean, "add", true)
 NPU_MODEL_REDUCTION(ReduceMax, "max", false)
@@ -102,8 +103,8 @@ NPU_MODEL_WITH_SCRATCH(
     (const CumSumInfo& info),
     if (config.algorithm != CumSumAlgorithm::CUMSUM_ALGORITHM_LINEBYLINE) {
         npu_model::refuse("CumSum with CUMSUM_ALGORITHM_SKLANSKY");
-    } npu_model::library::cumulative_sum(dst, config.outputLastRow ? last_row : LocalTensor<T>(), src,
-                                         info.outter, info.inner, config.isLastAxis, scratch))
+    } npu_model::library::cumulative_sum(dst, config.outputLastRow ? last_row : LocalTensor<T>(),
+                                         src, info.outter, info.inner, config.isLastAxis, scratch))
 
 NPU_MODEL_WITH_SCRATCH(
     TopK,

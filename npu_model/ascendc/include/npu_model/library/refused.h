@@ -7,13 +7,13 @@
 namespace AscendC {
 
 // The first argument is a tensor, so that a kernel's own scalar function of the name is not hidden.
-#define NPU_MODEL_REFUSED_AS(name, ...)                         \
-    template <__VA_ARGS__, class... Arguments>                  \
-    void name(const npu_model::LocalBase&, Arguments&&...) {    \
-        npu_model::refuse(#name);                               \
+#define NPU_MODEL_REFUSED_AS(name, ...)                      \
+    template <__VA_ARGS__, class... Arguments>               \
+    void name(const npu_model::LocalBase&, Arguments&&...) { \
+        npu_model::refuse(#name);                            \
     }
-#define NPU_MODEL_REFUSED(name)                                              \
-    NPU_MODEL_REFUSED_AS(name, class T = void, bool = false, bool = false)   \
+#define NPU_MODEL_REFUSED(name)                                            \
+    NPU_MODEL_REFUSED_AS(name, class T = void, bool = false, bool = false) \
     NPU_MODEL_REFUSED_AS(name, const auto& config, class T = void, class U = void)
 
 NPU_MODEL_REFUSED(BatchNorm)

@@ -25,11 +25,11 @@ struct DropOutShapeInfo {
 };
 
 #define NPU_MODEL_MASKED {dst, src, mask, info.firstAxis, info.srcLastAxis, info.maskLastAxis}
-#define NPU_MODEL_SELECT(name, scalar_first, ...)                                              \
-    template <class T, class U, bool isReuseMask = true>                                       \
-    void name(npu_model::Local<T> dst, __VA_ARGS__, npu_model::Local<U> mask,                  \
-              npu_model::Scratch scratch, const SelectWithBytesMaskShapeInfo& info) {          \
-        npu_model::library::select_by_bytes(NPU_MODEL_MASKED, scalar, scalar_first, scratch);  \
+#define NPU_MODEL_SELECT(name, scalar_first, ...)                                             \
+    template <class T, class U, bool isReuseMask = true>                                      \
+    void name(npu_model::Local<T> dst, __VA_ARGS__, npu_model::Local<U> mask,                 \
+              npu_model::Scratch scratch, const SelectWithBytesMaskShapeInfo& info) {         \
+        npu_model::library::select_by_bytes(NPU_MODEL_MASKED, scalar, scalar_first, scratch); \
     }
 NPU_MODEL_SELECT(Select, false, npu_model::Local<T> src, npu_model::Same<T> scalar)
 NPU_MODEL_SELECT(Select, true, npu_model::Same<T> scalar, npu_model::Local<T> src)
@@ -40,7 +40,8 @@ NPU_MODEL_WITH_SCRATCH(DropOut, (class T, bool isInitBitMode = false, uint32_t d
                        (npu_model::Local<T> dst, npu_model::Local<T> src,
                         npu_model::Local<uint8_t> mask),
                        (float keepProb, const DropOutShapeInfo& info),
-                       npu_model::library::drop_out(NPU_MODEL_MASKED, dropOutMode, keepProb, scratch))
+                       npu_model::library::drop_out(NPU_MODEL_MASKED, dropOutMode, keepProb,
+                                                    scratch))
 #undef NPU_MODEL_SELECT
 #undef NPU_MODEL_MASKED
 

@@ -55,16 +55,16 @@ bool adjust_softmax(const Operand& result, const Operand& max, bool compact, uin
 namespace AscendC {
 
 // The statistics' type is deduced apart from T, since they may be float where the rows are half.
-#define NPU_MODEL_OPTIONS \
+#define NPU_MODEL_OPTIONS                                                               \
     bool isReuseSource = false, bool isBasicBlock = false, bool isDataFormatNZ = false, \
-    const SoftmaxConfig& config = SOFTMAX_DEFAULT_CFG
+         const SoftmaxConfig &config = SOFTMAX_DEFAULT_CFG
 #define NPU_MODEL_TILED const SoftMaxTiling&, const SoftMaxShapeInfo& shape = {}
 #define NPU_MODEL_ROWS(name) npu_model::Local<R> name
 #define NPU_MODEL_STATISTICS(sum, max) npu_model::Local<S> sum, npu_model::Local<S> max
-#define NPU_MODEL_RUN(name, form, is_nz, config, ...)                                             \
-    npu_model::library::softmax({#name, npu_model::library::Softmax::form, dst, __VA_ARGS__},     \
-                                npu_model::library::softmax_shape(#name, shape, src, is_nz, config), \
-                                scratch)
+#define NPU_MODEL_RUN(name, form, is_nz, config, ...)                 \
+    npu_model::library::softmax(                                      \
+        {#name, npu_model::library::Softmax::form, dst, __VA_ARGS__}, \
+        npu_model::library::softmax_shape(#name, shape, src, is_nz, config), scratch)
 #define NPU_MODEL_IS_COMPACT config.mode == SoftmaxMode::SOFTMAX_OUTPUT_WITHOUT_BRC
 
 NPU_MODEL_WITH_SCRATCH(SoftMax, (class T = void, NPU_MODEL_OPTIONS, class R, class S),
@@ -80,8 +80,8 @@ NPU_MODEL_WITH_SCRATCH(SoftMax,
 NPU_MODEL_WITH_SCRATCH(SimpleSoftMax, (class T = void, NPU_MODEL_OPTIONS, class R, class S),
                        (NPU_MODEL_ROWS(dst), NPU_MODEL_STATISTICS(sum, max), NPU_MODEL_ROWS(src)),
                        (NPU_MODEL_TILED),
-                       NPU_MODEL_RUN(SimpleSoftMax, kFromStatistics, isDataFormatNZ, config, src, {},
-                                     {}, sum, max, false, {}, NPU_MODEL_IS_COMPACT))
+                       NPU_MODEL_RUN(SimpleSoftMax, kFromStatistics, isDataFormatNZ, config, src,
+                                     {}, {}, sum, max, false, {}, NPU_MODEL_IS_COMPACT))
 NPU_MODEL_WITH_SCRATCH(LogSoftMax,
                        (class R, bool isReuseSource = false, bool isDataFormatNZ = false, class S),
                        (NPU_MODEL_ROWS(dst), NPU_MODEL_STATISTICS(sum, max), NPU_MODEL_ROWS(src)),
@@ -101,8 +101,9 @@ NPU_MODEL_WITH_SCRATCH(SoftmaxFlashV2,
                        (NPU_MODEL_ROWS(dst), NPU_MODEL_STATISTICS(sum, max), NPU_MODEL_ROWS(src),
                         NPU_MODEL_ROWS(decay), NPU_MODEL_STATISTICS(old_sum, old_max)),
                        (NPU_MODEL_TILED),
-                       NPU_MODEL_RUN(SoftmaxFlashV2, kUnnormalised, isDataFormatNZ, config, src, sum,
-                                     max, old_sum, old_max, isUpdate, decay, NPU_MODEL_IS_COMPACT))
+                       NPU_MODEL_RUN(SoftmaxFlashV2, kUnnormalised, isDataFormatNZ, config, src,
+                                     sum, max, old_sum, old_max, isUpdate, decay,
+                                     NPU_MODEL_IS_COMPACT))
 NPU_MODEL_WITH_SCRATCH(
     SoftmaxFlashV2, (class S, bool isUpdate = false, NPU_MODEL_OPTIONS),
     (NPU_MODEL_STATISTICS(dst, own_max), NPU_MODEL_STATISTICS(sum, max),
@@ -112,24 +113,23 @@ NPU_MODEL_WITH_SCRATCH(
         npu_model::fail("SoftmaxFlashV2 with outReduceMax needs SOFTMAX_OUTPUT_WITHOUT_BRC");
     } NPU_MODEL_RUN(SoftmaxFlashV2, kUnnormalised, isDataFormatNZ, config, src, sum, max, old_sum,
                     old_max, isUpdate, decay, true, own_max))
-NPU_MODEL_WITH_SCRATCH(
-    SoftmaxFlashV3, (class R, class S, bool isUpdate = false, NPU_MODEL_OPTIONS),
-    (NPU_MODEL_ROWS(dst), npu_model::Local<S> mean, NPU_MODEL_STATISTICS(sum, max),
-     NPU_MODEL_ROWS(src), NPU_MODEL_ROWS(decay), npu_model::Local<S> old_mean,
-     NPU_MODEL_STATISTICS(old_sum, old_max)),
-    (const SoftMaxTiling&, const SoftMaxParams& parameters),
-    if (isDataFormatNZ) npu_model::refuse("SoftmaxFlashV3 with isDataFormatNZ");
-    npu_model::library::shifted_softmax({"SoftmaxFlashV3",
-                                         npu_model::library::Softmax::kUnnormalised, dst, src, sum,
-                                         max, old_sum, old_max, isUpdate, decay},
-                                        mean, old_mean, parameters, scratch))
+NPU_MODEL_WITH_SCRATCH(SoftmaxFlashV3, (class R, class S, bool isUpdate = false, NPU_MODEL_OPTIONS),
+                       (NPU_MODEL_ROWS(dst), npu_model::Local<S> mean,
+                        NPU_MODEL_STATISTICS(sum, max), NPU_MODEL_ROWS(src), NPU_MODEL_ROWS(decay),
+                        npu_model::Local<S> old_mean, NPU_MODEL_STATISTICS(old_sum, old_max)),
+                       (const SoftMaxTiling&, const SoftMaxParams& parameters),
+                       if (isDataFormatNZ) npu_model::refuse("SoftmaxFlashV3 with isDataFormatNZ");
+                       npu_model::library::shifted_softmax(
+                           {"SoftmaxFlashV3", npu_model::library::Softmax::kUnnormalised, dst, src,
+                            sum, max, old_sum, old_max, isUpdate, decay},
+                           mean, old_mean, parameters, scratch))
 
-#define NPU_MODEL_GRADIENT(name, sums_only, ...)                                                  \
-    NPU_MODEL_WITH_SCRATCH(                                                                       \
-        name, (class R, bool isReuseOrBasicBlock = false, bool isDataFormatNZ = false),           \
-        (NPU_MODEL_ROWS(dst), NPU_MODEL_ROWS(gradient), NPU_MODEL_ROWS(src)), (__VA_ARGS__),      \
-        npu_model::library::softmax_gradient(                                                     \
-            #name, dst, gradient, src, sums_only,                                                 \
+#define NPU_MODEL_GRADIENT(name, sums_only, ...)                                             \
+    NPU_MODEL_WITH_SCRATCH(                                                                  \
+        name, (class R, bool isReuseOrBasicBlock = false, bool isDataFormatNZ = false),      \
+        (NPU_MODEL_ROWS(dst), NPU_MODEL_ROWS(gradient), NPU_MODEL_ROWS(src)), (__VA_ARGS__), \
+        npu_model::library::softmax_gradient(                                                \
+            #name, dst, gradient, src, sums_only,                                            \
             npu_model::library::softmax_shape(#name, shape, src, isDataFormatNZ), scratch))
 NPU_MODEL_GRADIENT(SoftmaxGradFront, true, NPU_MODEL_TILED)
 NPU_MODEL_GRADIENT(SoftmaxGrad, isFront, const SoftMaxTiling&, bool isFront = false,

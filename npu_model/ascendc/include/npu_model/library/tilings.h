@@ -12,20 +12,20 @@
     void set_##name(type given) { name = given; } \
     type get_##name() const { return name; }
 
-#define NPU_MODEL_TILING(name, FIELDS)                                                   \
-    namespace AscendC::tiling {                                                          \
-    struct name {                                                                        \
-        FIELDS(NPU_MODEL_TILING_FIELD)                                                   \
-        size_t GetDataSize() const { return sizeof(name); }                              \
-        void SaveToBuffer(void* buffer, size_t size) const {                             \
-            if (size < sizeof(name)) {                                                   \
-                npu_model::fail("a " #name " takes %zu bytes, and its buffer has %zu",   \
-                                sizeof(name), size);                                     \
-            }                                                                            \
-            std::memcpy(buffer, this, sizeof(name));                                     \
-        }                                                                                \
-    };                                                                                   \
-    }                                                                                    \
+#define NPU_MODEL_TILING(name, FIELDS)                                                 \
+    namespace AscendC::tiling {                                                        \
+    struct name {                                                                      \
+        FIELDS(NPU_MODEL_TILING_FIELD)                                                 \
+        size_t GetDataSize() const { return sizeof(name); }                            \
+        void SaveToBuffer(void* buffer, size_t size) const {                           \
+            if (size < sizeof(name)) {                                                 \
+                npu_model::fail("a " #name " takes %zu bytes, and its buffer has %zu", \
+                                sizeof(name), size);                                   \
+            }                                                                          \
+            std::memcpy(buffer, this, sizeof(name));                                   \
+        }                                                                              \
+    };                                                                                 \
+    }                                                                                  \
     using AscendC::tiling::name;
 
 // clang-format off
@@ -107,7 +107,7 @@ struct TransDataConfig {
 };
 
 #define NPU_MODEL_ALGORITHMS(call, preset, usual, other) \
-    enum class call##Algo { usual, other };              \
+    enum class call##Algo{usual, other};                 \
     struct call##Config {                                \
         call##Algo algo = call##Algo::usual;             \
     };                                                   \
@@ -128,8 +128,9 @@ namespace npu_model::library {
 // The modelled calls cut their own passes, so this is the tiling for a single one.
 constexpr SoftMaxTiling softmax_tiling(uint32_t rows, uint32_t columns, uint32_t statistic_bytes) {
     uint32_t lanes = statistic_bytes ? 32 / statistic_bytes : 0, size = rows * columns;
-    return {rows, columns, size,  rows,         lanes, rows * lanes, rows, columns,
-            size, rows,    lanes, rows * lanes, 1,     0,            0,    0};
+    return {rows, columns, size, rows, lanes, rows * lanes,
+            rows, columns, size, rows, lanes, rows * lanes,
+            1,    0,       0,    0};
 }
 
 }  // namespace npu_model::library
