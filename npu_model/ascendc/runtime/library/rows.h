@@ -32,7 +32,7 @@ public:
     void update(const char* method, const std::vector<Operand>& statistics, Option option = {}) {
         work_.call(method, statistics, count_ * 8, option);
     }
-    // From and to the kernel's tensors, which hold all rows. An unset tensor is not stored to.
+    // From and to the kernel's tensors, which hold all rows. An absent tensor is not stored to.
     Operand load_statistic(const Operand& whole, Layout layout);
     void store_statistic(const Operand& whole, const Operand& statistic, Layout layout);
 

@@ -199,7 +199,7 @@ void in_passes(const char* call, const Operand& scratch, int64_t total, int64_t 
     };
     // This model's needs are not the vendor's, so a buffer that is too small here is no fault.
     int64_t least = measured(std::min(step, total)).peak_bytes();
-    bool own = given(scratch) && scratch.local.size_bytes >= least;
+    bool own = scratch.local.buffer >= 0 && scratch.local.size_bytes >= least;
     int64_t room = own ? scratch.local.size_bytes : free_ub_bytes();
     if (least && room < least) {
         refuse("%s with under %d bytes of temporary space, in its own buffer or free in UB,", call,

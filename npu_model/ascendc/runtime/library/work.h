@@ -22,7 +22,8 @@ int64_t size_of(Type type);
 // The signed integer of the same width, through which bits move unchanged.
 Type bits_of(Type type);
 inline int64_t block_lanes(Type type) { return kBlockBytes / size_of(type); }
-inline bool given(const Operand& tensor) { return tensor.in_gm || tensor.local.buffer >= 0; }
+// A tensor of the kernel's counts even if it has no memory, so that its use fails.
+inline bool given(const Operand& tensor) { return tensor.type != Type::kOther; }
 inline Operand at(const Operand& tensor, int64_t index) {
     return tensor.plus_bytes(index * size_of(tensor.type));
 }

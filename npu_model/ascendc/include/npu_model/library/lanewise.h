@@ -5,7 +5,7 @@
 
 namespace npu_model::library {
 
-// Where `x` or `y` is unset, `scalar` stands in for it.
+// Where `x` or `y` is absent, `scalar` stands in for it.
 struct Lanewise {
     const char* name;
     Operand dst, x, y = {};

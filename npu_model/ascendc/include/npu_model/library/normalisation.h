@@ -55,7 +55,7 @@ NormShape norm_shape(const Tiling& t) {
             t.originalHLength ? t.originalHLength : t.hLength};
 }
 
-// A step whose tensor is unset is left out. Without `mean` it is RmsNorm.
+// A step whose tensor is absent is left out. Without `mean` it is RmsNorm.
 struct Norm {
     const char* name;
     Operand dst, x, gamma, beta;
@@ -69,10 +69,6 @@ struct Norm {
 struct Moments {
     Operand mean, squares;
 };
-
-inline Operand unless(bool is_absent, const Operand& tensor) {
-    return is_absent ? Operand() : tensor;
-}
 
 void normalise(const Norm& call, const NormShape& shape, const Operand& scratch);
 void layer_norm_gradient(const Norm& call, const Operand& gradient, const Operand& normalised,

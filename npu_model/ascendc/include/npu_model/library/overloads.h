@@ -13,6 +13,14 @@ using Scratch = Local<uint8_t>;
 template <class T>
 using Same = typename std::enable_if<true, T>::type;
 
+namespace library {
+
+// `Operand()` stands for a tensor that a form of a call does not have.
+inline Operand unless(bool is_absent, const Operand& tensor) {
+    return is_absent ? Operand() : tensor;
+}
+
+}  // namespace library
 }  // namespace npu_model
 
 #define NPU_MODEL_SPLICE(...) __VA_ARGS__

@@ -21,7 +21,7 @@ struct AntiQuantShapeInfo {
 
 namespace npu_model::library {
 
-// A scale or an offset: a tensor, or if that is unset a scalar.
+// A scale or an offset: a tensor, or if that is absent a scalar.
 struct Parameter {
     Operand tensor;
     double scalar = 0;

@@ -103,7 +103,7 @@ NPU_MODEL_WITH_SCRATCH(
     (const CumSumInfo& info),
     if (config.algorithm != CumSumAlgorithm::CUMSUM_ALGORITHM_LINEBYLINE) {
         npu_model::refuse("CumSum with CUMSUM_ALGORITHM_SKLANSKY");
-    } npu_model::library::cumulative_sum(dst, config.outputLastRow ? last_row : LocalTensor<T>(),
+    } npu_model::library::cumulative_sum(dst, npu_model::library::unless(!config.outputLastRow, last_row),
                                          src, info.outter, info.inner, config.isLastAxis, scratch))
 
 NPU_MODEL_WITH_SCRATCH(
@@ -116,8 +116,8 @@ NPU_MODEL_WITH_SCRATCH(
     if (config.algo != TopKAlgo::MERGE_SORT) npu_model::refuse("TopK with RADIX_SELECT");
     if (config.order != TopKOrder::UNSET) isLargest = config.order == TopKOrder::LARGEST;
     npu_model::library::top_k({values, indices, src,
-                               isInitIndex ? src_indices : LocalTensor<int32_t>(),
-                               isHasfinish ? finished : LocalTensor<bool>(), k, isLargest,
+                               npu_model::library::unless(!isInitIndex, src_indices),
+                               npu_model::library::unless(!isHasfinish, finished), k, isLargest,
                                mode == TopKMode::TOPK_NSMALL},
                               info, scratch))
 

@@ -26,7 +26,7 @@ namespace npu_model::library {
 
 using SoftmaxShape = AscendC::SoftMaxShapeInfo;
 
-// Results whose tensors are unset are not stored.
+// Results whose tensors are absent are not stored.
 struct Softmax {
     enum Form { kNormalised, kUnnormalised, kFromStatistics, kLogarithm };
 
