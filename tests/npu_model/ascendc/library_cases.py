@@ -356,8 +356,8 @@ def norm_cases(dtype, rows, pitch, columns):
     def tiled(name, call):
         return (
             f"{name}Tiling t; Get{name}MaxMinTmpSize({shape}, {size}, false, LEAST);"
-            f"Get{name}NDTilingInfo({shape}, c.least, {size}, false, t); auto tmp = c.only(c.least);"
-            f"{name}({call})"
+            f"Get{name}NDTilingInfo({shape}, c.least, {size}, false, t);"
+            f"auto tmp = c.only(c.least); {name}({call})"
         )
 
     z, mean, variance = normalised(a)
@@ -439,7 +439,8 @@ def reduction_cases(dtype, rows, pitch, columns):
                 f"uint32_t shape[] = {{{rows}, {columns}}};"
                 f"GetReduce{name}MaxMinTmpSize(SHAPE({rows}, {columns}), ge::DT_FLOAT, "
                 f"ReducePattern::{pattern}, true, false, LEAST);"
-                f"Reduce{name}<{kind}, Pattern::Reduce::{pattern}>(y, x, c.only(c.least), shape, true)",
+                f"Reduce{name}<{kind}, Pattern::Reduce::{pattern}>"
+                "(y, x, c.only(c.least), shape, true)",
                 {"x": x},
                 {"y": reference(a[:, :columns], axis).astype(dtype)},
                 floor=10 if name == "Sum" else 1,
@@ -473,7 +474,8 @@ def top_k_cases():
     return {
         "TopK": Case(
             "GetTopKMaxMinTmpSize(c.platform, 96, 3, 0, 0, TopKMode::TOPK_NORMAL, 0, 4, LEAST);"
-            "TopK<float, false, true>(y, at, x, {}, done, c.only(c.least), 5, {}, {3, 96, 90}, false)",
+            "TopK<float, false, true>"
+            "(y, at, x, {}, done, c.only(c.least), 5, {}, {3, 96, 90}, false)",
             {"x": x, "done": np.array([False, True, False])},
             {
                 "y": first_columns(np.take_along_axis(x, order, 1), 5),
@@ -517,7 +519,8 @@ def layout_cases():
     return {
         "Pad": Case(
             "PadTiling t; PadTilingFunc(SHAPE(16, 13), SHAPE(16, 13), 0, 2, t);"
-            "GetPadMaxMinTmpSize(SHAPE(16, 13), 2, LEAST); Pad(y, x, {1, 2, 7}, c.only(c.least), t)",
+            "GetPadMaxMinTmpSize(SHAPE(16, 13), 2, LEAST);"
+            "Pad(y, x, {1, 2, 7}, c.only(c.least), t)",
             {"x": x},
             {"y": np.pad(x, ((0, 0), (1, 2)), constant_values=7)},
             slack=0,

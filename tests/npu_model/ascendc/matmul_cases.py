@@ -57,7 +57,7 @@ if (t.isBias) mm.SetBias(bias);
 
 
 class Case(NamedTuple):
-    """`code` sees the object `mm`, its tiling `t`, and the GlobalTensors a, b, bias, extra and c."""
+    """`code` sees the object `mm`, its tiling `t`, and the tensors a, b, bias, extra and c."""
 
     code: str = WHOLE
     shape: tuple = (70, 90, 100)  # m, n, k
@@ -90,8 +90,8 @@ def _source_of(name, case):
     kinds = ["int4b_t" if case.int4 else _CPP[factor]] * 2 + [_CPP[result]]
     types = [
         f"using {x.upper()} = MatmulType<TPosition::{position}, "
-        f"CubeFormat::{'NZ' if x in case.in_fractals else 'ND'}, {kind}, {int(x in case.transposed)}, "
-        f"LayoutMode::{case.layout}, {int(x in case.shared)}>;"
+        f"CubeFormat::{'NZ' if x in case.in_fractals else 'ND'}, {kind}, "
+        f"{int(x in case.transposed)}, LayoutMode::{case.layout}, {int(x in case.shared)}>;"
         for x, position, kind in zip("abc", case.positions, kinds, strict=True)
     ]
     bias, host_type = _CPP[case.bias or F32], "INT4" if case.int4 else _HOST[factor]
