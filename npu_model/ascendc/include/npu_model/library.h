@@ -4,6 +4,9 @@
 
 #include "npu_model/core.h"
 
+// Marks the parameter in which the vendor's Matmul keeps its messages. The model's needs no room.
+#define __kfc_workspace__
+
 #include "npu_model/library/lanewise.h"
 #include "npu_model/library/normalisation.h"
 #include "npu_model/library/quantisation.h"

@@ -82,6 +82,16 @@
 
 NPU_MODEL_TILINGS(NPU_MODEL_TILING)
 
+// The vendor's compiler has this built in, to make a constant of a tiling's bytes.
+template <class T>
+constexpr T convert_from_bytes(const uint8_t* bytes) {
+    struct {
+        uint8_t bytes[sizeof(T)];
+    } copy = {};
+    for (size_t i = 0; i < sizeof(T); ++i) copy.bytes[i] = bytes[i];
+    return __builtin_bit_cast(T, copy);
+}
+
 namespace AscendC {
 
 enum class ReducePattern : uint32_t { AR, RA, R, ARA, ARAR, ARARA, RAR, RARA };
