@@ -190,7 +190,7 @@ def lanewise_cases(dtype):
         code = f"{sizes}; auto tmp = c.only(c.least); {call}"
         result = first_columns(expected.astype(dtype), 200)
         if size == 2:  # The 310P's half has no infinity or NaN.
-            result[~np.isfinite(result.data)] = np.ma.masked
+            result = np.ma.masked_invalid(result)
         cases[name] = Case(code, given, {"y": result}, floor=1e-30 if relative and size > 2 else 1)
 
     def sizes(name):
