@@ -103,7 +103,9 @@ NPU_MODEL_WITH_SCRATCH(
     (const CumSumInfo& info),
     if (config.algorithm != CumSumAlgorithm::CUMSUM_ALGORITHM_LINEBYLINE) {
         npu_model::refuse("CumSum with CUMSUM_ALGORITHM_SKLANSKY");
-    } npu_model::library::cumulative_sum(dst, npu_model::library::unless(!config.outputLastRow, last_row),
+    } npu_model::library::cumulative_sum(dst,
+                                         npu_model::library::unless(!config.outputLastRow,
+                                                                    last_row),
                                          src, info.outter, info.inner, config.isLastAxis, scratch))
 
 NPU_MODEL_WITH_SCRATCH(
