@@ -8,7 +8,11 @@ from gdr_jax.definition import Problem
 from gdr_jax.diagnosis.cases import random_inputs
 from gdr_jax.exact import reference
 from gdr_jax.exact.plan import Variant
-from gdr_jax.fast import chunk_gated_delta_rule, recurrent_gated_delta_rule
+from gdr_jax.fast import (
+    chunk_gated_delta_rule,
+    recurrent_gated_delta_rule,
+)
+from gdr_jax.fast import fused_recurrent_gated_delta_rule as fused_recurrent_gated_delta_rule
 from gdr_jax.kernel import KERNEL
 from gdr_jax.program import build_program
 from gdr_jax.tiling.host import default_tiling

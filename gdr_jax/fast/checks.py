@@ -7,8 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from gdr_jax.fast.devices import AxisName
+from gdr_jax.fast.gates import Gates
 from gdr_jax.fast.tokens import Tokens
 from npu_model.arguments import one_of
+from npu_model.kernel.operands import true_or_false
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16", "float64")
 IMPLEMENTATIONS = ("xla", "pallas_tpu", "pallas_gpu")
@@ -39,8 +42,6 @@ def require_shape(name: str, value: Any, **sizes: int | None) -> None:
 def check_tokens(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Tokens:
     """The five inputs as JAX arrays, with zeros for an absent g."""
     q, k, v = float_array("q", q), float_array("k", k), float_array("v", v)
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(f"q, k and v must have one type; got {q.dtype}, {k.dtype} and {v.dtype}")
     require_shape("q", q, B=None, T=None, H=None, Dk=None)
     rows, length, heads, key_dim = q.shape
     require_shape("k", k, B=rows, T=length, H=heads, Dk=key_dim)
@@ -52,9 +53,59 @@ def check_tokens(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Tokens:
         raise ValueError(f"v must have a multiple of q's and k's {heads} heads; got {v.shape[2]}")
     beta = float_array("beta", beta)
     g = jnp.zeros_like(beta) if g is None else float_array("g", g)
-    for name, x in (("beta", beta), ("g", g)):
-        require_shape(name, x, B=rows, T=length, Hv=v.shape[2])
+    require_shape("beta", beta, B=rows, T=length, Hv=v.shape[2])
+    channels = {"Dk": key_dim} if g.ndim > 3 else {}
+    require_shape("g", g, B=rows, T=length, Hv=v.shape[2], **channels)
     return Tokens(q, k, v, g, beta)
+
+
+def check_gates(
+    tokens: Tokens,
+    *,
+    has_g: bool,
+    use_gate: Any,
+    a_log: Any,
+    dt_bias: Any,
+    use_sigmoid: Any,
+    allow_negative: Any,
+) -> Gates:
+    """The activations that the flags ask for. A parameter that would go unused is refused."""
+    use_sigmoid = true_or_false("use_beta_sigmoid_in_kernel", use_sigmoid)
+    if true_or_false("allow_neg_eigval", allow_negative) and not use_sigmoid:
+        raise ValueError(
+            "allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True; got False "
+            "(a beta up to 2 can be passed without either)"
+        )
+    beta_limit = (2 if allow_negative else 1) if use_sigmoid else None
+    if not true_or_false("use_gate_in_kernel", use_gate):
+        for name, x in (("A_log", a_log), ("dt_bias", dt_bias)):
+            if x is not None:
+                raise ValueError(f"{name} needs use_gate_in_kernel=True; got False")
+        return Gates(None, None, beta_limit)
+    for name, given in (("g", has_g), ("A_log", a_log is not None)):
+        if not given:
+            raise ValueError(f"use_gate_in_kernel=True needs {name}; got None")
+    a_log, shape = float_array("A_log", a_log), tokens.g.shape[2:]
+    require_shape("A_log", a_log, Hv=shape[0])
+    if dt_bias is None:
+        return Gates(a_log, None, beta_limit)
+    dt_bias = float_array("dt_bias", dt_bias)
+    if tokens.per_channel and dt_bias.ndim == 1:
+        require_shape("dt_bias", dt_bias, **{"Hv*Dk": shape[0] * shape[1]})
+    else:
+        require_shape("dt_bias", dt_bias, **dict(zip(("Hv", "Dk"), shape, strict=False)))
+    return Gates(a_log, dt_bias.reshape(shape), beta_limit)
+
+
+def check_state_dtype(dtype: Any, working: Any) -> np.dtype:
+    """The type of the returned states."""
+    try:
+        name = jnp.dtype(working if dtype is None else dtype).name
+    except (TypeError, ValueError):
+        name = repr(dtype)
+    if name not in FLOAT_TYPES:
+        raise TypeError(f"state_dtype must be one of {', '.join(FLOAT_TYPES)}; got {name}")
+    return np.dtype(jax.dtypes.canonicalize_dtype(jnp.dtype(name)))
 
 
 def check_scale(scale: Any, dtype: Any) -> Array:
@@ -109,7 +160,7 @@ def check_offsets(cu_seqlens: Any, tokens: Tokens) -> Array:
     """`cu_seqlens` as a JAX array. Its values are checked unless they are traced."""
     rows, length = tokens.v.shape[:2]
     offsets = _index_array("cu_seqlens", cu_seqlens, "iu")
-    if offsets.ndim != 1 or len(offsets) < 2:
+    if offsets.ndim != 1 or offsets.shape[0] < 2:
         raise ValueError(f"cu_seqlens must have shape [N+1], N >= 1; got {list(offsets.shape)}")
     if rows != 1:
         raise ValueError(f"cu_seqlens needs B=1; got B={rows} (join the rows, or use segment_ids)")
@@ -129,15 +180,31 @@ def check_offsets(cu_seqlens: Any, tokens: Tokens) -> Array:
     return jnp.asarray(offsets)
 
 
-def check_sequence_axis(name: Any) -> str | None:
-    """None, or an axis of the `jax.shard_map` that the call stands in."""
+def check_host_offsets(copy: Any, cu_seqlens: Any) -> None:
+    """`cu_seqlens_cpu` must repeat `cu_seqlens`, as far as their values are known."""
+    if copy is None:
+        return
+    if cu_seqlens is None:
+        raise ValueError("cu_seqlens_cpu needs cu_seqlens, which it repeats; got None")
+    copy = _index_array("cu_seqlens_cpu", copy, "iu")
+    offsets = _index_array("cu_seqlens", cu_seqlens, "iu")
+    known = isinstance(copy, np.ndarray) and isinstance(offsets, np.ndarray)
+    if copy.shape != offsets.shape or (known and (copy != offsets).any()):
+        got = (x.tolist() if known else f"shape {list(x.shape)}" for x in (copy, offsets))
+        raise ValueError(f"cu_seqlens_cpu must equal cu_seqlens; got {' and '.join(map(str, got))}")
+
+
+def check_sequence_axis(name: Any) -> AxisName | None:
+    """None, or one or more axes of the `jax.shard_map` that the call stands in."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
-    if name is not None and not (isinstance(name, str) and name in axes):
+    names = name if isinstance(name, tuple) and name else (name,)
+    if name is not None and not all(isinstance(x, str) and x in axes for x in names):
         raise ValueError(
             f"sequence_axis must name an axis of an enclosing jax.shard_map "
             f"({', '.join(map(str, axes)) or 'there is none'}); got {name!r}"
         )
-    return name
+    checked: AxisName | None = name
+    return checked
 
 
 def check_implementation(name: Any) -> str | None:

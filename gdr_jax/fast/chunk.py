@@ -101,12 +101,12 @@ class Decays(NamedTuple):
     whole: Float[Array, "... 1 1"]  # e_C
 
 
-def _masked(x: Square, mask: np.ndarray) -> Square:
+def masked(x: Square, mask: np.ndarray) -> Square:
     return jnp.where(np.expand_dims(mask, tuple(range(x.ndim - 2))), x, 0)
 
 
 def lower(x: Square, diagonal: int = 0) -> Square:
-    return _masked(x, np.tri(x.shape[-1], k=diagonal, dtype=bool))
+    return masked(x, np.tri(x.shape[-1], k=diagonal, dtype=bool))
 
 
 def find_decays(g: Float[Array, "... C"]) -> Decays:
@@ -136,6 +136,13 @@ def identity_minus(x: Square) -> Square:
     return jnp.broadcast_to(np.eye(x.shape[-1], dtype=x.dtype), x.shape) - x
 
 
+def joins(size: int, width: int) -> np.ndarray:
+    """The entries that merge diagonal blocks of `width` in pairs: late rows, early columns."""
+    block = np.arange(size) // width
+    mask: np.ndarray = (block[:, None] == block + 1) & (block % 2 == 0)
+    return mask
+
+
 def find_coupling(a: Square, beta: Float[Array, "... C 1"], precision: Precision) -> Square:
     """W such that `I - W B` inverts `I + A B` and `I - B W` inverts `I + B A`.
 
@@ -147,15 +154,10 @@ def find_coupling(a: Square, beta: Float[Array, "... C 1"], precision: Precision
     and loses all its digits.
     """
     size = a.shape[-1]
-
-    def joins(width: int) -> Square:
-        block = np.arange(size) // width
-        return _masked(a, (block[:, None] == block + 1) & (block % 2 == 0))
-
-    w = joins(1)
+    w = masked(a, joins(size, 1))
     for level in range(1, (size - 1).bit_length()):
         left, right = identity_minus(w * beta.mT), identity_minus(beta * w)
-        w += dot(dot(left, joins(2**level), precision), right, precision)
+        w += dot(dot(left, masked(a, joins(size, 2**level)), precision), right, precision)
     return w
 
 
@@ -177,7 +179,7 @@ class Feedback(NamedTuple):
     d_via_state: Rows  # its part that comes from S'
 
 
-def _gram(kq: Array, k: Array, precision: Precision) -> Array:
+def gram(kq: Array, k: Array, precision: Precision) -> Array:
     """`K K^T` over `Q K^T`.
 
     When keys are alike, the rounding of these long sums is the largest error of all, and longer
@@ -190,7 +192,7 @@ def _gram(kq: Array, k: Array, precision: Precision) -> Array:
 
 def prepare(tokens: Tokens, precision: Precision) -> Chunk:
     kq, beta, decays = stack(tokens.k, tokens.q), tokens.beta[..., None], find_decays(tokens.g)
-    kk, qk = halves(_gram(kq, tokens.k, precision))
+    kk, qk = halves(gram(kq, tokens.k, precision))
     overlaps, scores = kk * decays.between, qk * decays.between
     return Chunk(kq, beta, decays, overlaps, scores, find_coupling(overlaps, beta, precision))
 

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from gdr_jax.fast import pallas, parallel, serial
+from gdr_jax.fast import pallas, parallel, parallel_channels, serial
+from gdr_jax.fast.forward_mode import with_forward_mode
 from gdr_jax.fast.operands import Method, Operands, Results, Saved
 from gdr_jax.fast.packing import documents_from_ids, find_spoiled
-from gdr_jax.fast.schedule import Schedule, choose_span_length, with_bfloat16_as_bits
+from gdr_jax.fast.schedule import Schedule, choose_span_length, is_symbolic, with_bfloat16_as_bits
 from gdr_jax.fast.tokens import Tokens, keep
+from npu_model.arguments import round_up
 
 # For the forward and the backward pass. Short chunks waste the least arithmetic, but the backward
 # pass goes over each chunk's state several times. A tile should stay in cache, yet be large
@@ -65,7 +67,8 @@ def _forward_and_saved(operands: Operands, options: Options) -> tuple[Results, S
             # Autodiff would round a 16-bit key's gradient once for each product that it enters.
             tokens = Tokens(*(x.astype(operands.scale.dtype) for x in operands.tokens))
             operands = operands._replace(tokens=tokens)
-        (out, states), errors = parallel.forward_pass(operands, options.method, size)
+        passes = parallel_channels if operands.tokens.per_channel else parallel
+        (out, states), errors = passes.forward_pass(operands, options.method, size)
         # Nothing reads these checkpoints, but every platform must return the same shapes.
         checkpoints = serial.empty_checkpoints(operands, schedule)
         return (out.astype(dtype), states), Saved(errors, checkpoints)
@@ -95,7 +98,11 @@ def _backward(
 
     def elsewhere(operands: Operands, saved: Saved, d_results: Results) -> Operands:
         size = _accelerator_chunk(operands, options)
-        return parallel.backward_pass(operands, saved.errors, d_results, options.method, size)
+        passes = parallel_channels if operands.tokens.per_channel else parallel
+        found: Operands = passes.backward_pass(
+            operands, saved.errors, d_results, options.method, size
+        )
+        return found
 
     gradients: Operands = jax.lax.platform_dependent(
         *kept, d_results, cpu=partial(with_bfloat16_as_bits, on_cpu), default=elsewhere
@@ -107,15 +114,48 @@ _forward_with_rule = jax.custom_vjp(_forward, nondiff_argnums=(1,))
 _forward_with_rule.defvjp(_forward_for_rule, _backward)
 
 
-def _run(operands: Operands, options: Options) -> Results:
+def _check_for_kernels(operands: Operands, implementation: str) -> None:
+    """Refuses what only plain JAX takes."""
+    for holds, what, got in (
+        (operands.tokens.per_channel, "g of shape [B, T, Hv]", "per-channel decay"),
+        (is_symbolic(*operands.tokens.v.shape[:2]), "fixed sizes", "a symbolic B or T"),
+    ):
+        if holds:
+            raise ValueError(
+                f"implementation={implementation!r} takes {what}; got {got} "
+                f"('xla' has no such limit)"
+            )
+
+
+def _run_whole(operands: Operands, options: Options) -> Results:
     method, chunk_size, custom_vjp, implementation = options
+    plain = partial(_forward, options=options._replace(custom_vjp=False))
     # No kernel is a default until it has run on its device.
     if implementation is None or implementation == "xla":
-        run = _forward_with_rule if custom_vjp else _forward
-        return run(operands, options)
+        if not custom_vjp:
+            return plain(operands)
+        return with_forward_mode(lambda x: _forward_with_rule(x, options), plain)(operands)
+    _check_for_kernels(operands, implementation)
     pallas.check_call(implementation, operands, chunk_size, custom_vjp)
-    plain = partial(_forward, options=options._replace(custom_vjp=False))
-    return pallas.run_kernels(operands, method, implementation, plain)
+    return with_forward_mode(lambda x: pallas.run_kernels(x, method, implementation, plain), plain)(
+        operands
+    )
+
+
+def _run(operands: Operands, options: Options) -> Results:
+    """Pads a symbolic length to whole chunks, so that it is known to hold one."""
+    length = operands.tokens.v.shape[1]
+    if not is_symbolic(length):
+        return _run_whole(operands, options)
+    spare = round_up(length, options.chunk_size or ACCELERATOR_CHUNK) - length
+
+    def pad(x: Array) -> Array:
+        widths = [(0, spare if axis == 1 else 0, 0) for axis in range(x.ndim)]
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+    tokens, presence = jax.tree.map(pad, (operands.tokens, operands.presence))
+    out, states = _run_whole(operands._replace(tokens=tokens, presence=presence), options)
+    return jax.lax.slice_in_dim(out, 0, length, axis=1), states
 
 
 @partial(jax.jit, static_argnames="options")
@@ -131,7 +171,8 @@ def run_chunked(
     spoiled, ends_spoiled = find_spoiled(tokens, states, documents)
     presence = jnp.where(spoiled, np.nan, documents.live[..., None].astype(np.float32))
     # A gate of -inf forgets exactly, since no decay here is a difference of running sums.
-    tokens = tokens._replace(g=jnp.where(documents.restarts[..., None], -np.inf, tokens.g))
+    restarts = jnp.expand_dims(documents.restarts, range(2, tokens.g.ndim))
+    tokens = tokens._replace(g=jnp.where(restarts, -np.inf, tokens.g))
     states = keep(jnp.isfinite(states), states)
     out, states = _run(Operands(tokens, operands.scale, states, presence), options)
     return out, jnp.where(ends_spoiled[..., None, None], np.nan, states)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from gdr_jax.fast.schedule import count_up_to
 from gdr_jax.fast.tokens import Tokens
 
 
@@ -39,7 +40,7 @@ def orderly_offsets(cu_seqlens: Int[Array, " N+1"], length: int) -> Int[Array, "
 def ids_from_offsets(offsets: Int[Array, " N+1"], length: int) -> Int[Array, "1 T"]:
     """n + 1 for a token of sequence n, and 0 for a token of none."""
     position = jnp.arange(length, dtype=np.int32)
-    ids = jnp.searchsorted(offsets, position, side="right").astype(np.int32)
+    ids = count_up_to(offsets, position)
     return jnp.where(position < offsets[-1], ids, 0)[None]
 
 
@@ -64,7 +65,8 @@ def find_spoiled(
     tokens, states = jax.lax.optimization_barrier(values)  # type: ignore[no-untyped-call]
     q, k, v = map(_finite_rows, tokens[:3])
     group = v.shape[2] // k.shape[2]
-    sound = (q & k).repeat(group, 2) & v & jnp.isfinite(tokens.beta) & (tokens.g < np.inf)
+    g = (tokens.g < np.inf).all(-1) if tokens.per_channel else tokens.g < np.inf
+    sound = (q & k).repeat(group, 2) & v & jnp.isfinite(tokens.beta) & g
     live = documents.live[..., None]
     document_start = latest(documents.restarts)[..., None]
     in_spoiled_document = latest(live & ~sound) >= jnp.maximum(document_start, 0)

@@ -100,13 +100,13 @@ class Chunking(NamedTuple):
 
     def group(self, x: Array) -> Array:
         """`[B, H, G, ...]` from `[B, Hv, ...]`."""
-        return x.reshape(len(x), self.key_heads, -1, *x.shape[2:])
+        return x.reshape(x.shape[0], self.key_heads, -1, *x.shape[2:])
 
     def scan(
         self,
         step: Callable[..., tuple[Array, Tree]],
         states: Array,
-        *arrays: Array,
+        *arrays: Any,
         reverse: bool = False,
     ) -> tuple[Array, Tree]:
         """Runs `step(state, *one_chunk_of_each)` over the chunks, each on its sequence's state."""
@@ -121,7 +121,7 @@ class Chunking(NamedTuple):
         return final.reshape(states.shape), _row_major(found)
 
 
-def _plan_chunks(operands: Operands, size: int) -> Chunking:
+def plan_chunks(operands: Operands, size: int) -> Chunking:
     _, length, key_heads, _ = operands.tokens.k.shape
     if operands.offsets is None:
         return Chunking(length, size, key_heads)
@@ -133,7 +133,7 @@ def _plan_chunks(operands: Operands, size: int) -> Chunking:
 
 def _product(a_axis: int, b_axis: int, a: Array, b: Array, precision: Precision) -> Array:
     """Sums over one of the last two axes of each, in float32 or wider. G = 1 is broadcast."""
-    leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    leading = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (jnp.broadcast_to(x, (*leading, *x.shape[-2:])) for x in (a, b))
     batch = tuple(range(len(leading)))
     axes = ((a.ndim + a_axis,), (b.ndim + b_axis,)), (batch, batch)
@@ -303,7 +303,7 @@ def _write(state: Array, whole: Array, keys: Array, rows: Rows, precision: Preci
 @jax.named_scope("gated_delta_rule_forward")
 def forward_pass(operands: Operands, method: Method, chunk_size: int) -> tuple[Results, Array]:
     """The outputs and the final states, then E."""
-    chunking, precision = _plan_chunks(operands, chunk_size), method.precision
+    chunking, precision = plan_chunks(operands, chunk_size), method.precision
     chunks = _prepare(operands, method, chunking)
 
     def advance(state: Array, *parts: Array) -> tuple[Array, tuple[Rows, Rows]]:
@@ -396,7 +396,7 @@ def backward_pass(
     operands: Operands, errors: Array, d_results: Results, method: Method, chunk_size: int
 ) -> Operands:
     """The operands' gradients. One scan replays the states, and one takes their gradient back."""
-    chunking, precision = _plan_chunks(operands, chunk_size), method.precision
+    chunking, precision = plan_chunks(operands, chunk_size), method.precision
     chunks, presence = _prepare(operands, method, chunking), operands.presence
     errors, d_out = chunking.split(errors), chunking.split(blank_absent(d_results[0], presence))
     states = _replay(chunks, chunking, operands.states, errors, precision)

@@ -44,15 +44,29 @@ class Window(NamedTuple):
     opens: Bool[Array, ""] | None = None
 
 
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether `jax.export` leaves any of these sizes open until the program runs."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def count_up_to(rising: Int[Array, " N"], values: Array) -> Array:
+    """How many of `rising` are at most each value. A binary search needs a fixed N."""
+    if is_symbolic(rising.size):
+        return (rising[None] <= values[:, None]).sum(1, dtype=np.int32)
+    return jnp.searchsorted(rising, values, side="right").astype(np.int32)
+
+
 def choose_span_length(length: int, chunk_size: int) -> int:
     """Whole chunks, in a number that leaves the last span few steps with nothing to do."""
     spans = [span for span in SPAN_LENGTHS if span % chunk_size == 0] or [chunk_size]
+    if is_symbolic(length):
+        return spans[0]
     return min(spans, key=lambda span: (round_up(length, span), abs(span - BEST_SPAN_LENGTH)))
 
 
 def _window_count(length: int, size: int, offsets: Array | None) -> int:
     """Enough for any offsets."""
-    sequences = 1 if offsets is None else len(offsets) - 1
+    sequences = 1 if offsets is None else offsets.shape[0] - 1
     return (length + sequences * (size - 1)) // size
 
 
@@ -66,12 +80,12 @@ def plan_windows(
     step = jnp.arange(round_up(_window_count(length, size, offsets), multiple), dtype=np.int32)
     if offsets is None:
         first, stop, sequence, opens = step * size, jnp.int32(length), None, None
-        if len(step) * size == length:
+        if step.shape[0] * size == length:
             return Window(first, None)
     else:
         counts = (jnp.diff(offsets) + (size - 1)) // size
         ends = jnp.cumsum(counts, dtype=np.int32)
-        sequence = jnp.searchsorted(ends[:-1], step, side="right").astype(np.int32)
+        sequence = count_up_to(ends[:-1], step)
         first = offsets[sequence] + (step - (ends - counts)[sequence]) * size
         stop, opens = offsets[sequence + 1, None], first == offsets[sequence]
     start = jnp.minimum(first, length - size)
@@ -82,7 +96,8 @@ def plan_windows(
 def plan_spans(length: int, offsets: Int[Array, " N+1"] | None, schedule: Schedule) -> Window:
     """The windows, stacked as [spans, steps]."""
     size = schedule.chunk_size
-    steps = min(schedule.span_length // size, _window_count(length, size, offsets))
+    steps, count = schedule.span_length // size, _window_count(length, size, offsets)
+    steps = steps if is_symbolic(count) else min(steps, count)
     windows = plan_windows(length, size, offsets, steps)
     spans: Window = jax.tree.map(lambda x: x.reshape(-1, steps, *x.shape[1:]), windows)
     return spans
@@ -196,6 +211,8 @@ class Tile:
 
 
 def _fewest_parts(count: int, most_in_a_part: int) -> int:
+    if is_symbolic(count):
+        return count
     sizes = range(1, max(1, min(count, most_in_a_part)) + 1)
     return count // max(size for size in sizes if count % size == 0)
 
@@ -210,5 +227,7 @@ def plan_tiles(tokens: Tokens, schedule: Schedule) -> Tile:
         row_bytes = value_heads * key_dim * value_dim * item_bytes
         row_parts = _fewest_parts(rows, schedule.tile_state_bytes // row_bytes)
         head_parts = _fewest_parts(key_heads, schedule.tile_state_bytes * key_heads // row_bytes)
-    row, head = jnp.indices((row_parts, head_parts), np.int32).reshape(2, -1)
+    row, head = (
+        jax.lax.broadcasted_iota(np.int32, (row_parts, head_parts), n).ravel() for n in (0, 1)
+    )
     return Tile(row, head, row_parts, head_parts, schedule.chunk_size)

@@ -1,6 +1,7 @@
 """The CPU's loops: one chunk of one tile at a time, so that the work stays in cache."""
 
 from functools import partial, reduce
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gdr_jax.fast.chunk import Chunk, advance, outputs, prepare, retreat, token_gradients, write
+from gdr_jax.fast import channels, chunk
 from gdr_jax.fast.operands import Method, Operands, Results, Saved
 from gdr_jax.fast.schedule import (
     Schedule,
@@ -29,6 +30,7 @@ from gdr_jax.fast.tokens import (
     repeat_key_heads,
 )
 
+Chunk = chunk.Chunk | channels.Chunk
 Span = tuple[Array, Window]  # its number and its windows
 Progress = tuple[Array, Saved, Array]  # outputs, what is saved, and states
 Gradients = tuple[Operands, Array]  # those so far, and room for the states of one span
@@ -41,6 +43,11 @@ class View(NamedTuple):
     tile: Tile
     window: Window
 
+    @property
+    def formulas(self) -> ModuleType:
+        """The arithmetic of one chunk. The two modules have the same functions."""
+        return channels if self.operands.tokens.per_channel else chunk
+
     def read(self, x: Array) -> Array:
         """Zeroes the tokens to be skipped: with all inputs 0, a token changes nothing."""
         return self._blank_absent(self.tile.read(x, self.window))
@@ -48,7 +55,7 @@ class View(NamedTuple):
     def read_chunk(self, method: Method) -> tuple[Chunk, Array]:
         """The prepared chunk and its values."""
         tokens = normalize_and_scale(self._tokens(), self._scale(), l2_norm=method.l2_norm)
-        return prepare(tokens, method.precision), tokens.v
+        return self.formulas.prepare(tokens, method.precision), tokens.v
 
     def fill_absent(self, x: Array) -> Array:
         """Gives the skipped tokens their result."""
@@ -89,7 +96,7 @@ class View(NamedTuple):
     def _add_up_groups(self, gradient: Array) -> Array:
         """The transpose of `repeat_key_heads`."""
         group = self.operands.tokens.v.shape[2] // self.operands.tokens.k.shape[2]
-        grouped = gradient.reshape(len(gradient), -1, group, *gradient.shape[2:])
+        grouped = gradient.reshape(gradient.shape[0], -1, group, *gradient.shape[2:])
         return reduce(jnp.add, (grouped[:, :, member] for member in range(group)))
 
 
@@ -107,7 +114,7 @@ def _result_like(x: Array, filler: int, offsets: Array | None) -> Array:
 
 
 def _numbered(windows: Window) -> Span:
-    return jnp.arange(len(windows.start), dtype=np.int32), windows
+    return jnp.arange(windows.start.shape[0], dtype=np.int32), windows
 
 
 def _select(windows: Window, index: int | slice) -> Window:
@@ -117,7 +124,7 @@ def _select(windows: Window, index: int | slice) -> Window:
 
 def empty_checkpoints(operands: Operands, schedule: Schedule) -> Array:
     rows, length = operands.tokens.v.shape[:2]
-    spans = len(plan_spans(length, operands.offsets, schedule).start)
+    spans = plan_spans(length, operands.offsets, schedule).start.shape[0]
     return jnp.zeros_like(operands.states, shape=(spans, rows, *operands.states.shape[1:]))
 
 
@@ -128,8 +135,9 @@ def _forward_window(
     view = View(operands, tile, window)
     chunk, v = view.read_chunk(method)
     state = current_state(states, window.sequence)
-    state, (errors, read) = advance(state, chunk, v, method.precision)
-    out = tile.write(out, window, view.fill_absent(outputs(chunk, errors, read, method.precision)))
+    state, (errors, read) = view.formulas.advance(state, chunk, v, method.precision)
+    part = view.formulas.outputs(chunk, errors, read, method.precision)
+    out = tile.write(out, window, view.fill_absent(part))
     saved = saved._replace(errors=tile.write(saved.errors, window, errors))
     return (out, saved, replace_state(states, window.sequence, state)), None
 
@@ -174,8 +182,9 @@ def _replay_span(
 
     def step(carry: Results, item: tuple[Window, Span]) -> tuple[Results, None]:
         (state, record), (window, (number, following)) = carry, item
-        chunk, _ = View(operands, tile, window).read_chunk(method)
-        state = write(state, chunk, errors[number], method.precision)
+        view = View(operands, tile, window)
+        chunk, _ = view.read_chunk(method)
+        state = view.formulas.write(state, chunk, errors[number], method.precision)
         state = entering_state(state, initial, following)
         return (state, write_part(record, (number + 1,), state[None])), None
 
@@ -196,8 +205,10 @@ def _reverse_window(
     view = View(operands, tile, window)
     chunk, d_part = view.read_chunk(method)[0], view.read(d_out)
     d_next = current_state(total.states, window.sequence)
-    d_state, feedback = retreat(d_next, chunk, d_part, method.precision)
-    d_chunk = token_gradients(state, d_next, chunk, errors, d_part, feedback, method.precision)
+    d_state, feedback = view.formulas.retreat(d_next, chunk, d_part, method.precision)
+    d_chunk = view.formulas.token_gradients(
+        state, d_next, chunk, errors, d_part, feedback, method.precision
+    )
     parts, d_scale = view.input_gradients(d_chunk, method)
     d_tokens = jax.tree.map(lambda x, part: tile.write(x, window, part), total.tokens, parts)
     d_states = replace_state(total.states, window.sequence, d_state)

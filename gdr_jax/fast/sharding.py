@@ -70,26 +70,40 @@ def _run_split_sequence(
 
 
 def _run_share(
-    run: Rule, operands: Operands, segment_ids: Array | None, sequence_axis: AxisName | None
+    run: Rule,
+    all_states: bool,
+    operands: Operands,
+    segment_ids: Array | None,
+    sequence_axis: AxisName | None,
 ) -> Results:
     rows, _, heads, _ = operands.tokens.v.shape
     operands = vary_with(operands, segment_ids)
     operands = operands._replace(scale=jnp.broadcast_to(operands.scale, (rows, heads)))
     if sequence_axis is None:
         return run(operands, segment_ids)
+    if all_states:
+        raise ValueError("output_all_states needs each row's tokens on one device; got T sharded")
     return _run_split_sequence(run, operands, segment_ids, sequence_axis)
 
 
 def run_on_devices(
-    run: Rule, operands: Operands, segment_ids: Array | None, sequence_axis: AxisName | None
+    run: Rule,
+    operands: Operands,
+    segment_ids: Array | None,
+    sequence_axis: AxisName | None,
+    *,
+    all_states: bool = False,
 ) -> Results:
-    """`run`, on each device's share of arrays that are sharded as v is. The scale is a scalar."""
+    """`run`, on each device's share of arrays that are sharded as v is. The scale is a scalar.
+
+    `all_states` says that `run` returns a state for each token.
+    """
     letters = Operands("BTH", "", "BH", None, "")  # type: ignore[arg-type]
     return on_each_share(
-        partial(_run_share, run),
+        partial(_run_share, run, all_states),
         (operands, segment_ids),
         (letters, "BT"),
-        ("BTH", "BH"),
+        ("BTH", "BTH" if all_states else "BH"),
         like=operands.tokens.v,
         sequence_axis=sequence_axis,
     )

@@ -16,8 +16,13 @@ class Tokens(NamedTuple):
     q: Float[Array, "... Dk"]
     k: Float[Array, "... Dk"]
     v: Float[Array, "... Dv"]
-    g: Float[Array, "..."]
+    g: Float[Array, "..."]  # with a last axis of Dk for per-channel decay
     beta: Float[Array, "..."]
+
+    @property
+    def per_channel(self) -> bool:
+        """Whether each key channel has a decay of its own."""
+        return self.g.ndim > self.beta.ndim
 
 
 def keep(mask: Bool[Array, "..."], x: Array, otherwise: Array | None = None) -> Array:
@@ -54,7 +59,7 @@ def _l2_norm_gradient(x: Array, d_unit: Array) -> Array:
 
 
 def normalize_and_scale(tokens: Tokens, scale: Float[Array, "..."], *, l2_norm: bool) -> Tokens:
-    """Brings q and k to unit length if asked, then scales q. `scale` broadcasts against g."""
+    """Brings q and k to unit length if asked, then scales q. `scale` broadcasts against beta."""
     q, k, scale = tokens.q, tokens.k, scale[..., None]
     if l2_norm:
         return tokens._replace(q=q * (_inverse_length(q) * scale), k=k * _inverse_length(k))

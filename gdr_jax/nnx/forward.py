@@ -218,7 +218,7 @@ class Settings(NamedTuple):
     precision: jax.lax.Precision
     arithmetic: Arithmetic | None
     implementation: str | None
-    sequence_axis: str | None
+    sequence_axis: AxisName | None
 
 
 def log_decay(a: Array, a_log: Array, dt_bias: Array) -> Array:

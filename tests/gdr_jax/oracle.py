@@ -1,7 +1,7 @@
 """The gated delta rule and its gradients in NumPy float64. It shares no code with the library.
 
 Arrays are laid out as in the training calls: q, k [B, T, H, Dk]; v [B, T, Hv, Dv];
-g, beta [B, T, Hv]; states [N, Hv, Dk, Dv].
+beta [B, T, Hv]; g [B, T, Hv] or [B, T, Hv, Dk]; states [N, Hv, Dk, Dv].
 """
 
 from collections import namedtuple
@@ -20,11 +20,16 @@ def relative_rms(actual, expected):
     return error / size if size else (0.0 if error == 0 else np.inf)
 
 
+def _decay(g):
+    """The factors of one token's state [Hv, Dk, Dv], from g of shape [Hv] or [Hv, Dk]."""
+    return np.exp(g).reshape(len(g), -1, 1)
+
+
 def sequence(q, k, v, g, beta, state):
     """One sequence, [T, Hv, ...], with q already scaled. Returns o and all T + 1 states."""
     out, states = np.zeros(v.shape), [state]
     for t in range(len(v)):
-        decayed = np.exp(g[t])[:, None, None] * states[-1]
+        decayed = _decay(g[t]) * states[-1]
         update = beta[t][:, None] * (v[t] - np.einsum("hk,hkv->hv", k[t], decayed))
         states.append(decayed + np.einsum("hk,hv->hkv", k[t], update))
         out[t] = np.einsum("hk,hkv->hv", q[t], states[-1])
@@ -35,7 +40,7 @@ def sequence_gradients(q, k, v, g, beta, states, d_out, d_state):
     """The chain rule through `sequence`, line by line in reverse."""
     dq, dk, dv, dg, dbeta = (np.zeros(x.shape) for x in (q, k, v, g, beta))
     for t in reversed(range(len(v))):
-        decayed = np.exp(g[t])[:, None, None] * states[t]
+        decayed = _decay(g[t]) * states[t]
         error = v[t] - np.einsum("hk,hkv->hv", k[t], decayed)
         dq[t] = np.einsum("hkv,hv->hk", states[t + 1], d_out[t])
         d_state = d_state + np.einsum("hk,hv->hkv", q[t], d_out[t])
@@ -45,8 +50,8 @@ def sequence_gradients(q, k, v, g, beta, states, d_out, d_state):
         dk[t] = np.einsum("hkv,hv->hk", d_state, beta[t][:, None] * error)
         dk[t] -= np.einsum("hkv,hv->hk", decayed, dv[t])
         d_decayed = d_state - np.einsum("hk,hv->hkv", k[t], dv[t])
-        dg[t] = np.einsum("hkv,hkv->h", d_decayed, decayed)
-        d_state = np.exp(g[t])[:, None, None] * d_decayed
+        dg[t] = np.einsum("hkv,hkv->h" if g.ndim == 2 else "hkv,hkv->hk", d_decayed, decayed)
+        d_state = _decay(g[t]) * d_decayed
     return (dq, dk, dv, dg, dbeta), d_state
 
 

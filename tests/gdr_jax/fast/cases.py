@@ -66,6 +66,14 @@ def random_case(
     return {name: np.asarray(x, np.float32) for name, x in case.items()}
 
 
+def by_channel(case, low=0.001, high=40, steady=True):
+    """The case with a decay for each key channel: -g goes from `low` to `high` in every head."""
+    shape = (*case["beta"].shape, case["k"].shape[3])
+    rates = np.geomspace(low, high, shape[3]) * np.ones(shape)
+    rates = rates if steady else np.random.default_rng(2).permuted(rates, axis=3)
+    return case | {"g": np.float32(np.where(np.isnan(case["g"])[..., None], np.nan, -rates))}
+
+
 def long_case(packing):
     """Several spans and a short last chunk. Boundaries fall inside spans and on their edges."""
     if packing == "cu_seqlens":

@@ -15,6 +15,7 @@ from tests.gdr_jax.fast.cases import (
     accelerator_rule,
     arguments,
     assert_close,
+    by_channel,
     compiled,
     random_case,
 )
@@ -129,6 +130,44 @@ def test_a_split_sequence_passes_states_and_gathers_nothing(mode, sizes, packed)
         np.testing.assert_array_equal(spoiled[name][others], clean[name][others])
     assert np.isnan(spoiled["o"][3, 60:72]).all()
     assert np.isnan(spoiled["o"][1, 10:24]).all()
+
+
+@pytest.mark.slow
+def test_per_channel_decay_is_sharded_like_the_scalar_one():
+    program = run_sharded(
+        chunk_gated_delta_rule, make_mesh("explicit", t=4, h=2), by_channel(packed_case())
+    )
+    assert {kind for kind, _ in collectives(program)} <= {"collective-permute", "all-reduce"}
+
+
+@pytest.mark.slow
+def test_gates_and_every_tokens_state_follow_sharded_rows_and_heads():
+    inputs = arguments(by_channel(packed_case()))
+    gate = {"A_log": np.float32([-1, 0, 1, 2]), "dt_bias": np.linspace(-1, 1, 96, dtype=np.float32)}
+    run = functools.partial(
+        recurrent_gated_delta_rule, **gate, use_gate_in_kernel=True, output_all_states=True
+    )
+    placed = place_case(make_mesh("explicit", b=2, h=2), inputs)
+    _, states = run(**placed)
+    assert states.sharding.is_equivalent_to(placed["v"].sharding, 5)
+    assert_close({"states": states}, {"states": run(**inputs)[1]})
+    with pytest.raises(ValueError, match="output_all_states needs each row's tokens on one device"):
+        run(**place_case(make_mesh("explicit", t=4), inputs))
+
+
+@pytest.mark.slow
+def test_forward_mode_works_on_a_sequence_split_over_two_axes():
+    inputs = arguments(random_case(length=16)) | {"initial_state": None}
+    tokens = jax.P(None, ("t", "u"))
+
+    @jax.jit
+    @jax.shard_map(mesh=make_mesh("manual", t=2, u=2), in_specs=tokens, out_specs=tokens)
+    def run(x):
+        return chunk_gated_delta_rule(**x, scale=0.7, sequence_axis=("t", "u"))[0]
+
+    fixed, v = {name: inputs[name] for name in PER_TOKEN}, inputs["v"]
+    _, slope = jax.jvp(lambda v: run(fixed | {"v": v}), (v,), (v,))
+    assert_close({"o": slope}, oracle.gated_delta_rule(**inputs))  # o is linear in v
 
 
 @pytest.mark.slow

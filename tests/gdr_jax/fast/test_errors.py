@@ -18,7 +18,18 @@ def inputs(rows=1):
     return {"q": keys, "k": keys, "v": zeros(rows, 6, 4, 5), "g": gates, "beta": gates}
 
 
+GATE = {"use_gate_in_kernel": True, "A_log": zeros(4)}
 BAD_VALUES = [
+    ({"g": zeros(1, 6, 4, 5)}, "g must have shape [B=1, T=6, Hv=4, Dk=3]; got [1, 6, 4, 5]"),
+    ({"use_gate_in_kernel": True}, "use_gate_in_kernel=True needs A_log; got None"),
+    (GATE | {"g": None}, "use_gate_in_kernel=True needs g; got None"),
+    (GATE | {"A_log": zeros(2)}, "A_log must have shape [Hv=4]; got [2]"),
+    (GATE | {"dt_bias": zeros(4, 3)}, "dt_bias must have shape [Hv=4]; got [4, 3]"),
+    (GATE | {"g": zeros(1, 6, 4, 3), "dt_bias": zeros(4)}, "dt_bias must have shape [Hv*Dk=12]"),
+    (GATE | {"g": zeros(1, 6, 4, 3), "dt_bias": zeros(3, 4)}, "shape [Hv=4, Dk=3]; got [3, 4]"),
+    ({"A_log": zeros(4)}, "A_log needs use_gate_in_kernel=True"),
+    ({"dt_bias": zeros(4)}, "dt_bias needs use_gate_in_kernel=True"),
+    ({"allow_neg_eigval": True}, "allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True"),
     ({"q": zeros(6, 2, 3)}, "q must have shape [B, T, H, Dk]; got [6, 2, 3]"),
     ({"k": zeros(1, 6, 2, 4)}, "k must have shape [B=1, T=6, H=2, Dk=3]; got [1, 6, 2, 4]"),
     ({"v": zeros(1, 4, 6, 5)}, "v must have shape [B=1, T=6, Hv, Dv]; got [1, 4, 6, 5]"),
@@ -42,7 +53,13 @@ BAD_VALUES = [
 ]
 BAD_TYPES = [
     ({"q": zeros(1, 6, 2, 3, dtype=np.int32)}, "q must have type float32, bfloat16, float16"),
-    ({"v": zeros(1, 6, 4, 5, dtype=np.float16)}, "one type; got float32, float32 and float16"),
+    (
+        {"state_dtype": "int8"},
+        "state_dtype must be one of float32, bfloat16, float16, float64; got",
+    ),
+    ({"state_dtype": "half-ish"}, "float64; got 'half-ish'"),
+    ({"use_gate_in_kernel": "yes"}, "use_gate_in_kernel must be True or False"),
+    (GATE | {"A_log": 0.0}, "A_log must be a JAX or NumPy array; got float"),
     ({"beta": None}, "beta must be a JAX or NumPy array; got NoneType"),
     ({"g": -0.1}, "g must be a JAX or NumPy array; got float"),
     ({"scale": "1"}, "scale must be a real number or None; got str"),
@@ -72,6 +89,24 @@ def test_bad_arguments_are_named_in_one_line(rule, error, change, message):
 def test_bad_chunk_sizes_are_refused(size, error):
     with pytest.raises(error, match=f"chunk_size must be .*; got {size}"):
         chunk_gated_delta_rule(**inputs(), chunk_size=size)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [(None, "needs cu_seqlens"), ([0, 3, 6], r"must equal cu_seqlens; got \[0, 2, 6\] and \[0, 3")],
+)
+def test_the_host_copy_of_the_offsets_must_be_a_copy(offsets, message):
+    with pytest.raises(ValueError, match=f"cu_seqlens_cpu {message}"):
+        chunk_gated_delta_rule(**inputs(), cu_seqlens=offsets, cu_seqlens_cpu=[0, 2, 6])
+
+
+@pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_tpu"])
+def test_the_kernels_refuse_per_channel_decay_and_symbolic_sizes(implementation):
+    run = jax.jit(lambda x: chunk_gated_delta_rule(**x, implementation=implementation))
+    with pytest.raises(ValueError, match=f"{implementation}.*got per-channel decay"):
+        run(inputs() | {"g": zeros(1, 6, 4, 3)})
+    with pytest.raises(ValueError, match=f"{implementation}.*got a symbolic B or T"):
+        jax.export.export(run)(jax.export.symbolic_args_specs(inputs(), "b, ..."))
 
 
 def test_a_sequence_axis_needs_a_shard_map():

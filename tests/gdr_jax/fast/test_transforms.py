@@ -93,11 +93,11 @@ def test_unpacked_gradients_work_under_vmap_of_checkpoint_without_jit():
     assert_close({name: x[1] for name, x in results.items()}, oracle.gated_delta_rule(**case))
 
 
-@pytest.mark.parametrize("rule", [plain_chunks, recurrent_gated_delta_rule], ids=["chunk", "token"])
+@pytest.mark.parametrize("rule", [short_chunks, recurrent_gated_delta_rule], ids=["chunk", "token"])
 @pytest.mark.parametrize(
     "packing", ["segment_ids", pytest.param("cu_seqlens", marks=pytest.mark.slow)]
 )
-def test_forward_mode_works_without_the_custom_rule(rule, packing):
+def test_forward_mode_gives_the_slope_of_the_recurrence(rule, packing):
     case = short_case(packing)
     point, direction = split(case)
     run = functools.partial(rule, **PACKINGS[packing][1], output_final_state=True)
@@ -106,11 +106,27 @@ def test_forward_mode_works_without_the_custom_rule(rule, packing):
 
 
 @pytest.mark.slow
+def test_a_gradient_of_vmap_adds_up_over_a_shared_argument():
+    cases = [short_case("plain", seed) for seed in range(2)]
+    cases[1]["k"] = cases[0]["k"]
+    stacked = jax.tree.map(lambda *x: np.stack(x), *cases) | {"k": cases[0]["k"]}
+    axes = dict.fromkeys(DIFFERENTIABLE, 0) | {"k": None}
+
+    def mapped(output_final_state, **inputs):
+        return jax.vmap(lambda x: short_chunks(**x, output_final_state=True), (axes,))(inputs)
+
+    results = compiled(mapped)(stacked)
+    first, second = (oracle.gated_delta_rule(**case) for case in cases)
+    assert_close({"k": results.pop("k")}, {"k": first["k"] + second["k"]})
+    assert_close({name: x[1] for name, x in results.items()}, second)
+
+
+@pytest.mark.slow
 def test_forward_mode_is_not_lost_in_bfloat16():
     inputs = arguments(short_case("cu_seqlens")) | {"initial_state": None}
     inputs |= {name: jnp.asarray(inputs[name], jnp.bfloat16) for name in ("q", "k", "v")}
     v = inputs.pop("v")
-    run = functools.partial(plain_chunks, **inputs, output_final_state=True)
+    run = functools.partial(short_chunks, **inputs, output_final_state=True)
     # From a zero state, both results are linear in v.
     results, slopes = jax.jvp(lambda v: run(v=v), (v,), (v,))
     assert results[0].any()
