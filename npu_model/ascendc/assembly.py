@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from npu_model.ascendc.trace import Batch, Trace, calls_of
+from npu_model.ascendc.trace import Batch, Trace
+from npu_model.ir.arrays import ragged_range
 from npu_model.ir.folding import FlatCalls, fold
 from npu_model.ir.program import Program
 from npu_model.ir.recording import Recording
@@ -17,9 +18,8 @@ from npu_model.sim.execute.stepping import Rows, table_of
 
 def assemble(trace: Trace, name: str, line: str, settled: Mapping[Buffer, Buffer]) -> Program:
     """`settled` has each allocation of GM with its role. `line` is where the kernel ends."""
-    calls, listed = list[Call](), []
+    calls = list[Call]()
     for template in trace.templates:
-        listed.append(range(len(calls), len(calls) + len(template.calls)))
         for call in template.calls:
             operands = (
                 o._replace(buffer=settled.get(o.buffer, o.buffer)) for o in call.op.operands
@@ -28,9 +28,11 @@ def assemble(trace: Trace, name: str, line: str, settled: Mapping[Buffer, Buffer
     whole = _joined(trace.batches)
     # Scalars become constants that follow the Builder's own registers.
     own = np.frombuffer(bytes(trace.builder.registers), np.uint8)
-    scalars, place = np.unique(whole.values[whole.is_scalar], return_inverse=True)
-    whole.values[whole.is_scalar] = len(own) // REGISTER_BYTES + place
-    numbers, row = calls_of(whole.template, listed)
+    scalars, place = np.unique(whole.values[whole.scalars], return_inverse=True)
+    whole.values[whole.scalars] = len(own) // REGISTER_BYTES + place
+    counts = np.array([len(template.calls) for template in trace.templates], np.int64)
+    row, step = ragged_range(counts[whole.template])
+    numbers = (np.cumsum(counts) - counts)[whole.template[row]] + step
     rows, streams = (
         Rows(numbers, whole.group[row], whole.start[row], whole.values),
         dict[int, Body](),
@@ -51,11 +53,8 @@ def assemble(trace: Trace, name: str, line: str, settled: Mapping[Buffer, Buffer
 
 
 def _joined(batches: list[Batch]) -> Batch:
-    none = np.zeros(0, np.int64)
-    batches = [Batch(none, none, none, none, none.astype(bool)), *batches]
-    offsets = np.cumsum([len(batch.values) for batch in batches])
-    moved = (
-        b._replace(start=b.start + at - len(b.values))
-        for b, at in zip(batches, offsets, strict=True)
-    )
+    moved, at = [Batch._make(np.zeros((len(Batch._fields), 0), np.int64))], 0
+    for batch in batches:
+        moved.append(batch._replace(start=batch.start + at, scalars=batch.scalars + at))
+        at += len(batch.values)
     return Batch._make(map(np.concatenate, zip(*moved, strict=True)))

@@ -89,10 +89,8 @@ class Child:
             while packed:
                 packed = packed[os.write(self._replies, packed) :]
 
-    def read_memory(self, allocation: int, size: int) -> npt.NDArray[np.uint8]:
-        contents = np.empty(size, np.uint8)
-        os.preadv(self._memory, [contents.data], (allocation + 1) << _FILE_BITS)
-        return contents
+    def read_memory(self, allocation: int, into: npt.NDArray[np.uint8]) -> None:
+        os.preadv(self._memory, [into.data], (allocation + 1) << _FILE_BITS)
 
     def write_memory(self, allocation: int, start: int, contents: npt.NDArray[np.uint8]) -> None:
         at, rest = ((allocation + 1) << _FILE_BITS) + start, contents.data

@@ -120,7 +120,7 @@ class _Session:
         site, owner, memory, start, size = numbers.tolist()
         self._count_round_trip(site)
         allocation, at = (owner, start) if MEMORIES[memory] == "GM" else (WINDOW, 0)
-        self._child.write_memory(allocation, at, self._trace.read(owner, memory, start, size))
+        self._child.write_memory(allocation, at, self._trace.view(owner, memory)[start:][:size])
         self._child.reply()
 
     def on_results(self, numbers: Ints, _: bytes) -> None:
@@ -146,9 +146,7 @@ class _Session:
         launch.kind, launch.is_inferred = KINDS[numbers[0]], bool(numbers[1])
         for number, buffer in launch.trace.allocations.items():
             if buffer in launch.trace.written:
-                self._child.write_memory(
-                    number, 0, launch.trace.read(number, 0, 0, buffer.size_bytes)
-                )
+                self._child.write_memory(number, 0, launch.trace.machine.view(buffer))
                 self._last_writer[number] = launch, buffer
                 written.append(number)
         launch.trace.machine.release()
@@ -178,6 +176,7 @@ class _Session:
 
     def _place_allocations(self) -> None:
         launch, names = self.launches[-1], self._request.names
+        written: list[tuple[int, Buffer]] = []
         for (number, size, is_written), name in self._announced:
             name = names.get(number, name)
             taken = {buffer.name for buffer in launch.trace.allocations.values()}
@@ -187,7 +186,10 @@ class _Session:
                 launch.named.add(buffer)
             if is_written:
                 launch.given.add(buffer)
-                launch.trace.machine.write(buffer, 0, self._child.read_memory(number, size))
+                written.append((number, buffer))
+        # Once all have their place, the memory has its final size.
+        for number, buffer in written:
+            self._child.read_memory(number, launch.trace.machine.view(buffer))
         self._announced.clear()
 
     def finished(self, launch: _Pending, auto_sync: bool) -> Launch:
@@ -238,7 +240,8 @@ class _Session:
         for name, number in self._request.allocations.items():
             array, buffer = self._request.arrays[number], trace.allocations[number]
             if isinstance(array, Empty) or buffer in trace.written:
-                contents = self._child.read_memory(number, buffer.size_bytes)
+                contents = np.empty(buffer.size_bytes, np.uint8)
+                self._child.read_memory(number, contents)
                 outputs[name] = contents.view(array.dtype).reshape(array.shape)
         return outputs
 

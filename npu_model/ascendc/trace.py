@@ -9,18 +9,25 @@ from npu_model.ascendc.errors import KernelError, NotModelledError
 from npu_model.ascendc.records import MEMORIES, Form, TensorArgument, read_form
 from npu_model.ascendc.sites import Site, Sites
 from npu_model.ascendc.spelling import in_ascendc
-from npu_model.ascendc.templates import MAX_SCALARS_AT_ONCE, SCALARS, Template, TemplateBuilder
+from npu_model.ascendc.templates import (
+    MAX_SCALARS_AT_ONCE,
+    SCALARS,
+    Conversion,
+    Template,
+    TemplateBuilder,
+)
 from npu_model.chips import Chip
-from npu_model.ir.arrays import Bools, Ints, ragged_range
+from npu_model.ir.arrays import Ints
 from npu_model.ir.tensor import Buffer
 from npu_model.ir.tree import Op
 from npu_model.isa import scalar
-from npu_model.isa.types import UNITS, unsigned
+from npu_model.isa.types import REGISTER_BYTES, REGISTERS, UNITS, unsigned
 from npu_model.sim.execute.stepping import REGISTER_FILE_BYTES, Bytes, Machine, Rows
 from npu_model.tile.recorder import States
 
 _CORE_BITS = 16  # a call comes as its form's number above its core's
 _CALLS_AT_ONCE = MAX_SCALARS_AT_ONCE // 2  # no call has more than two scalars
+_REGISTER_FILE = Buffer("", REGISTERS, 0)
 _BYTE = np.dtype(np.uint8)
 
 
@@ -32,14 +39,14 @@ class Batch(NamedTuple):
         group: Its group of cores.
         start: Where its values start.
         values: Offsets in elements, and scalars as their registers hold them.
-        is_scalar: For each value.
+        scalars: The places of those among the values.
     """
 
     template: Ints
     group: Ints
     start: Ints
     values: Ints
-    is_scalar: Bools
+    scalars: Ints
 
 
 class Trace:
@@ -101,58 +108,65 @@ class Trace:
 
     def add_calls(self, calls: Ints, values: Ints) -> None:
         """Records and executes them."""
-        if not len(calls):
-            return
-        template, start = self._templates_of(calls.tolist(), values)
-        group = (calls & (1 << _CORE_BITS) - 1) // UNITS
-        batch = Batch(template, group, start, values.copy(), np.zeros(len(values), bool))
-        used = sorted(set(template.tolist()))
-        for number in used:
-            for place, given, wanted in self.templates[number].conversions:
-                own = start[template == number] + place
-                if given != wanted:
-                    with np.errstate(all="ignore"):
-                        numbers = values[own].astype(unsigned(given)).view(given).astype(wanted)
-                    batch.values[own] = numbers.view(unsigned(wanted))
-                batch.is_scalar[own] = True
-        self.batches.append(batch)
-        self._write_new_registers()
+        done = 0
         for first in range(0, len(calls), _CALLS_AT_ONCE):
-            self._execute(batch, slice(first, first + _CALLS_AT_ONCE))
+            batch, rows = self._batch_of(calls[first:][:_CALLS_AT_ONCE].tolist(), values[done:])
+            self.batches.append(batch)
+            done += len(batch.values)
+            self._write_new_registers()
+            if len(batch.scalars):
+                scalars = batch.values[batch.scalars].view(np.uint8)
+                self.machine.view(SCALARS)[: len(scalars)] = scalars
+                rows.values[batch.scalars] = np.arange(len(batch.scalars))
+            try:
+                self.machine.run(rows)
+            except ValueError as error:
+                raise NotModelledError(str(error)) from None
 
-    def read(self, owner: int, memory: int, start: int, size: int) -> Bytes:
-        """`owner` is an allocation of GM, or a core."""
+    def view(self, owner: int, memory: int) -> Bytes:
+        """As `Machine.view`. `owner` is an allocation of GM, or a core."""
         if MEMORIES[memory] == "GM":
-            return self.machine.read(self.allocations[owner], start, size)
-        return self.machine.read(
-            Buffer("", MEMORIES[memory], 0), start, size, *divmod(owner, UNITS)
-        )
+            return self.machine.view(self.allocations[owner])
+        return self.machine.view(Buffer("", MEMORIES[memory], 0), owner)
 
     def results(self, core: int) -> list[int]:
         """What the last call returned."""
         found = []
         for register in self.templates[self.batches[-1].template[-1]].results:
             assert isinstance(register.offset_bytes, int)
-            place = register.buffer, register.offset_bytes, register.dtype.itemsize
-            found += self.machine.read(*place, *divmod(core, UNITS)).view(register.dtype).tolist()
+            held = self.machine.view(register.buffer, core)[register.offset_bytes :]
+            found.append(int(held[:REGISTER_BYTES].view(register.dtype)[0]))
         return found
 
     def _buffer_of(self, tensor: TensorArgument) -> Buffer:
         return self.allocations[tensor.owner] if tensor.in_gm else self.local_buffers[tensor.owner]
 
-    def _templates_of(self, calls: list[int], values: Ints) -> tuple[Ints, Ints]:
-        templates, starts, start = [], [], 0
-        found, forms, state_of_core = self._found, self._forms, self._state_of_core
+    def _batch_of(self, calls: list[int], values: Ints) -> tuple[Batch, Rows]:
+        """Also what the machine is to run. Most batches are short, so this avoids NumPy."""
+        kept, executed, scalars, start = list[int](), list[int](), list[int](), 0
+        converted: list[tuple[int, Conversion]] = []
         for call in calls:
             form, core = divmod(call, 1 << _CORE_BITS)
-            key: tuple[int, ...] = form, core % UNITS, state_of_core.get(core, 0)
-            stop = start + forms[form].values
-            if (entry := found.get(key)) is None:
-                entry = self._template_for(key, values[start:stop].tolist())
-            templates.append(entry[0])
-            starts.append(start)
-            state_of_core[core], start = entry[1], stop
-        return np.array(templates, np.int64), np.array(starts, np.int64)
+            group, unit = divmod(core, UNITS)
+            key = form, unit, self._state_of_core.get(core, 0)
+            stop = start + self._forms[form].values
+            entry = self._found.get(key) or self._template_for(key, values[start:stop].tolist())
+            template, self._state_of_core[core] = entry
+            kept += (template, group, start)
+            for number in self._executed[template]:
+                executed += (number, group, start)
+            for conversion in self.templates[template].conversions:
+                scalars.append(start + conversion.value)
+                if conversion.given != conversion.wanted:
+                    converted.append((scalars[-1], conversion))
+            start = stop
+        own = values[:start].copy()
+        for place, (_, given, wanted) in converted:
+            with np.errstate(all="ignore"):
+                number = own[place : place + 1].view(given)[:1].astype(wanted)
+            own[place] = number.view(unsigned(wanted))[0]
+        batch = Batch._make([*_columns(kept), own, np.array(scalars, np.int64)])
+        return batch, Rows._make([*_columns(executed), own.copy()])
 
     def _template_for(self, key: tuple[int, ...], values: list[int]) -> tuple[int, int]:
         if key not in self._found:
@@ -192,30 +206,14 @@ class Trace:
         registers, done = self.builder.registers, self._registers_written
         if len(registers) > REGISTER_FILE_BYTES:
             raise NotModelledError("a launch with so many different forms of call is not modelled")
-        self.machine.write_registers(done, np.frombuffer(bytes(registers[done:]), np.uint8))
+        new = np.frombuffer(registers[done:], np.uint8)
+        for group in range(self.machine.groups if len(new) else 0):
+            self.machine.view(_REGISTER_FILE, group * UNITS)[done:][: len(new)] = new
         self._registers_written = len(registers)
 
-    def _execute(self, batch: Batch, part: slice) -> None:
-        call, row = calls_of(batch.template[part], self._executed)
-        start = batch.start[part]
-        stop = batch.start[part.stop] if part.stop < len(batch.start) else None
-        values, is_scalar = batch.values[start[0] : stop].copy(), batch.is_scalar[start[0] : stop]
-        self.machine.write(SCALARS, 0, values[is_scalar].view(np.uint8))
-        values[is_scalar] = np.arange(is_scalar.sum())
-        try:
-            self.machine.run(Rows(call, batch.group[part][row], start[row] - start[0], values))
-        except ValueError as error:
-            raise NotModelledError(str(error)) from None
 
-
-def calls_of(templates: Ints, listed: Sequence[Sequence[int]]) -> tuple[Ints, Ints]:
-    """The entries of `listed[t]` for each `t` in turn, and from which of `templates` each comes."""
-    used, which = np.unique(templates, return_inverse=True)
-    lists = [listed[number] for number in used.tolist()]
-    counts = np.array([len(each) for each in lists], np.int64)
-    row, place = ragged_range(counts[which])
-    entries = np.array([entry for each in lists for entry in each], np.int64)
-    return entries[(np.cumsum(counts) - counts)[which][row] + place], row
+def _columns(triples: list[int]) -> Ints:
+    return np.array(triples, np.int64).reshape(-1, 3).T
 
 
 def _changes_memory(op: Op) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft
 
 from npu_model.ir.arrays import Ints
 from npu_model.ir.expansion import Expansion
@@ -126,8 +125,8 @@ def _likely_periods(symbols: Ints) -> list[int]:
     """The shifts under which most symbols meet their like, by the autocorrelation."""
     distinct, which = np.unique(symbols, return_inverse=True)
     phases = np.exp(2j * np.pi * np.random.default_rng(0).random(len(distinct)))[which]
-    spectrum = fft.fft(phases, fft.next_fast_len(2 * len(symbols)))
-    matches = fft.ifft(abs(spectrum) ** 2).real[1 : len(symbols) // 2 + 1].round(3)
+    spectrum = np.fft.fft(phases, 2 << len(symbols).bit_length())
+    matches = np.fft.ifft(abs(spectrum) ** 2).real[1 : len(symbols) // 2 + 1].round(3)
     periods: list[int] = (np.argsort(-matches, kind="stable")[:_PERIODS_TRIED] + 1).tolist()
     return periods
 

@@ -1,5 +1,6 @@
 """`Machine`: runs calls as they come, on memories that last from one batch of them to the next."""
 
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax import Array, lax
+from jax import Array
 
 from npu_model.chips import Chip
 from npu_model.ir.arrays import Ints
@@ -20,7 +21,7 @@ from npu_model.ir.table import CallTable
 from npu_model.ir.tensor import Buffer
 from npu_model.ir.tree import Body, Call, Op, Operand
 from npu_model.isa import scalar
-from npu_model.isa.types import BLOCK_BYTES, REGISTER_BYTES, VECTOR_REGISTERS
+from npu_model.isa.types import BLOCK_BYTES, REGISTER_BYTES, UNITS, VECTOR_REGISTERS
 from npu_model.sim.execute import interpreter
 from npu_model.sim.execute.executor import (
     MAX_MEMORY_BYTES,
@@ -46,7 +47,6 @@ Packed = npt.NDArray[np.int32]
 
 # The interpreter is compiled for each size of memory, so most programs get this one.
 _LEAST_MEMORY_BYTES = 2**26
-_WORDS_STORED_AT_ONCE = 2**12
 _STEPS_AT_ONCE, _STEPS_IN_ONE_LOOP = 256, 2**13
 # From this many rows, all kinds of step share one loop, which is compiled for the batch.
 _ROWS_FOR_ONE_LOOP = 50_000
@@ -107,15 +107,6 @@ def _recording(chip: Chip, streams: dict[int, Body]) -> Recording:
     return Recording("launch", chip, False, 1, (), {}, {}, np.zeros(0, np.uint8), streams)
 
 
-@functools.partial(jax.jit, donate_argnames="memory")
-def _stored(memory: Array, message: Array) -> Array:
-    """`message` is the first word to change, how many to change, and the new words."""
-    start, words = [message[0].astype(np.int32)], message[2:]
-    old = lax.dynamic_slice(memory, start, words.shape)
-    new = jnp.where(lax.iota(np.uint32, len(words)) < message[1], words, old)
-    return lax.dynamic_update_slice(memory, new, start)
-
-
 @functools.cache
 def _device() -> jax.Device:
     # Reading a result back is free only on the host.
@@ -141,7 +132,7 @@ class Machine:
     def __init__(self, chip: Chip, groups: int) -> None:
         self.calls: list[Call] = []
         self.faults: dict[Op, str] = {}
-        self._chip, self._arithmetic, self._groups = chip, chip.arithmetic, groups
+        self.groups, self._chip, self._arithmetic = groups, chip, chip.arithmetic
         empty = dataclasses.replace(
             _recording(chip, dict.fromkeys(range(groups), Body(()))),
             buffers=(Buffer("padding", VECTOR_REGISTERS, BLOCK_BYTES),),
@@ -149,6 +140,7 @@ class Machine:
         )
         self._layout = MemoryMap(empty)
         self._memory: Array | None = None
+        self._size_bytes = 0
         self._kinds: dict[Kind, int] = {}
         self._batches = 0
         self._addresses: dict[int, list[_Address] | None] = {}
@@ -157,29 +149,21 @@ class Machine:
     def add(self, buffer: Buffer) -> None:
         """Gives room to a buffer that all cores share. It starts unwritten."""
         self._layout.append(buffer)
-        if (needed := self._layout.total_bytes + self._spare_bytes) > MAX_MEMORY_BYTES:
+        if (needed := self._layout.total_bytes + SPARE_BYTES) > MAX_MEMORY_BYTES:
             raise ValueError(
                 f"the launch is too large to execute: it needs {needed:,} bytes of modelled "
                 f"memory and the limit is {MAX_MEMORY_BYTES:,}; use a smaller problem"
             )
 
-    def write(self, buffer: Buffer, start: int, contents: Bytes) -> None:
-        """`start` is a multiple of 4."""
-        self._write(self._layout.shared[buffer] + start, contents)
+    def view(self, buffer: Buffer, core: int = 0) -> Bytes:
+        """A shared buffer, or the memory of a core that `buffer` lies in, to read or to write.
 
-    def write_registers(self, start: int, contents: Bytes) -> None:
-        for group in range(self._groups):
-            self._write(group * self._layout.group_bytes + start, contents)
-
-    def read(self, buffer: Buffer, start: int, size: int, group: int = 0, unit: int = 0) -> Bytes:
-        """Bytes of a shared buffer, or of the memory on chip that `buffer` lies in.
-
-        The result must be dropped before the next call, or that would copy the whole memory.
+        It is valid until the next `add`, `run` or `release`.
         """
+        group, unit = divmod(core, UNITS)
         op = Op(scalar.GET_VALUE, "S", unit, operands=(Operand(buffer, buffer.dtype),))
-        base, is_own, _ = self._layout.place(op, 0)
-        start += base + is_own * group * self._layout.group_bytes
-        return np.asarray(self._words()).view(np.uint8)[start : start + size]
+        base, is_own, size = self._layout.place(op, 0)
+        return self._bytes()[base + is_own * group * self._layout.group_bytes :][:size]
 
     def run(self, rows: Rows) -> None:
         self._batches += 1
@@ -202,32 +186,24 @@ class Machine:
         self._memory = None
         self._reused.clear()
 
-    @property
-    def _spare_bytes(self) -> int:
-        return SPARE_BYTES + WORD_BYTES * _WORDS_STORED_AT_ONCE
-
     def _words(self) -> Array:
         """The memory, made larger if buffers have been added that it has no room for."""
-        needed = self._layout.total_bytes + self._spare_bytes
-        if self._memory is None or self._memory.nbytes < needed:
-            size = max(1 << (needed - 1).bit_length(), _LEAST_MEMORY_BYTES) // WORD_BYTES
-            with jax.default_device(_device()):
-                fresh = jnp.full(size, interpreter.NO_FAULT, device=_device())
-                self._memory = (
-                    fresh
-                    if self._memory is None
-                    else lax.dynamic_update_slice(fresh, self._memory, [0])
-                )
+        needed, old = self._layout.total_bytes + SPARE_BYTES, self._memory
+        if old is not None and self._size_bytes >= needed:
+            return old
+        self._size_bytes = max(1 << (needed - 1).bit_length(), _LEAST_MEMORY_BYTES)
+        with jax.default_device(_device()):
+            shape = self._size_bytes // WORD_BYTES
+            self._memory = jnp.full(shape, interpreter.NO_FAULT, device=_device())
+        if old is not None:
+            self._bytes()[: old.nbytes] = np.asarray(old).view(np.uint8)
         return self._memory
 
-    def _write(self, at: int, contents: Bytes) -> None:
-        step = WORD_BYTES * _WORDS_STORED_AT_ONCE
-        for first in range(0, len(contents), step):
-            part, message = contents[first:][:step], np.empty(2 + _WORDS_STORED_AT_ONCE, np.uint32)
-            count = -(-len(part) // WORD_BYTES)
-            message[:2], message[1 + count] = ((at + first) // WORD_BYTES, count), 0xFFFF_FFFF
-            message[2:].view(np.uint8)[: len(part)] = part
-            self._memory = _stored(self._words(), message)
+    def _bytes(self) -> Bytes:
+        # Nothing else holds this array, so it can be changed in place. Going through XLA for
+        # each small change would take longer than the calls do.
+        address = self._words().block_until_ready().unsafe_buffer_pointer()
+        return np.frombuffer((ctypes.c_char * self._size_bytes).from_address(address), np.uint8)
 
     def _new_steps(self, rows: Rows) -> Iterator[Packed]:
         table = table_of(self._chip, self.calls, rows)
@@ -326,7 +302,8 @@ class Machine:
             ).block_until_ready()
 
     def _note_fault(self) -> None:
-        call, at = np.asarray(self._words())[-interpreter.FAULT_WORDS :].view(np.int32).tolist()
+        note = self._bytes().view(np.int32)[-interpreter.FAULT_WORDS :]
+        call, at = note.tolist()
         if call >= 0:
-            op = self.calls[call].op
-            self.faults.setdefault(op, fault_of(op, at))
+            self.faults.setdefault(self.calls[call].op, fault_of(self.calls[call].op, at))
+            note[:] = -1
