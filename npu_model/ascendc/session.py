@@ -40,7 +40,6 @@ class _Pending:
     findings: dict[tuple[int, bool, bytes], int] = dataclasses.field(default_factory=dict)
     approximate: dict[str, None] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
-    round_trips: int = 0
     kind: str = ""
     is_inferred: bool = False
 
@@ -48,8 +47,9 @@ class _Pending:
 def run_program(command: Command, chip: Chip, request: Request, *, auto_sync: bool) -> Run:
     with started(command) as child:
         session = _Session(child, chip, Sites(command.program), request)
+        handlers = [getattr(session, f"on_{kind.name.lower()}") for kind in Message]
         for kind, numbers, text in child.messages():
-            getattr(session, f"on_{Message(kind).name.lower()}")(numbers, text)
+            handlers[kind](numbers, text)
         code = child.exit_code()
         if session.is_launching or (request.kernel >= 0 and not session.launches):
             raise KernelError(f"the program ended, with exit code {code}, before its kernel did")
@@ -118,14 +118,14 @@ class _Session:
 
     def on_fetch(self, numbers: Ints, _: bytes) -> None:
         site, owner, memory, start, size = numbers.tolist()
-        self._count_round_trip(site)
+        self._limit_round_trips(site)
         allocation, at = (owner, start) if MEMORIES[memory] == "GM" else (WINDOW, 0)
         self._child.write_memory(allocation, at, self._trace.view(owner, memory)[start:][:size])
         self._child.reply()
 
     def on_results(self, numbers: Ints, _: bytes) -> None:
         site, core, count = numbers.tolist()
-        self._count_round_trip(site)
+        self._limit_round_trips(site)
         self._child.reply([*self._trace.results(core), *[0] * count][:count])
 
     def on_finding(self, numbers: Ints, text: bytes) -> None:
@@ -165,9 +165,8 @@ class _Session:
     def on_failure(self, numbers: Ints, text: bytes) -> None:
         raise KernelError(self._sites[numbers[0]].located(text.decode(errors="replace")))
 
-    def _count_round_trip(self, site: int) -> None:
-        self.launches[-1].round_trips += 1
-        if self.launches[-1].round_trips > MAX_ROUND_TRIPS:
+    def _limit_round_trips(self, site: int) -> None:
+        if len(self._trace.batches) > MAX_ROUND_TRIPS:
             message = (
                 f"a launch that waits for its own results more than {MAX_ROUND_TRIPS:,} times, "
                 "which may be an endless loop, is not modelled"

@@ -28,6 +28,7 @@ from npu_model.tile.recorder import States
 _CORE_BITS = 16  # a call comes as its form's number above its core's
 _CALLS_AT_ONCE = MAX_SCALARS_AT_ONCE // 2  # no call has more than two scalars
 _REGISTER_FILE = Buffer("", REGISTERS, 0)
+_ON_CHIP = [Buffer("", memory, 0) for memory in MEMORIES]
 _BYTE = np.dtype(np.uint8)
 
 
@@ -127,7 +128,7 @@ class Trace:
         """As `Machine.view`. `owner` is an allocation of GM, or a core."""
         if MEMORIES[memory] == "GM":
             return self.machine.view(self.allocations[owner])
-        return self.machine.view(Buffer("", MEMORIES[memory], 0), owner)
+        return self.machine.view(_ON_CHIP[memory], owner)
 
     def results(self, core: int) -> list[int]:
         """What the last call returned."""

@@ -23,6 +23,7 @@ constexpr int kPlaceBits = 33, kMostAllocations = 4096;
 // In the shared file, as in child.py. Its first part is for what is fetched from a core.
 constexpr int kFileBits = 31;
 constexpr int64_t kWindowBytes = 1 << 22, kFetchedBytes = 1 << 16, kBlock = 32;
+constexpr int64_t kBlocksAhead = 256;
 constexpr uint8_t kUnwritten = 0xff;
 
 struct UbCopy {
@@ -78,10 +79,14 @@ UbCopy& own_ub() {
 const uint8_t* fresh_ub(int64_t start, int64_t size) {
     UbCopy& copy = own_ub();
     uint8_t* stale = copy.is_stale.data();
-    if (memchr(stale + start / kBlock, true, (start + size - 1) / kBlock - start / kBlock + 1)) {
-        int64_t all = copy.bytes.size();
-        memcpy(copy.bytes.data(), fetch(core().number, Hardware::UB, 0, all), all);
-        memset(stale, false, copy.is_stale.size());
+    int64_t first = start / kBlock, stop = (start + size - 1) / kBlock + 1;
+    if (memchr(stale + first, true, stop - first)) {
+        // The reads that come next are likely to follow this one.
+        stop = std::min<int64_t>(std::max(stop, first + kBlocksAhead), copy.bytes.size() / kBlock);
+        int64_t count = (stop - first) * kBlock;
+        const uint8_t* fetched = fetch(core().number, Hardware::UB, first * kBlock, count);
+        memcpy(&copy.bytes[first * kBlock], fetched, count);
+        memset(stale + first, false, stop - first);
     }
     return copy.bytes.data() + start;
 }

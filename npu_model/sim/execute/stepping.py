@@ -4,7 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -54,9 +54,11 @@ _ROWS_FOR_ONE_LOOP = 50_000
 _ELEMENTS_FOR_FAST_STEPS = 2_000_000
 # Once this many batches have come, those of up to so many rows reuse each call's steps.
 _BATCHES_BEFORE_REUSE, _MOST_ROWS_REUSED = 4, 128
+_MOST_PLANS = 256
 
 _MISPLACED = "an operand lies outside its memory, or starts in the middle of an element"
 _COLUMNS = Step.of(range(HEAD_COLUMNS))
+_ADDRESS_COLUMNS = slice(HEAD_COLUMNS, None, len(Place._fields))
 
 
 class Rows(NamedTuple):
@@ -80,6 +82,31 @@ class _Address(NamedTuple):
     base: int
     is_own: bool
     room: int
+
+
+# A call with all that its steps depend on. Its addresses count only by alignment and overlap.
+_Pattern = tuple[int | None, ...]
+_Turn = tuple[Kind, Packed, int]  # a table of steps of one kind, and how many it holds
+
+
+class _Plan(NamedTuple):
+    """The steps of a batch, less its addresses: number `sources[n]` of those goes to `cells[n]`."""
+
+    steps: Packed
+    cells: Ints
+    sources: Ints
+    bounds: list[tuple[int, int, int]]
+
+
+def _runs_of_a_kind(steps: Packed) -> list[tuple[int, int, int]]:
+    """Each one's kind, first step and stop. None is longer than a table."""
+    kind = steps[:, _COLUMNS.kind]
+    edges = np.flatnonzero(np.diff(kind, prepend=-1, append=-1)).tolist()
+    return [
+        (int(kind[start]), first, min(first + _STEPS_AT_ONCE, stop))
+        for start, stop in itertools.pairwise(edges)
+        for first in range(start, stop, _STEPS_AT_ONCE)
+    ]
 
 
 def table_of(chip: Chip, calls: Sequence[Call], rows: Rows) -> CallTable:
@@ -144,11 +171,15 @@ class Machine:
         self._kinds: dict[Kind, int] = {}
         self._batches = 0
         self._addresses: dict[int, list[_Address] | None] = {}
-        self._reused: dict[object, Packed] = {}
+        self._steps: dict[_Pattern, Packed] = {}
+        self._plans: dict[tuple[_Pattern, ...], _Plan] = {}
+        self._view: Bytes | None = None
+        self._regions: dict[tuple[Buffer, int], slice] = {}
 
     def add(self, buffer: Buffer) -> None:
         """Gives room to a buffer that all cores share. It starts unwritten."""
         self._layout.append(buffer)
+        self._view = None
         if (needed := self._layout.total_bytes + SPARE_BYTES) > MAX_MEMORY_BYTES:
             raise ValueError(
                 f"the launch is too large to execute: it needs {needed:,} bytes of modelled "
@@ -160,31 +191,36 @@ class Machine:
 
         It is valid until the next `add`, `run` or `release`.
         """
-        group, unit = divmod(core, UNITS)
-        op = Op(scalar.GET_VALUE, "S", unit, operands=(Operand(buffer, buffer.dtype),))
-        base, is_own, size = self._layout.place(op, 0)
-        return self._bytes()[base + is_own * group * self._layout.group_bytes :][:size]
+        if (buffer, core) not in self._regions:
+            group, unit = divmod(core, UNITS)
+            op = Op(scalar.GET_VALUE, "S", unit, operands=(Operand(buffer, buffer.dtype),))
+            base, is_own, size = self._layout.place(op, 0)
+            start = base + is_own * group * self._layout.group_bytes
+            self._regions[buffer, core] = slice(start, start + size)
+        return self._bytes()[self._regions[buffer, core]]
 
     def run(self, rows: Rows) -> None:
         self._batches += 1
         if not len(rows.call):
             return
+        is_short = self._batches > _BATCHES_BEFORE_REUSE and len(rows.call) <= _MOST_ROWS_REUSED
         with jax.enable_x64(False):
-            if self._batches > _BATCHES_BEFORE_REUSE and len(rows.call) <= _MOST_ROWS_REUSED:
-                self._run_in_turn(list(self._reused_steps(rows)))
+            if is_short and (placed := self._placed(rows)):
+                self._run_in_turn(self._reused_turns(rows, *placed))
             elif len(rows.call) < _ROWS_FOR_ONE_LOOP:
                 for part in self._new_steps(rows):
-                    edges = np.flatnonzero(np.diff(part[:, _COLUMNS.kind])) + 1
-                    self._run_in_turn(np.split(part, edges))
+                    self._run_in_turn(self._turns(part))
             else:
                 self._run_in_one_loop(rows)
+        self._view = None
         if any(kind.guarded is not None for kind in self._kinds):
             self._note_fault()
 
     def release(self) -> None:
         """Gives up the memory, when no more is to be run or read."""
-        self._memory = None
-        self._reused.clear()
+        self._memory = self._view = None
+        self._steps.clear()
+        self._plans.clear()
 
     def _words(self) -> Array:
         """The memory, made larger if buffers have been added that it has no room for."""
@@ -195,6 +231,7 @@ class Machine:
         with jax.default_device(_device()):
             shape = self._size_bytes // WORD_BYTES
             self._memory = jnp.full(shape, interpreter.NO_FAULT, device=_device())
+        self._view = None
         if old is not None:
             self._bytes()[: old.nbytes] = np.asarray(old).view(np.uint8)
         return self._memory
@@ -202,8 +239,11 @@ class Machine:
     def _bytes(self) -> Bytes:
         # Nothing else holds this array, so it can be changed in place. Going through XLA for
         # each small change would take longer than the calls do.
-        address = self._words().block_until_ready().unsafe_buffer_pointer()
-        return np.frombuffer((ctypes.c_char * self._size_bytes).from_address(address), np.uint8)
+        if self._view is None:
+            address = self._words().block_until_ready().unsafe_buffer_pointer()
+            held = (ctypes.c_char * self._size_bytes).from_address(address)
+            self._view = np.frombuffer(held, np.uint8)
+        return self._view
 
     def _new_steps(self, rows: Rows) -> Iterator[Packed]:
         table = table_of(self._chip, self.calls, rows)
@@ -226,34 +266,58 @@ class Machine:
             part[:, _COLUMNS.op] = call_of_op[part[:, _COLUMNS.op]]
             yield part
 
-    def _reused_steps(self, rows: Rows) -> Iterator[Packed]:
-        """A call's steps depend on its addresses only through their alignment and overlap."""
-        group_bytes, values = self._layout.group_bytes, rows.values.tolist()
+    def _placed(self, rows: Rows) -> tuple[list[_Pattern], list[list[int]]] | None:
+        """Each row's pattern and flat addresses; None if one of them lies outside its memory."""
+        patterns, places, values = [], [], rows.values.tolist()
         each = zip(rows.call.tolist(), rows.group.tolist(), rows.start.tolist(), strict=True)
         for row, (call, group, start) in enumerate(each):
             if call not in self._addresses:
                 self._addresses[call] = self._addresses_of(rows.take(slice(row, row + 1)))
-            addresses, flat, key = self._addresses[call], [], list[object]([call])
-            for at, terms, span, base, is_own, room in addresses or ():
-                at += sum(factor * values[start + variable] for variable, factor in terms)
-                if addresses is None or not 0 <= at <= room - span:
-                    addresses = None
-                    break
-                flat.append(at + base + is_own * group * group_bytes)
-                apart = flat[-1] - flat[0]
-                key += (at % REGISTER_BYTES, apart if -span < apart < addresses[0].span else None)
+            addresses, flat, pattern = self._addresses[call], [], list[int | None]([call])
             if addresses is None:
-                yield from self._new_steps(rows.take(slice(row, row + 1)))
-                continue
-            columns = slice(HEAD_COLUMNS, _width(len(flat)), len(Place._fields))
-            if (steps := self._reused.get(tuple(key))) is None:
-                if not (parts := list(self._new_steps(rows.take(slice(row, row + 1))))):
-                    continue
-                steps = self._reused[tuple(key)] = np.concatenate(parts)
-                steps[:, columns] -= flat
-            steps = steps.copy()
-            steps[:, columns] += flat
-            yield steps
+                pattern += (group, *(values[start + t.variable] for t in self.calls[call].terms))
+            for at, terms, span, base, is_own, room in addresses or ():
+                for variable, factor in terms:
+                    at += factor * values[start + variable]
+                if not 0 <= at <= room - span:
+                    return None
+                flat.append(at + base + is_own * group * self._layout.group_bytes)
+                apart = flat[-1] - flat[0]
+                overlaps = addresses and -span < apart < addresses[0].span
+                pattern += (at % REGISTER_BYTES, apart if overlaps else None)
+            patterns.append(tuple(pattern))
+            places.append(flat)
+        return patterns, places
+
+    def _reused_turns(
+        self, rows: Rows, patterns: list[_Pattern], places: list[list[int]]
+    ) -> Iterator[_Turn]:
+        if (key := tuple(patterns)) not in self._plans:
+            if len(self._plans) == _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = self._plan(rows, patterns, places)
+        steps, cells, sources, bounds = self._plans[key]
+        steps = steps.copy()
+        steps.ravel()[cells] += np.array([0, *itertools.chain(*places)], np.int32)[sources]
+        return self._turns(steps, bounds)
+
+    def _plan(self, rows: Rows, patterns: list[_Pattern], places: list[list[int]]) -> _Plan:
+        parts, sources, taken = [], [], 1
+        for row, (pattern, flat) in enumerate(zip(patterns, places, strict=True)):
+            if pattern not in self._steps:
+                made = list(self._new_steps(rows.take(slice(row, row + 1))))
+                steps = np.concatenate(made) if made else np.zeros((0, _width(len(flat))), np.int32)
+                steps[:, _ADDRESS_COLUMNS][:, : len(flat)] -= np.array(flat, np.int32)
+                self._steps[pattern] = steps
+            parts.append(self._steps[pattern])
+            sources.append(range(taken, taken := taken + len(flat)))
+        width = max(_width(LEAST_PLACES), *(part.shape[1] for part in parts))
+        steps = np.zeros((sum(map(len, parts)), width), np.int32)
+        source, done = np.zeros(steps.shape, np.int64), 0
+        for part, own in zip(parts, sources, strict=True):
+            steps[done : done + len(part), : part.shape[1]] = part
+            source[done : (done := done + len(part)), _ADDRESS_COLUMNS][:, : len(own)] = own
+        return _Plan(steps, np.flatnonzero(source), source[source > 0], _runs_of_a_kind(steps))
 
     def _addresses_of(self, row: Rows) -> list[_Address] | None:
         """None for a call whose steps have more in them that varies than its addresses."""
@@ -274,23 +338,20 @@ class Machine:
             for slot in range(len(op.operands))
         ]
 
-    def _run_in_turn(self, parts: Sequence[Packed]) -> None:
-        """Each part has one kind of step. That is compiled by itself, once for all programs."""
-        kinds, memory = list(self._kinds), self._words()
-        for number, alike in itertools.groupby(parts, lambda part: part[0, _COLUMNS.kind]):
-            kind = kinds[number]
-            width = _width(max(len(kind.parameters), LEAST_PLACES))
-            steps = np.concatenate([part[:, :width] for part in alike])
-            for first in range(0, len(steps), _STEPS_AT_ONCE):
-                part, table = (
-                    steps[first:][:_STEPS_AT_ONCE],
-                    np.zeros((_STEPS_AT_ONCE, width), "i4"),
-                )
-                table[: len(part)] = part
-                limits = _number(0), _number(len(part))
-                memory = interpreter.run(
-                    memory, table, *limits, kinds=(kind,), arithmetic=self._arithmetic
-                )
+    def _turns(self, steps: Packed, bounds: Sequence[tuple[int, int, int]] = ()) -> Iterator[_Turn]:
+        kinds = list(self._kinds)
+        for number, first, stop in bounds or _runs_of_a_kind(steps):
+            width = _width(max(len(kinds[number].parameters), LEAST_PLACES))
+            table = np.zeros((_STEPS_AT_ONCE, width), np.int32)
+            table[: stop - first] = steps[first:stop, :width]
+            yield kinds[number], table, stop - first
+
+    def _run_in_turn(self, turns: Iterable[_Turn]) -> None:
+        """Each kind of step is compiled by itself, once for all programs."""
+        memory, arithmetic = self._words(), self._arithmetic
+        for kind, table, count in turns:
+            limits = _number(0), _number(count)
+            memory = interpreter.run(memory, table, *limits, kinds=(kind,), arithmetic=arithmetic)
         self._memory = memory
 
     def _run_in_one_loop(self, rows: Rows) -> None:
