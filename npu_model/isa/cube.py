@@ -13,7 +13,6 @@ from npu_model.isa.copy import DST, MAX_UINT16, SRC, movable, on
 from npu_model.isa.instruction import (
     ELEMENT,
     MATRIX,
-    REPEAT,
     UPDATE,
     WRITE,
     Context,
@@ -65,15 +64,10 @@ def matmul_add(x: Context, c: Array, a: Array, b: Array) -> Array:
     return jnp.where(lax.broadcasted_iota(INT32, total.shape, 0) == 0, total, undefined)
 
 
-def transposed_int4(x: Context, square: Array) -> Array:
-    """64 rows of 64 values. Two values share a byte, the first in its low half."""
-    row, pair = jnp.divmod(lax.iota(np.int32, len(square)), BLOCK_BYTES)
-    shift = (row % 2 * 4).astype(square.dtype)
-    low, high = (
-        square.at[(2 * pair + n) * BLOCK_BYTES + row // 2].get(mode="clip") >> shift & 0xF
-        for n in range(2)
-    )
-    return low | high << 4
+def paired_int4(x: Context, first: Array, second: Array) -> Array:
+    """One half of each of two bytes, as one byte. The earlier value is always the low half."""
+    shift = 4 * int(x.attributes["high_halves"])
+    return first >> shift & 0xF | second >> shift << 4
 
 
 def _saturating_add(a: Array, b: Array) -> Array:
@@ -124,12 +118,16 @@ TRANSPOSED_QUARTER = replace(
     LOAD_DATA_WITH_TRANSPOSE,
     parameters=tuple(p._replace(alignment=ELEMENT) for p in LOAD_DATA_WITH_TRANSPOSE.parameters),
 )
-LOAD_INT4_WITH_TRANSPOSE = replace(
-    LOAD_DATA_WITH_TRANSPOSE,
-    parameters=(DST._replace(memories=("L0B",)), LOAD_DATA_WITH_TRANSPOSE.parameters[1]),
+# A square of int4 is turned a half of a fractal at a time: its even rows, then its odd ones.
+TRANSPOSED_INT4_ROWS = replace(
+    TRANSPOSED_QUARTER,
+    parameters=(
+        TRANSPOSED_QUARTER.parameters[0]._replace(memories=("L0B",)),
+        *(TRANSPOSED_QUARTER.parameters[1]._replace(name=name) for name in ("src0", "src1")),
+    ),
     types={"A2": "int8 uint8"},
-    meaning=transposed_int4,
-    flow=REPEAT,
+    meaning=paired_int4,
+    attributes={"high_halves": (False, True)},
     keeps_bits=True,
 )
 

@@ -143,8 +143,15 @@ class CubeCalls(CopyModes):
         written = rows_of(dst, repeats, lanes, (dst_gap + 1) * FRACTAL_BYTES)
         read = rows_of(src, repeats, lanes, src_stride * unit * size)
         if int4:
-            spread = written._replace(block=fractal, block_stride=(dst_frac_gap + 1) * fractal)
-            self._record(cube.LOAD_INT4_WITH_TRANSPOSE, spread, read, fields=fields)
+            with self._within(runs=False):
+                spread = written._replace(block=fractal, block_stride=(dst_frac_gap + 1) * fractal)
+                self._record(row, spread, read, fields=fields)
+            with self._part_of(row):
+                for n, odd in itertools.product(range(in_square), (False, True)):
+                    operands = _int4_rows(spread, read, n, odd)
+                    self._record(
+                        cube.TRANSPOSED_INT4_ROWS, *operands, attributes={"high_halves": odd}
+                    )
             return
         if size == 2:
             turned = read._replace(block_stride=size, lane_stride=BLOCK_BYTES)
@@ -352,3 +359,16 @@ def _quarters(
                 lane_stride=BLOCK_BYTES,
             ),
         )
+
+
+def _int4_rows(written: Access, read: Access, fractal: int, odd: bool) -> Iterator[Access]:
+    """Every other row of one fractal of a transposed square, and the two sources of its bytes."""
+    rows, two_rows = FRACTAL // 2, 2 * BLOCK_BYTES
+    written, read = (
+        end._replace(lanes=rows * BLOCK_BYTES, block=BLOCK_BYTES) for end in (written, read)
+    )
+    start = fractal * written.block_stride + odd * BLOCK_BYTES
+    yield written._replace(tensor=written.tensor[start], block_stride=two_rows)
+    for row in range(2):
+        source = read.tensor[row * BLOCK_BYTES + fractal * rows]
+        yield read._replace(tensor=source, block_stride=1, lane_stride=two_rows)

@@ -38,7 +38,7 @@ _STAND_INS = {
     r"(.*/)?kernel_tiling\.h": ["kernel_tiling/kernel_tiling.h"],
     r"tiling/.*|(lib|adv_api)/.*tiling\w*\.h|tiling_api\.h": ["tiling/tiling_api.h"],
     r"(lib|adv_api)/(.*/)?matmul.*": ["lib/matmul_intf.h"],
-    r"kernel_\w+\.h|(lib|adv_api|basic_api|impl|utils/std|interface|dav_\w+)/.*": [],
+    r"kernel_\w+\.h|(lib|adv_api|basic_api|impl|utils/(std|debug)|interface|dav_\w+)/.*": [],
     r"(activation|math|normalization|pad|quantization|reduce|sort|transpose|index)/\w+\.h": [],
     r"(tikicpulib|cce_aicore_intrinsics|compiler_def)\.h": [],
     r"(register|exe_graph|graph|platform|log|util|op_common|toolchain|base|external)/.*": [],

@@ -91,7 +91,10 @@ def test_int4_is_transposed_and_multiplied():
     rng, b = np.random.default_rng(0), Rig("910B3")
     left, right = rng.integers(-8, 8, (20, 128)), rng.integers(-8, 8, (128, 64))
     loaded, c = b.buffer("loaded", 4096, "int8", memory="L0B"), b.sums(20, 64, "int32")
-    b.load_data_with_transpose(loaded, b.holding(packed(right), "L1"), 2, dst_gap=3, int4=True)
+    source = b.buffer("source", 4096, "int8", memory="L1")
+    b.data_copy(source, b.given(packed(right)), 100 * 32)  # the rows past k stay unwritten
+    b.pipe_barrier("ALL")
+    b.load_data_with_transpose(loaded, source, 2, dst_gap=3, int4=True)
     b.mmad(c, b.holding(fractals(packed(left), "ZZ"), "L0A"), loaded, 20, 64, 100, int4=True)
     np.testing.assert_array_equal(rows_out(b, c, 20, 64), left[:, :100] @ right[:100])
 

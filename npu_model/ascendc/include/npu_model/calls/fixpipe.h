@@ -242,6 +242,17 @@ inline void write_sums(const Operand& dst, const Operand& src, const FixpipeFiel
     record.emit();
 }
 
+// The chip reads scales from FB, so the result may overwrite their first place in L1.
+inline Operand moved_to_table(const Operand& scales, int64_t columns) {
+    Operand table = scales;
+    int64_t bytes = columns * sizeof(uint64_t);
+    table.local = new_buffer(TPosition::C2PIPE2GM, 0, bytes, "Fixpipe's scales");
+    npu_model::pipe_barrier(PIPE_FIX);
+    data_copy(table, scales).number("count", columns).emit();
+    npu_model::pipe_barrier(PIPE_FIX);
+    return table;
+}
+
 template <class Params>
 void fixpipe(const Operand& dst, const Operand& src, const Operand* scales, const Params& given,
              AscendC::CO2Layout layout) {
@@ -260,7 +271,11 @@ void fixpipe(const Operand& dst, const Operand& src, const Operand* scales, cons
         if (in_rows) set_matrices(given.params, 1);
     }
     if (has_one_scale(given.quantPre)) settings.scale = given.deqScalar, settings.has_scale = true;
-    if (scales) settings.scales = *scales;
+    if (scales) {
+        bool may_overlap = has_scales(given.quantPre) && dst.memory() == Hardware::L1 &&
+                           8 * given.nSize <= chip().capacity(Hardware::FIXBUF);
+        settings.scales = may_overlap ? moved_to_table(*scales, given.nSize) : *scales;
+    }
     write_sums(dst, src, given, {in_rows, given.reluEn, given.isChannelSplit, kIsV220});
     // It took those scales through FB, in a place that no buffer names.
     if (scales) settings.scales = {};
