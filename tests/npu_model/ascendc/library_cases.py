@@ -335,6 +335,42 @@ def softmax_cases(dtype, rows, pitch, columns):
     }
 
 
+def masked_row_cases():
+    result, top = uniform(0, 1, (3, 16)), F32([[1], [-np.inf], [2]])
+    return {
+        "AdjustSoftMaxRes": Case(
+            "AdjustSoftMaxRes<float, float>(y, top, 0xff800000, 7, {3, 16, 3, 16})",
+            {"y": result, "top": _blocks(top, F32)},
+            {"y": np.where(np.isinf(top), F32(7), result)},
+        )
+    }
+
+
+def shifted_softmax_cases():
+    """With 512 columns, the parts whose means SoftmaxFlashV3 takes are plain eighths."""
+    x = uniform(-1, 1, (8, 512), F16)
+    old_mean, old_top, old_sum = (wide(uniform(0, high, (8, 1))) for high in (0.1, 3, 99))
+    parts = wide(x).reshape(8, 8, 64)
+    own = parts.mean((1, 2))[:, None]
+    mean = (own + 2 * old_mean) / 3
+    shifted = (parts - 15 * (own[:, None] - parts.mean(2, keepdims=True))).reshape(8, 512)
+    shifted, previous = shifted + 15 * (own - mean), old_top + 15 * (old_mean - mean)
+    top = np.maximum(shifted.max(1, keepdims=True), previous)
+    y, decay = np.exp(shifted - top), np.exp(previous - top)
+    statistics = {"mean": mean, "top": top, "sum": decay * old_sum + y.sum(1, keepdims=True)}
+    old = {"mean": old_mean, "top": old_top, "sum": old_sum}
+    return {
+        "SoftmaxFlashV3": Case(
+            "GetSoftMaxFlashV3MaxMinTmpSize(SHAPE(8, 512), 2, 4, LEAST, true);"
+            "SoftmaxFlashV3<half, float, true>(y, mean, sum, top, x, decay, mean, sum, top, "
+            "c.only(c.least), SoftMaxTiling(), {8, 512, 8, 512, 3, 8, 0.9375f})",
+            {"x": x} | {key: _blocks(value, F32) for key, value in old.items()},
+            {"y": F16(y), "decay": _blocks(decay, F16)}
+            | {key: _blocks(value, F32) for key, value in statistics.items()},
+        )
+    }
+
+
 def norm_cases(dtype, rows, pitch, columns):
     size, kind = np.dtype(dtype).itemsize, _CPP[np.dtype(dtype).name]
     x, g = (uniform(-3, 5, (rows, pitch), dtype) for _ in "xg")

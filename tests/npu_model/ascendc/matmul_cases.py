@@ -336,6 +336,82 @@ A2 = {
         mixed=True,
         positions=_TO_UB,
     ),
+    "own_sums": Case(
+        SET
+        + """
+        TQue<TPosition::CO1, 1> queue;
+        pipe.InitBuffer(queue, 1, 32 * 128 * 4);
+        auto sums = queue.AllocTensor<float>();
+        for (int tile : {0, 1}) mm.Iterate(false, sums[tile * 32 * 64]);
+        queue.EnQue(sums);
+        Fixpipe(c, queue.DeQue<float>(), FixpipeParamsV220(128, 32, 32, 128, false));
+        queue.FreeTensor(sums);
+        """,
+        (32, 128, 40),
+        positions=("GM", "GM", "CO1"),
+    ),
+    "split_channels": Case(
+        SET + "mm.IterateAll(c);",
+        (64, 72, 40),
+        in_fractals="c",
+        config="c.isEnableChannelSplit = true",
+        answer=lambda a, b, c: to_fractals(c[0], 8),
+    ),
+    "split_k": Case(
+        """
+        int first = GetBlockIdx() * t.singleCoreK;
+        mm.SetTail(-1, -1, std::min(t.singleCoreK, t.Ka - first));
+        mm.SetTensorA(a[first]);
+        mm.SetTensorB(b[first * t.N]);
+        mm.IterateAll(c, 1);
+        """,
+        (16, 32, 500),
+        (I8, I32),
+        cores=4,
+        tiling="api.EnableMultiCoreSplitK(true);",
+    ),
+    "batches_on_the_cube": Case(
+        SET + "mm.SetBatchNum(3, 1); mm.IterateBatch(c, 0, 0, 0);",
+        (20, 24, 30),
+        transposed="a",
+        layout="NORMAL",
+        batches=(3, 1),
+    ),
+    "batches_ahead": Case(
+        SET
+        + """
+        auto result = in_ub<float>(2 * 16 * 32);
+        mm.SetWorkspace(in_gm<float>(extra));
+        mm.IterateNBatch<false>(2, 2, 2, false);
+        for (int loop : {0, 1}) {
+            mm.GetBatchTensorC<false>(result, 2, 2);
+            DataCopy(c[loop * 2 * 16 * 32], result, 2 * 16 * 32);
+            flag<HardEvent::MTE3_MTE2>();
+        }
+        """,
+        (16, 32, 48),
+        bias=F32,
+        mixed=True,
+        layout="NORMAL",
+        batches=(4, 4),
+        extra=ascendc.empty(4 * 16 * 32, F32),
+    ),
+    "two_objects": Case(
+        SET
+        + """
+        mm.IterateAll(c);
+        mm.End();
+        MatmulImpl<A, B, C> other;
+        t.baseM = 64, t.baseK = 16;
+        other.Init(&t, &pipe);
+        other.SetHF32(true);
+        other.SetTensorA(a);
+        other.SetTensorB(b);
+        other.IterateAll(c, 1);
+        """,
+        types=(F32, F32),
+        answer=lambda a, b, c: 2 * c,
+    ),
     "heads": Case(
         SET + "mm.IterateBatch(c, 3, 3, false);",
         (40, 48, 32),

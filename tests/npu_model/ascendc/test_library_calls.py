@@ -40,7 +40,13 @@ SUITES = {
         | cases.quantisation_cases(F16),
         int8=cases.broadcast_cases(np.int8),
     ),
-    "A2": _labelled(A2=cases.top_k_cases() | cases.format_cases() | cases.quantisation_cases(BF16)),
+    "A2": _labelled(
+        A2=cases.top_k_cases()
+        | cases.masked_row_cases()
+        | cases.shifted_softmax_cases()
+        | cases.format_cases()
+        | cases.quantisation_cases(BF16)
+    ),
 }
 RUNS = [
     ("common", "910B3"),

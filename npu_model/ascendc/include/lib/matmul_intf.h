@@ -57,37 +57,31 @@ class Matmul : public npu_model::library::MatmulEngine {
 public:
     Matmul() : MatmulEngine(setup()) {}
 
-#define NPU_MODEL_SETTERS(Tensor)                                                               \
-    void SetTensorA(const Tensor<typename A::T>& a, bool transposed = false) {                  \
-        set_factor(true, a, transposed);                                                        \
-    }                                                                                           \
-    void SetTensorB(const Tensor<typename B::T>& b, bool transposed = false) {                  \
-        set_factor(false, b, transposed);                                                       \
-    }                                                                                           \
-    void SetBias(const Tensor<typename Bias::T>& bias) { set_bias(bias); }                      \
-    void SetQuantVector(const Tensor<uint64_t>& scales) { set_scales(scales); }                 \
-    template <bool sync = true>                                                                 \
-    void GetTensorC(const Tensor<Out>& c, uint8_t atomic = 0, bool sequential = false) {        \
-        get_tile(c, sync, atomic, sequential);                                                  \
-    }                                                                                           \
-    template <bool sync = true>                                                                 \
-    void IterateAll(const Tensor<Out>& c, uint8_t atomic = 0, bool sequential = false,          \
-                    bool = false, bool fakeMsg = false) {                                       \
-        iterate_all(c, sync, atomic, sequential, fakeMsg);                                      \
-    }                                                                                           \
-    template <bool sync = true, bool waitIterateBatch = false>                                  \
-    void IterateBatch(const Tensor<Out>& c, uint32_t a, uint32_t b, bool sequential,            \
-                      uint32_t stride_a = 0, uint32_t stride_b = 0, uint32_t stride_c = 0,      \
-                      bool accumulates = false, uint8_t atomic = 0) {                           \
-        if (stride_c) npu_model::refuse("IterateBatch with a matrixStrideC");                   \
-        iterate_batch(c, sync, {a, b, stride_a, stride_b, sequential, atomic}, 1, accumulates); \
-    }                                                                                           \
-    /* The form for a cube core, after SetBatchNum. Its second argument is a bool. */           \
-    template <class Flag, class Number, std::enable_if_t<std::is_same_v<Flag, bool>, int> = 0>  \
-    void IterateBatch(const Tensor<Out>& c, Flag accumulates, Number atomic, bool sequential,   \
-                      uint32_t stride_a = 0, uint32_t stride_b = 0, uint32_t stride_c = 0) {    \
-        IterateBatch<true>(c, batch_a_, batch_b_, sequential, stride_a, stride_b, stride_c,     \
-                           accumulates, atomic);                                                \
+#define NPU_MODEL_SETTERS(Tensor)                                                                  \
+    void SetTensorA(const Tensor<typename A::T>& a, bool transposed = false) {                     \
+        set_factor(true, a, transposed);                                                           \
+    }                                                                                              \
+    void SetTensorB(const Tensor<typename B::T>& b, bool transposed = false) {                     \
+        set_factor(false, b, transposed);                                                          \
+    }                                                                                              \
+    void SetBias(const Tensor<typename Bias::T>& bias) { set_bias(bias); }                         \
+    void SetQuantVector(const Tensor<uint64_t>& scales) { set_scales(scales); }                    \
+    template <bool sync = true>                                                                    \
+    void GetTensorC(const Tensor<Out>& c, uint8_t atomic = 0, bool sequential = false) {           \
+        get_tile(c, sync, atomic, sequential);                                                     \
+    }                                                                                              \
+    template <bool sync = true>                                                                    \
+    void IterateAll(const Tensor<Out>& c, uint8_t atomic = 0, bool sequential = false,             \
+                    bool = false, bool fakeMsg = false) {                                          \
+        iterate_all(c, sync, atomic, sequential, fakeMsg);                                         \
+    }                                                                                              \
+    template <bool sync = true, bool waitIterateBatch = false>                                     \
+    void IterateBatch(const Tensor<Out>& c, uint32_t a, uint32_t b, bool sequential,               \
+                      uint32_t stride_a = 0, uint32_t stride_b = 0, uint32_t stride_c = 0,         \
+                      bool accumulates = false, uint8_t atomic = 0) {                              \
+        if (stride_c) npu_model::refuse("IterateBatch with a matrixStrideC");                      \
+        iterate_batch(                                                                             \
+            c, sync, either_form({a, b, stride_a, stride_b, sequential, atomic, accumulates}), 1); \
     }
     NPU_MODEL_SETTERS(GlobalTensor)
     NPU_MODEL_SETTERS(LocalTensor)
@@ -117,7 +111,7 @@ public:
     void IterateNBatch(uint32_t loops, uint32_t a, uint32_t b, bool sequential,
                        uint32_t stride_a = 0, uint32_t stride_b = 0, uint32_t stride_c = 0) {
         if (stride_c) npu_model::refuse("IterateNBatch with a matrixStrideC");
-        iterate_batch(workspace_, sync, {a, b, stride_a, stride_b, sequential}, loops, false);
+        iterate_batch(workspace_, sync, {a, b, stride_a, stride_b, sequential}, loops);
     }
 #define NPU_MODEL_BATCH_GETTERS(name)                                            \
     template <bool sync = true>                                                  \
@@ -217,10 +211,9 @@ inline void register_objects(bool cube_only, MatmulEngine& object) {
     register_object(object, cube_only);
 }
 template <class... Rest>
-void register_objects(bool cube_only, MatmulEngine& object, const TCubeTiling* tiling,
-                      Rest&&... rest) {
+void register_objects(bool cube_only, MatmulEngine& object, const void* tiling, Rest&&... rest) {
     register_object(object, cube_only);
-    object.Init(tiling);
+    object.Init(static_cast<const TCubeTiling*>(tiling));
     register_objects(cube_only, std::forward<Rest>(rest)...);
 }
 

@@ -427,7 +427,7 @@ bool MatmulEngine::iterate(bool waits, bool accumulates, const Operand& own_sums
         yield();
     }
     ++next_;
-    return true;
+    return has_new_tile_ = true;
 }
 
 Operand MatmulEngine::next_in_workspace() {
@@ -445,6 +445,9 @@ void MatmulEngine::get_tile(const Operand& dst, bool waits, int atomic, bool is_
     if (is_sequential) require_plain_order();
     bool is_ahead = is_client_ && first_reply_ >= 0;
     if (is_ahead && dst.in_gm) refuse("GetTensorC to GM after an asynchronous Iterate for UB");
+    if (!std::exchange(has_new_tile_, false) && is_client_ && !waits && !is_ahead) {
+        refuse("several asynchronous GetTensorC for one Iterate, with C in GM,");
+    }
     Operand waiting = is_ahead ? next_in_workspace() : Operand();
     Target target =
         is_sequential ? dense(dst, tile_.rows, tile_.columns) : part_of(whole(dst, atomic), tile_);
@@ -489,8 +492,20 @@ void MatmulEngine::iterate_all(const Operand& dst, bool waits, int atomic, bool 
     });
 }
 
+// IterateBatch's second and third arguments are the two counts in a mixed kernel. On a cube core
+// they are enPartialSum and enAtomic, and the counts come from SetBatchNum or the tiling.
+Batches MatmulEngine::either_form(Batches given) const {
+    if (is_client_ || given.a > 1 || (given.a && !batch_a_)) return given;
+    const TCubeTiling& t = product_.tiling;
+    bool is_normal = setup_.a.layout == LayoutMode::NORMAL;
+    given.accumulates = given.a, given.atomic = given.b;
+    given.a = batch_a_ ? batch_a_ : is_normal ? t.ALayoutInfoB : t.BatchNum;
+    given.b = batch_b_ ? batch_b_ : is_normal ? t.BLayoutInfoB : t.BatchNum;
+    return given;
+}
+
 void MatmulEngine::iterate_batch(const Operand& dst, bool waits, const Batches& batches,
-                                 int64_t loops, bool accumulates) {
+                                 int64_t loops) {
     if (!is_active()) return;
     Product p = product();
     const TCubeTiling& t = p.tiling;
@@ -500,12 +515,17 @@ void MatmulEngine::iterate_batch(const Operand& dst, bool waits, const Batches& 
         fail("one of Matmul's batch counts must divide the other; got %d and %d", int(batches.a),
              int(batches.b));
     }
-    if (accumulates) refuse("IterateBatch with enPartialSum");
+    if (batches.accumulates) refuse("IterateBatch with enPartialSum");
     if (setup_.a.layout == LayoutMode::NONE) refuse("IterateBatch with LayoutMode::NONE");
     if (setup_.a.layout != LayoutMode::NORMAL &&
         (t.CLayoutInfoG < std::max(t.ALayoutInfoG, t.BLayoutInfoG) ||
          t.ALayoutInfoN != t.BLayoutInfoN)) {
         refuse("IterateBatch that sums over G or broadcasts over N");
+    }
+    bool is_part =
+        t.Ka != t.singleCoreK || t.Kb != t.singleCoreK || t.N != n || (p.a.k_is_rows && t.M != m);
+    if (is_part && setup_.a.layout == LayoutMode::NORMAL) {
+        refuse("IterateBatch on parts of larger matrices");
     }
     auto packed = [&](const Factor& f, int64_t side, int64_t stride) -> Batched {
         int64_t rows = f.k_is_rows ? t.singleCoreK : side,

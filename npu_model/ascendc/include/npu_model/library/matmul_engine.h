@@ -54,6 +54,7 @@ struct Batches {
     int64_t a, b, stride_a, stride_b;
     bool is_sequential;
     int atomic = 0;
+    bool accumulates = false;
 };
 
 // All that the cube needs to know of a multiplication.
@@ -102,12 +103,11 @@ protected:
     void get_tile(const Operand& dst, bool waits, int atomic, bool is_sequential);
     Operand next_in_workspace();
     void iterate_all(const Operand& dst, bool waits, int atomic, bool is_sequential, bool is_idle);
-    void iterate_batch(const Operand& dst, bool waits, const Batches& batches, int64_t loops,
-                       bool accumulates);
+    void iterate_batch(const Operand& dst, bool waits, const Batches& batches, int64_t loops);
+    Batches either_form(Batches given) const;
     Operand next_batch(const Operand& dst, int64_t count);
 
     Operand workspace_;
-    int32_t batch_a_ = 0, batch_b_ = 0;
 
 private:
     struct Staging {
@@ -135,8 +135,8 @@ private:
 
     MatmulSetup setup_;
     Product product_;
-    bool has_tiling_ = false, is_client_ = false, has_run_ = false;
-    int64_t c_pitch_ = 0;
+    bool has_tiling_ = false, is_client_ = false, has_run_ = false, has_new_tile_ = false;
+    int64_t c_pitch_ = 0, batch_a_ = 0, batch_b_ = 0;
     int64_t next_ = 0, taken_ = 0,
             first_reply_ = -1;           // tiles started, and fetched from a workspace
     int64_t a_bytes_ = 0, b_bytes_ = 0;  // of a matrix that came from UB
