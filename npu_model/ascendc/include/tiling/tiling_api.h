@@ -4,4 +4,5 @@
 #include "npu_model/library/host_sizes.h"
 #include "npu_model/library/host_tilings.h"
 #include "npu_model/library/matmul_tiling.h"
+#include "npu_model/operators/secure_c.h"
 #include "register/tilingdata_base.h"
