@@ -10,9 +10,9 @@ from gdr_jax.exact import reference
 from gdr_jax.exact.plan import Variant
 from gdr_jax.fast import (
     chunk_gated_delta_rule,
+    fused_recurrent_gated_delta_rule,
     recurrent_gated_delta_rule,
 )
-from gdr_jax.fast import fused_recurrent_gated_delta_rule as fused_recurrent_gated_delta_rule
 from gdr_jax.kernel import KERNEL
 from gdr_jax.program import build_program
 from gdr_jax.tiling.host import default_tiling
@@ -29,6 +29,7 @@ __all__ = [
     "build_program",
     "chunk_gated_delta_rule",
     "default_tiling",
+    "fused_recurrent_gated_delta_rule",
     "random_inputs",
     "recurrent_gated_delta_rule",
     "reference",
