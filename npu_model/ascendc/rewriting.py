@@ -42,6 +42,7 @@ class Kernel(NamedTuple):
     parameters: tuple[str, ...]
     types: tuple[str, ...]
     is_template: bool
+    kind: str
 
 
 class Rewritten(NamedTuple):
@@ -79,6 +80,11 @@ def rewrite(text: str) -> Rewritten:
         parts += (text[done : edit.start], edit.text, kept)
         done = edit.stop
     return Rewritten("".join([*parts, text[done:]]), tuple(kernels.values()), own_code)
+
+
+def own_files(text: str) -> set[str]:
+    """The author's files that some preprocessed text comes from."""
+    return {mark[2] for mark in _LINE_MARK.finditer(text) if mark[3] == " 1"}
 
 
 def _own_parts(text: str) -> Iterator[tuple[int, int]]:
@@ -190,7 +196,7 @@ def _kernel(
     names = tuple(own or f"parameter {n + 1}" for n, (own, _) in enumerate(declared))
     types, is_template = tuple(each for _, each in declared), bool(re.search(r"\btemplate\b", head))
     edits.append(_Edit(body.end(), body.end(), entry))
-    return Kernel(namespace + name[1], names, types, is_template), edits
+    return Kernel(namespace + name[1], names, types, is_template, KINDS[number]), edits
 
 
 def _parameters(text: str) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from npu_model.arguments import one_of, whole_number
 from npu_model.ascendc import toolchain
 from npu_model.ascendc.arguments import Request, launcher
 from npu_model.ascendc.child import TIME_LIMIT_S, Command, Output
+from npu_model.ascendc.errors import NotModelledError
 from npu_model.ascendc.launch import Launch, Run
-from npu_model.ascendc.rewriting import CUBE_ONLY, KINDS, Kernel, Rewritten, rewrite
+from npu_model.ascendc.rewriting import CUBE_ONLY, KINDS, Kernel, Rewritten, own_files, rewrite
 from npu_model.ascendc.session import run_program
 from npu_model.chips import Chip
 
@@ -135,9 +136,38 @@ class Source:
         toolchain.check_syntax(self._rewritten.text + used, self.chip.family, self.flags)
 
     @functools.cached_property
+    def _builds(self) -> dict[str, Rewritten]:
+        """The text as the vendor's compiler sees it for each kind of core, where those differ."""
+        if self.chip.unified:
+            return {"vector": self._rewritten_with(["__DAV_M200__"])}
+        core = "C220" if self.chip.family == "A2" else "C310"
+        macros = {
+            kind: [f"__DAV_{core}__", f"__DAV_{core}_{word}__", f"__DAV_{word}__"]
+            for kind, word in (("vector", "VEC"), ("cube", "CUBE"))
+        }
+        builds = {"vector": self._rewritten_with(macros["vector"])}
+        files = [self.path, *map(Path, own_files(builds["vector"].text))]
+        if any(file.is_file() and b"__DAV_" in file.read_bytes() for file in files):
+            cube = self._rewritten_with(macros["cube"])
+            if cube.own_code.split() != builds["vector"].own_code.split():
+                builds["cube"] = cube
+        return builds
+
+    @property
+    def _built_kind(self) -> str:
+        """Which of the builds is run."""
+        kinds = {kernel.kind for build in self._builds.values() for kernel in build.kernels}
+        is_cube = self.kind == "cube" if self.kind else kinds == {"cube"}
+        return "cube" if is_cube and "cube" in self._builds else "vector"
+
+    @property
     def _rewritten(self) -> Rewritten:
+        return self._builds[self._built_kind]
+
+    def _rewritten_with(self, built_in: Sequence[str]) -> Rewritten:
         # Macros follow our own headers, so that one such as N cannot break them.
         lines = ['#line 1 "<the options>"']
+        lines += (f"#define {name} 1" for name in built_in)
         lines += (f"#define {name} {value}" for name, value in self.define.items())
         lines += (self.prelude, f'#include "{self.path.absolute()}"', self.epilogue)
         lines += ("#ifdef ASCENDC_CUBE_ONLY", CUBE_ONLY, "#endif", "")
@@ -207,6 +237,17 @@ class Source:
         output: Output = None,
     ) -> Run:
         limit = whole_number("time_limit_s", self.time_limit_s, least=1, most=10**5)
+        if not self.kind:
+            self._require_one_kind(k.kind for each in self._builds.values() for k in each.kernels)
         sys.stdout.flush()
         command = Command(program, args, cwd, output, self.chip.name, limit)
-        return run_program(command, self.chip, request, auto_sync=self.auto_sync)
+        ran = run_program(command, self.chip, request, auto_sync=self.auto_sync)
+        self._require_one_kind(launch.kind for launch in ran.launches)
+        return ran
+
+    def _require_one_kind(self, kinds: Iterable[str]) -> None:
+        if len(self._builds) > 1 and set(kinds) - {self._built_kind}:
+            raise NotModelledError(
+                f"{self.path.name}: choosing between cube and vector code with #if and the __DAV_ "
+                "macros is not modelled; use `if ASCEND_IS_AIC`, or launch one kind of core"
+            )

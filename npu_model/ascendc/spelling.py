@@ -18,6 +18,7 @@ _PHRASES = {
     r"declare an output that the host clears zeroed": "clear them on the host",
     r"; check\(\) (gives|lists) [\w ]+": "",
     r"\bunit_flag=": "unitFlag = ",
+    r"cross-core flag \d{3,} \(mode 0\)": "the signal",
     r"\bevent_id\b": "event id",
     r"\bflag (\w+_\w+) (\d)": r"HardEvent::\1 with id \2",
 }

@@ -27,6 +27,7 @@ from npu_model.isa.types import (
     FLOATS,
     REGISTER_BYTES,
     REGISTERS,
+    UNITS,
     DType,
     unsigned,
 )
@@ -36,6 +37,8 @@ from npu_model.tile.recorder import InRegister, Number, States
 MAX_SCALARS_AT_ONCE = 2**19
 # Where the calls' scalars lie, each as a register holds it. A scalar's variable is its place here.
 SCALARS = Buffer("scalars", REGISTERS, MAX_SCALARS_AT_ONCE * REGISTER_BYTES)
+
+_FIRST_SIGNAL = 100  # above the ids of cross-core flags
 
 # What these record depends on their addresses in more ways than by adding them.
 _NEED_ADDRESSES = frozenset(
@@ -153,6 +156,16 @@ class TemplateBuilder(Builder):
         with self._within(listed=False, timed=False):
             self._barrier("ALL")
 
+    def post_signal(self, number: int) -> None:
+        """A word in GM that one other core, of any group, polls for."""
+        self.drain()
+        self._record(sync.CROSS_CORE_SET_FLAG, pipe="MTE3", signal=_polled(number))
+
+    def await_signal(self, number: int, sender: int) -> None:
+        self.drain()
+        signal, attributes = _polled(number), {"sender": divmod(sender, UNITS)}
+        self._record(sync.CROSS_CORE_WAIT_FLAG, pipe="S", signal=signal, attributes=attributes)
+
     def clean_data_cache(self, in_gm: bool, entire: bool) -> None:
         anywhere = Tensor(Buffer("", "GM" if in_gm else "UB", 0), DTYPES[0])
         self.data_cache_clean_and_invalid(anywhere, entire=entire)
@@ -201,6 +214,10 @@ class TemplateBuilder(Builder):
             or call.op.pipe not in lacking
             or bool(call.op.operands or call.op.signal)
         )
+
+
+def _polled(number: int) -> Signal:
+    return Signal("polled", _FIRST_SIGNAL + number, mode=0)
 
 
 def _unrolled(nodes: Iterable[Node]) -> Iterator[Call]:

@@ -149,7 +149,9 @@ class _Router:
         own_kind = (CUBE_UNIT,) if unit == CUBE_UNIT else VECTOR_UNITS
         senders = [(0, partner) for partner in partners]
         receivers = {0: (), 4: (unit,)}.get(signal.mode, own_kind)
-        if signal.mode == 0:
+        if "sender" in dict(op.attributes):
+            senders = [dict(op.attributes)["sender"]]
+        elif signal.mode == 0:
             places = (divmod(n, len(own_kind)) for n in range(dict(op.attributes)["cores"]))
             senders = [(group, own_kind[place]) for group, place in places]
         for position, (group, sender) in enumerate(senders):

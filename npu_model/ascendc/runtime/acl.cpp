@@ -27,7 +27,37 @@ uint8_t* writable(void* pointer, size_t room, size_t size, const char* call) {
     return reachable(pointer, size, call);
 }
 
+using Graph = std::vector<std::pair<void (*)(void*), void*>>;
+Graph* captured = nullptr;
+
 }  // namespace
+
+bool npu_model::is_capturing() { return captured; }
+void npu_model::capture(void (*work)(void*), void* context) {
+    captured->emplace_back(work, context);
+}
+
+aclError aclmdlRICaptureBegin(aclrtStream, aclmdlRICaptureMode) {
+    if (captured) npu_model::refuse("capturing two graphs at once");
+    captured = new Graph;
+    return ACL_SUCCESS;
+}
+
+aclError aclmdlRICaptureEnd(aclrtStream, aclmdlRI* graph) {
+    if (!captured) npu_model::fail("aclmdlRICaptureEnd comes with no aclmdlRICaptureBegin");
+    *graph = std::exchange(captured, nullptr);
+    return ACL_SUCCESS;
+}
+
+aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream) {
+    for (auto [work, context] : *static_cast<Graph*>(graph)) work(context);
+    return ACL_SUCCESS;
+}
+
+aclError aclmdlRIDestroy(aclmdlRI graph) {
+    delete static_cast<Graph*>(graph);
+    return ACL_SUCCESS;
+}
 
 aclError aclrtMalloc(void** memory, size_t size, aclrtMemMallocPolicy) {
     *memory = npu_model::allocations()[npu_model::new_allocation(size)].start;

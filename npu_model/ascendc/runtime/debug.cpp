@@ -73,6 +73,15 @@ int print(const char* format, std::initializer_list<Printed> arguments) {
     return count;
 }
 
+int64_t system_cycle() {
+    report(Severity::kWarning, "unsupported", "read the modelled time in this report",
+           "GetSystemCycle gives no time here, only a number that grows");
+    struct Readings {
+        int64_t count;
+    };
+    return ++per_core<Readings>().count;
+}
+
 void dump(const Operand& tensor, uint32_t label, uint32_t count, const AscendC::ShapeInfo& given) {
     constexpr const char* kMemories[] = {"GM", "UB", "L1", "L0A", "L0B", "L0C", "BIAS", "FIXBUF"};
     Hardware memory = tensor.memory();

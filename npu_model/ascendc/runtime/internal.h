@@ -111,6 +111,7 @@ void note_progress();
 std::pair<const char*, const char*> stack_bounds();
 
 // sync.cpp
+void begin_signals();
 const char* name_of(pipe_t pipe);
 bool has_pipe(pipe_t pipe);
 

@@ -4,9 +4,14 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <memory>
 
 #include "internal.h"
+
+extern "C" {
+[[gnu::weak]] extern char __start_npu_model_block_local[], __stop_npu_model_block_local[];
+}
 
 namespace npu_model {
 
@@ -31,6 +36,7 @@ struct Coroutine : RunningCore {
     ucontext_t context;
     int64_t blocks_between = 0, all_blocks = 0;  // of its kind of core
     bool is_done = false;
+    std::vector<char> block_local{__start_npu_model_block_local, __stop_npu_model_block_local};
 };
 
 struct Launch {
@@ -61,6 +67,8 @@ void run_core() {
     Coroutine& own = *present->running;
     // With more blocks than cores, a core runs several in turn.
     for (; own.block_index < own.all_blocks; own.block_index += own.blocks_between) {
+        // While this core runs, its copy holds the variables' first values.
+        std::copy(own.block_local.begin(), own.block_local.end(), __start_npu_model_block_local);
         present->body(present->argument);
         settle_slots();
         if (own.block_index + own.blocks_between < own.all_blocks) {
@@ -101,13 +109,19 @@ void add_cores() {
     }
 }
 
+void swap_block_local(Coroutine& own) {
+    std::swap_ranges(own.block_local.begin(), own.block_local.end(), __start_npu_model_block_local);
+}
+
 void run_cores() {
     for (bool has_work = true; has_work && !present->restarts;) {
         has_work = present->has_progress = false;
         for (auto& each : present->cores) {
             if (!each || each->is_done || present->restarts) continue;
             present->acting = present->running = each.get();
+            swap_block_local(*each);
             swapcontext(&present->scheduler, &each->context);
+            swap_block_local(*each);
             has_work |= !each->is_done;
         }
         present->is_stuck |= !present->has_progress;
@@ -271,6 +285,7 @@ void launch(int64_t blocks, void (*body)(void*), void* context) {
     begin_records();
     do {
         own.restarts = own.is_stuck = false;
+        begin_signals();
         add_cores();
         run_cores();
     } while (own.restarts);

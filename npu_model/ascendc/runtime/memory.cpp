@@ -37,8 +37,9 @@ struct OpenPage {
     std::vector<uint8_t> before;  // its bytes at that time
 };
 
-std::vector<UbCopy> ub_copies;
-std::vector<OpenPage> open_pages;
+// A launch from Python comes before main, and so before ordinary variables are made.
+[[gnu::init_priority(103)]] std::vector<UbCopy> ub_copies;
+[[gnu::init_priority(103)]] std::vector<OpenPage> open_pages;
 bool has_raw_stores = false, has_ub_pages = false, has_noted_raw_read = false;
 
 int64_t page_bytes() { return getpagesize(); }

@@ -132,16 +132,27 @@ TPosition Queue::position() const {
     return lies_at_source ? source_ : target_;
 }
 
-int64_t Queue::initialise(int count, int64_t size_bytes, int64_t address) {
+void Queue::make_slots(int count) {
     if (count > kMostSlots) fail("a queue has at most %d buffers; got %d", kMostSlots, count);
     // Tensors may outlive their queue, so slots are never deleted.
     slots_ = new Slot[count];
     count_ = count;
     next_ = queued_ = 0;
-    for (int n = 0; n < count; ++n, address += in_blocks(size_bytes)) {
-        slots_[n].region =
-            new_buffer(position(), address, in_blocks(size_bytes), nullptr, count > 1 ? n : -1);
+    for (int n = 0; n < count; ++n)
         slots_[n].next_of_core = std::exchange(state().slots, &slots_[n]);
+}
+
+void Queue::InitBufHandle(const void*, uint32_t slot, AscendC::TBufHandle, uint32_t address,
+                          uint32_t size_bytes) {
+    if (slot >= uint32_t(count_)) fail("the queue has %d buffers, and so none at %u", count_, slot);
+    slots_[slot].region =
+        new_buffer(position(), address, size_bytes, nullptr, count_ > 1 ? slot : -1);
+}
+
+int64_t Queue::initialise(int count, int64_t size_bytes, int64_t address) {
+    make_slots(count);
+    for (int n = 0; n < count; ++n, address += in_blocks(size_bytes)) {
+        InitBufHandle(nullptr, n, nullptr, address, in_blocks(size_bytes));
     }
     return address;
 }

@@ -3,6 +3,9 @@
 
 #include "internal.h"
 
+// The linker's bounds of the program's code and variables.
+extern "C" char __executable_start, _end;
+
 namespace npu_model {
 namespace {
 
@@ -171,6 +174,9 @@ void Record::put_operand(const char* keyword, const Operand& operand) {
     core();  // Fails outside a launch.
     int32_t owner = operand.in_gm ? allocation_of(operand.global) : operand.local.buffer;
     if (owner < 0 && operand.in_gm) {
+        if (operand.global >= &__executable_start && operand.global < &_end) {
+            refuse("a GlobalTensor on a global variable");
+        }
         fail(operand.global ? "it uses a GlobalTensor whose pointer does not lead to device memory"
                             : "it uses a GlobalTensor that is null or was never set");
     }
@@ -300,13 +306,14 @@ void read_element(const Operand& element, void* value, size_t size) {
         memset(value, 0, size);
         return;
     }
-    // A core that reads one word of GM again and again is waiting for another core to change it.
-    struct Last {
-        const void* address;
+    // A core that keeps reading GM may be waiting for another core to change it.
+    struct Reads {
+        const void* last;
+        uint8_t count;
     };
-    if (element.in_gm &&
-        std::exchange(per_core<Last>().address, element.global) == element.global) {
-        yield();
+    if (element.in_gm) {
+        Reads& reads = per_core<Reads>();
+        if (std::exchange(reads.last, element.global) == element.global || !++reads.count) yield();
     }
     Record("read_element").tensor("element", element).emit();
     read_bytes(element, value, size);

@@ -1,5 +1,7 @@
 // Flags and barriers. Those within a core are only recorded; those across cores also decide which
 // core runs next.
+#include <algorithm>
+
 #include "internal.h"
 
 namespace npu_model {
@@ -105,7 +107,66 @@ void require_valid(int mode, int id) {
     }
 }
 
+// A signal that has been posted and not yet taken. Each has an id of its own.
+struct Posted {
+    int block, event, id, sender;
+};
+
+constexpr int kToNextBlock = -1;  // as an event
+[[gnu::init_priority(103)]] std::vector<Posted> posted;
+int signal_count = 0;
+
+std::vector<Posted>::iterator oldest_like(const void* wanted) {
+    return std::find_if(posted.begin(), posted.end(), [&](const Posted& each) {
+        auto& own = *static_cast<const Posted*>(wanted);
+        return each.block == own.block && each.event == own.event;
+    });
+}
+
 }  // namespace
+
+void begin_signals() {
+    posted.clear();
+    signal_count = 0;
+}
+
+void post_signal(int block, int event) {
+    if (!core().has_vector) return;
+    require_valid(0, 0);
+    Posted own = {block, event, signal_count++, core().number};
+    // IBSet waits until its word has been cleared.
+    auto is_clear = [](const void* like) { return oldest_like(like) == posted.end(); };
+    if (event != kToNextBlock && !wait_until(is_clear, &own)) {
+        fail("IBSet would wait for ever, as no IBWait takes its last signal");
+    }
+    Record("post_signal").number("number", own.id).emit();
+    posted.push_back(own);
+    note_progress();
+}
+
+void await_signal(int block, int event) {
+    if (!core().has_vector) return;
+    require_valid(0, 0);
+    Posted own = {block, event, signal_count++, core().number};
+    bool has_come =
+        wait_until([](const void* like) { return oldest_like(like) != posted.end(); }, &own);
+    if (has_come) {
+        own = *oldest_like(&own);
+        posted.erase(oldest_like(&own));
+    }
+    Record("await_signal").number("number", own.id).number("sender", own.sender).emit();
+    if (!has_come) abandon_core();
+}
+
+void signal_next_block() {
+    if (core().block_index + 1 < core().block_count * core().sub_block_count) {
+        post_signal(core().block_index, kToNextBlock);
+    }
+}
+
+void await_previous_block() {
+    if (core().block_index) await_signal(core().block_index - 1, kToNextBlock);
+}
 
 const char* name_of(pipe_t pipe) {
     constexpr const char* kNames[] = {"S", "V", "M", "MTE1", "MTE2", "MTE3", "ALL"};

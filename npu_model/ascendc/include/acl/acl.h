@@ -2,16 +2,16 @@
 // contexts, streams and events have nothing to do.
 #pragma once
 
-#include "npu_model/core/runtime.h"
-#include "npu_model/core/scalars.h"
+#include "npu_model/core/launch.h"
 
 using aclError = int;
 using aclFloat16 = uint16_t;
 using aclrtStream = void*;
 using aclrtContext = void*;
 using aclrtEvent = void*;
+using aclmdlRI = void*;
 
-constexpr aclError ACL_SUCCESS = 0, ACL_ERROR_NONE = 0;
+constexpr aclError ACL_SUCCESS = 0, ACL_ERROR_NONE = 0, ACL_ERROR_API_NOT_SUPPORT = 200001;
 constexpr uint32_t ACL_EVENT_SYNC = 1, ACL_EVENT_TIME_LINE = 8;
 
 enum aclrtMemMallocPolicy {
@@ -25,6 +25,11 @@ enum aclrtMemcpyKind {
     ACL_MEMCPY_DEVICE_TO_HOST,
     ACL_MEMCPY_DEVICE_TO_DEVICE,
     ACL_MEMCPY_DEFAULT
+};
+enum aclmdlRICaptureMode {
+    ACL_MODEL_RI_CAPTURE_MODE_GLOBAL,
+    ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL,
+    ACL_MODEL_RI_CAPTURE_MODE_RELAXED
 };
 enum aclrtRunMode { ACL_DEVICE, ACL_HOST };
 enum aclrtLastErrLevel { ACL_RT_THREAD_LEVEL };
@@ -59,16 +64,28 @@ aclError aclrtMemset(void* memory, size_t room, int32_t value, size_t size);
 aclError aclrtGetDeviceInfo(uint32_t device, aclrtDevAttr attribute, int64_t* value);
 const char* aclrtGetSocName();
 
+// A graph is the work that was given to any stream during its capture, in that order.
+aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode mode);
+aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI* graph);
+aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream);
+aclError aclmdlRIDestroy(aclmdlRI graph);
+// It writes no file, and says so by its result.
+inline aclError aclmdlRIDebugJsonPrint(aclmdlRI, const char*, uint32_t) {
+    return ACL_ERROR_API_NOT_SUPPORT;
+}
+
 inline aclError aclrtMallocAlign32(void** memory, size_t size, aclrtMemMallocPolicy policy) {
     return aclrtMalloc(memory, (size + 31) / 32 * 32, policy);
 }
 inline aclError aclrtMemcpyAsync(void* dst, size_t room, const void* src, size_t size,
                                  aclrtMemcpyKind kind, aclrtStream) {
-    return aclrtMemcpy(dst, room, src, size, kind);
+    npu_model::enqueue([=] { aclrtMemcpy(dst, room, src, size, kind); });
+    return ACL_SUCCESS;
 }
 inline aclError aclrtMemsetAsync(void* memory, size_t room, int32_t value, size_t size,
                                  aclrtStream) {
-    return aclrtMemset(memory, room, value, size);
+    npu_model::enqueue([=] { aclrtMemset(memory, room, value, size); });
+    return ACL_SUCCESS;
 }
 
 inline aclError aclInit(const char*) { return ACL_SUCCESS; }

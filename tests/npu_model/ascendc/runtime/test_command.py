@@ -47,6 +47,10 @@ def test_a_program_that_fails_gives_exit_code_1(run):
     assert f"{line('peeks', 'program.asc')}: the host code crashed: it follows a pointer" in error
 
 
+def test_a_captured_launch_runs_only_when_its_graph_does(run):
+    assert run(*PROGRAM, "--", "replays")[1].startswith('"<<<" gave 81\nLaunch 1 of 4')
+
+
 def test_a_process_that_the_program_starts_ends_with_it(run):
     status = Path("/proc", re.search(r"child (\d+)", run(*PROGRAM, "--", "forks")[1])[1], "stat")
     for _ in range(100):

@@ -41,6 +41,13 @@ def test_with_every_flag_there_is_no_finding():
     assert by_flags(0).hazards == []
 
 
+def test_without_auto_sync_the_scalar_unit_needs_flags():
+    assert kernel("stores").launch({"y": floats(8)}).hazards == []
+    source = dataclasses.replace(kernel("stores"), auto_sync=False)
+    fixes = {hazard.fix.partition("(")[0] for hazard in source.launch({"y": floats(8)}).hazards}
+    assert fixes == {"SetFlag<HardEvent::V_S>", "SetFlag<HardEvent::S_MTE3>"}
+
+
 def test_a_wait_that_hangs_has_a_finding_and_no_time():
     launch = by_flags(5)
     (hazard,) = launch.hazards
@@ -49,7 +56,9 @@ def test_a_wait_that_hangs_has_a_finding_and_no_time():
     assert launch.to_dict()["estimate"] is None
 
 
-@pytest.mark.parametrize(("how", "comment"), [(2, "shares"), (3, "meets without block 0")])
+@pytest.mark.parametrize(
+    ("how", "comment"), [(2, "shares"), (3, "meets without block 0"), (5, "waits for a signal")]
+)
 def test_cores_that_do_not_meet(how, comment):
     arguments = {"x": ROWS[:2], "y": floats(2, 64), "workspace": floats(2, 64), "how": how}
     errors = kernel("rotate").launch(arguments, block_dim=2).hazards.errors
@@ -100,7 +109,7 @@ def test_faults_that_end_it(fault, comment, words):
 
 
 def test_what_is_not_modelled_is_named_with_its_line():
-    message = f"^{line('refused')}: GetSystemCycle is not modelled$"
+    message = f"^{line('refused')}: TPipe::InitSpmBuffer is not modelled$"
     with pytest.raises(ascendc.NotModelledError, match=message):
         faulty(20)
 

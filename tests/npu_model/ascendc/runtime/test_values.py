@@ -70,7 +70,7 @@ def test_reading_what_no_call_has_changed_needs_no_round_trip(monkeypatch):
     assert kernel("shrink").launch(arguments).program.counts() == {"get_value": 1}
 
 
-@pytest.mark.parametrize("how", [0, 1], ids=["SyncAll", "cross-core flags"])
+@pytest.mark.parametrize("how", [0, 1, 4], ids=["SyncAll", "cross-core flags", "IBSet"])
 def test_cores_meet(how):
     arguments = {"x": ROWS[:5], "y": floats(5, 64), "workspace": floats(8, 64), "how": how}
     launch = kernel("rotate").launch(arguments, block_dim=5)
@@ -93,6 +93,31 @@ def test_a_core_that_polls_lets_the_others_run():
     outputs = kernel("polls").launch(arguments, block_dim=2).outputs
     assert {name: x.tolist() for name, x in outputs.items()} == {"word": [7], "y": [7]}
     assert arguments["word"] == 0
+
+
+def test_blocks_take_turns_and_have_variables_of_their_own():
+    launch = kernel("in_order").launch({"total": np.zeros(1, np.int32)}, block_dim=3)
+    assert (launch.outputs["total"][0], launch.hazards) == (10_11_12, [])
+
+
+def test_an_authors_own_pool_places_its_slots():
+    outputs = kernel("own_pool").launch({"addresses": ascendc.empty(2, "uint32")}).outputs
+    assert outputs["addresses"].tolist() == [96, 32]
+
+
+def test_a_source_that_tests_its_core_with_the_preprocessor(tmp_path):
+    (tmp_path / "k.cpp").write_text(
+        "__global__ KIND void k(__gm__ int* y) {\n"
+        "#ifdef __DAV_C220_CUBE__\n*y = 1;\n#elif defined(__DAV_C220_VEC__)\n*y = 2;\n#endif\n}\n"
+    )
+
+    def written(kind):
+        source = ascendc.load(tmp_path / "k.cpp", define={"KIND": kind})
+        return source.launch({"y": ascendc.empty(1, "int32")}).outputs["y"][0]
+
+    assert (written("__cube__"), written("__vector__")) == (1, 2)
+    with pytest.raises(ascendc.NotModelledError, match="__DAV_"):
+        written("__mix__(1, 2)")
 
 
 def test_raw_pointers_read_and_write_both_memories():

@@ -33,7 +33,8 @@
 #define __schedmode__(...)
 #define __forceinline__ inline
 #define __noinline__
-#define __BLOCK_LOCAL__
+// Each core has its own copy of this section.
+#define __BLOCK_LOCAL__ __attribute__((section("npu_model_block_local")))
 #define GM_ADDR uint8_t*
 
 #define likely(condition) (condition)

@@ -51,10 +51,22 @@ void launch(int64_t blocks, Body body) {
     launch(blocks, [](void* context) { (*static_cast<Body*>(context))(); }, &body);
 }
 
+// While a graph is being captured, work is kept for later.
+bool is_capturing();
+void capture(void (*work)(void*), void* context);
+
+template <class Work>
+void enqueue(Work work) {
+    if (!is_capturing()) return work();
+    capture([](void* context) { (*static_cast<Work*>(context))(); }, new Work(work));
+}
+
 // kernel<<<blocks, x, stream>>>(arguments) becomes launcher(call, blocks, x, stream)(arguments).
 template <class Call, class... Unused>
 auto launcher(Call call, int64_t blocks, const Unused&...) {
-    return [=](auto&&... arguments) { launch(blocks, [&] { call(arguments...); }); };
+    return [=](auto... arguments) {
+        enqueue([=]() mutable { launch(blocks, [&] { call(arguments...); }); });
+    };
 }
 
 // The launch that Python asks for. Its values are read in turn, in the order that they were sent.

@@ -22,6 +22,10 @@ public:
     int32_t GetTensorCountInQue() const { return queued_; }
     bool HasIdleBuffer() const;
     void FreeAllEvent();
+    // For a pool of the author's, which places each slot itself.
+    void InitStartBufHandle(AscendC::TBufHandle, uint8_t count, uint32_t) { make_slots(count); }
+    void InitBufHandle(const void*, uint32_t slot, AscendC::TBufHandle, uint32_t address,
+                       uint32_t size_bytes);
 
 protected:
     void allocate(LocalBase& tensor);
@@ -32,6 +36,8 @@ protected:
 
 private:
     static constexpr int kMostSlots = 64;
+
+    void make_slots(int count);
 
     TPosition source_, target_;
     int depth_;
@@ -76,6 +82,8 @@ public:
     bool InitBufPool(Pool& pool, uint32_t size_bytes);
     bool InitBufPool(Pool& pool, uint32_t size_bytes, Pool& shared);
     void Reset();
+    uint32_t GetCurAddr() const { return next_; }
+    void SetCurAddr(uint32_t address) { next_ = address; }
 
 private:
     friend class Pipe;
@@ -97,6 +105,11 @@ public:
     void Reset();
     void Destroy() { Reset(); }
     void DestroyWithoutPipeAll();
+
+    template <class Own, class = decltype(Own::npu_model_pool)>
+    bool InitBufPool(Own& pool, uint32_t size_bytes) {
+        return InitBufPool(pool.npu_model_pool, size_bytes);
+    }
 
     AscendC::TEventID FetchEventID(AscendC::HardEvent event);
     template <AscendC::HardEvent kEvent>
@@ -280,6 +293,19 @@ bool PopStackBuffer(LocalTensor<T>& tensor) {
 }
 
 }  // namespace AscendC
+
+// The members of a pool that the author writes.
+#define EXTERN_IMPL_BUFPOOL(Name, position, most_buffers)                      \
+public:                                                                        \
+    void Init() {}                                                             \
+    void Reset() { npu_model_pool.Reset(), npu_model_buffers = 0; }            \
+    ::AscendC::TBufHandle GetBufHandle(uint8_t) { return &npu_model_buffers; } \
+    uint32_t GetCurAddr() const { return npu_model_pool.GetCurAddr(); }        \
+    void SetCurAddr(uint32_t address) { npu_model_pool.SetCurAddr(address); }  \
+    uint8_t GetCurBufSize() const { return npu_model_buffers; }                \
+    void SetCurBufSize(uint8_t count) { npu_model_buffers = count; }           \
+    ::npu_model::Pool npu_model_pool{position};                                \
+    uint8_t npu_model_buffers = 0;
 
 // Kernels call it with and without the namespace.
 AscendC::TPipe* GetTPipePtr();

@@ -14,6 +14,11 @@ void cross_core_set_flag(int mode, pipe_t pipe, int id);
 void cross_core_wait_flag(int mode, pipe_t pipe, int id);
 // `cores` is 0 for all that were launched.
 void sync_all(bool vector_cores_only, int cores);
+// Signals from one vector core to another.
+void post_signal(int block, int event);
+void await_signal(int block, int event);
+void signal_next_block();
+void await_previous_block();
 
 }  // namespace npu_model
 
@@ -100,13 +105,26 @@ void SyncAll(const GlobalTensor<int32_t>&, const LocalTensor<int32_t>&, int32_t 
     npu_model::sync_all(kVectorOnly, cores);
 }
 
+// These too pass their signals outside the words in GM.
 template <bool = true>
-void IBSet(const GlobalTensor<int32_t>&, const LocalTensor<int32_t>&, int32_t, int32_t) {
-    npu_model::refuse("IBSet");
+void IBSet(const GlobalTensor<int32_t>&, const LocalTensor<int32_t>&, int32_t block,
+           int32_t event) {
+    npu_model::post_signal(block, event);
 }
 template <bool = true>
-void IBWait(const GlobalTensor<int32_t>&, const LocalTensor<int32_t>&, int32_t, int32_t) {
-    npu_model::refuse("IBWait");
+void IBWait(const GlobalTensor<int32_t>&, const LocalTensor<int32_t>&, int32_t block,
+            int32_t event) {
+    npu_model::await_signal(block, event);
+}
+inline void InitDetermineComputeWorkspace(const GlobalTensor<int32_t>&,
+                                          const LocalTensor<int32_t>&) {
+    npu_model::sync_all(true, 0);
+}
+inline void WaitPreBlock(const GlobalTensor<int32_t>&, const LocalTensor<int32_t>&) {
+    npu_model::await_previous_block();
+}
+inline void NotifyNextBlock(const GlobalTensor<int32_t>&, const LocalTensor<int32_t>&) {
+    npu_model::signal_next_block();
 }
 
 }  // namespace AscendC

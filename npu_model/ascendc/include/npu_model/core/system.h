@@ -9,6 +9,7 @@ uint8_t* system_workspace();
 void set_system_workspace(uint8_t* workspace);
 // The part at the start of a workspace that the vendor's library keeps for itself.
 int64_t system_workspace_bytes();
+int64_t system_cycle();
 void clean_data_cache(const Operand& tensor, bool entire);
 
 // `block_idx` and its like are variables on the chip, and kernels also use the names for their own.
@@ -50,7 +51,7 @@ inline int64_t GetTaskRatio() { return npu_model::core().sub_block_count; }
 inline int64_t GetTaskRation() { return GetTaskRatio(); }
 constexpr int16_t GetDataBlockSizeInBytes() { return ONE_BLK_SIZE; }
 inline uint32_t GetRuntimeUBSize() { return npu_model::chip().capacity(Hardware::UB); }
-inline int64_t GetSystemCycle() { npu_model::refuse("GetSystemCycle"); }
+inline int64_t GetSystemCycle() { return npu_model::system_cycle(); }
 
 inline void SetSysWorkspace(GM_ADDR workspace) { npu_model::set_system_workspace(workspace); }
 inline void SetSysWorkspaceForce(GM_ADDR workspace) { SetSysWorkspace(workspace); }

@@ -95,6 +95,8 @@ __global__ __vector__ void chain(GM_ADDR x, GM_ADDR y, int rows) {
 __global__ __aicore__ void rotate(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, int how) {
     TPipe pipe;
     LocalTensor<float> row(TPosition::VECCALC, 0, 64);
+    GlobalTensor<int32_t> words;
+    LocalTensor<int32_t> scratch;
     int own = 64 * GetBlockIdx(), next = (own + 64) % (64 * GetBlockNum());
     load_row(row, x, own, 64);
     order<HardEvent::MTE2_V>();
@@ -105,6 +107,8 @@ __global__ __aicore__ void rotate(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, int h
     if (how == 1) CrossCoreSetFlag<0, PIPE_MTE3>(3), CrossCoreWaitFlag(3);
     if (how == 2) PipeBarrier<PIPE_ALL>();
     if (how == 3 && GetBlockIdx()) SyncAll();  // meets without block 0
+    if (how == 4) IBSet(words, scratch, GetBlockIdx(), 0), IBWait(words, scratch, next / 64, 0);
+    if (how == 5) IBWait(words, scratch, 0, 0);  // waits for a signal
     load_row(row, workspace, next, 64);
     order<HardEvent::MTE2_MTE3>();
     DataCopy(global<float>(y)[own], row, 64);
@@ -156,6 +160,49 @@ __global__ __vector__ void polls(GM_ADDR word, GM_ADDR y) {
     if (GetBlockIdx()) return global<int32_t>(word).SetValue(0, 7);
     while (!global<int32_t>(word).GetValue(0)) continue;
     global<int32_t>(y).SetValue(0, global<int32_t>(word).GetValue(0));
+}
+
+__BLOCK_LOCAL__ int own_count = 10;
+
+// Blocks take turns at adding a count of their own to one word.
+__global__ __vector__ void in_order(GM_ADDR total) {
+    GlobalTensor<int32_t> word = global<int32_t>(total);
+    LocalTensor<int32_t> scratch;
+    own_count += GetBlockIdx();
+    InitDetermineComputeWorkspace(word, scratch);
+    WaitPreBlock(word, scratch);
+    DataCacheCleanAndInvalid<int32_t, CacheLine::SINGLE_CACHE_LINE>(word);
+    word.SetValue(0, 100 * word.GetValue(0) + own_count);
+    DataCacheCleanAndInvalid<int32_t, CacheLine::SINGLE_CACHE_LINE>(word);
+    NotifyNextBlock(word, scratch);
+}
+
+struct Backwards {
+    __aicore__ void InitBuffer(TQue<TPosition::VECIN, 1>& queue, uint32_t size) {
+        queue.InitStartBufHandle(GetBufHandle(GetCurBufSize()), 2, size);
+        for (int n : {0, 1}) queue.InitBufHandle(this, n, nullptr, GetCurAddr() + size * !n, size);
+    }
+    EXTERN_IMPL_BUFPOOL(Backwards, TPosition::VECCALC, 2);
+};
+
+__global__ __vector__ void own_pool(__gm__ uint32_t* addresses) {
+    TPipe pipe;
+    TBuf<> first;
+    Backwards pool;
+    TQue<TPosition::VECIN, 1> queue;
+    pipe.InitBuffer(first, 32);
+    pipe.InitBufPool(pool, 128);
+    pool.InitBuffer(queue, 64);
+    for (int n : {0, 1}) addresses[n] = queue.AllocTensor<half>().GetPhyAddr();
+}
+
+// The vendor's compiler orders the store with the copy, unless it is told not to.
+__global__ __vector__ void stores(GM_ADDR y) {
+    LocalTensor<float> row(TPosition::VECCALC, 0, 8);
+    Duplicate(row, 1.0f, 8);
+    row.SetValue(0, row.GetValue(1) + 1);
+    order<HardEvent::V_MTE3>();
+    DataCopy(global<float>(y), row, 8);
 }
 
 __global__ __vector__ void raw(__gm__ float* x, __gm__ float* y, __gm__ int32_t* counts) {
@@ -244,7 +291,7 @@ __global__ __vector__ void faulty(GM_ADDR x, GM_ADDR y, int fault) {
     if (fault == 17) assert(zero == 1, "zero is %d\n", zero);  // assertion
     if (fault == 18) SetFlag<HardEvent::V_MTE3>(9);            // event id
     while (fault == 19) continue;                              // spins
-    if (fault == 20) GetSystemCycle();                         // refused
+    if (fault == 20) pipe.InitSpmBuffer(32);                   // refused
     while (fault == 21) PipeBarrier<PIPE_V>();                 // calls for ever
     while (fault == 22) Muls(row, row, row.GetValue(0), 64);   // reads for ever
 }
