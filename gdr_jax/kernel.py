@@ -6,6 +6,7 @@ from gdr_jax.diagnosis.faults import FAULTS
 from gdr_jax.diagnosis.guide import DeltaRuleGuide
 from gdr_jax.exact import STAGES, reference
 from gdr_jax.exact.plan import VECTOR_ONLY
+from gdr_jax.exact.routed import ROUTE
 from gdr_jax.program import build_program
 from gdr_jax.program.chunk import PROGRAM_FAULTS, REVISIONS
 from gdr_jax.tiling.host import DEFAULT_CHIP, misfits, tilings
@@ -35,6 +36,7 @@ KERNEL = Kernel(
     complete_inputs=complete_inputs,
     cases_for=cases_for,
     guide=DeltaRuleGuide,
+    route=ROUTE,
     chip=DEFAULT_CHIP,
     size_aliases={
         "tokens": ("lengths",),

@@ -24,6 +24,7 @@ from .numerics import self_check as self_check
 from .plots import plot_timeline as plot_timeline
 from .precision import ErrorBudget as ErrorBudget
 from .precision import Sweep as Sweep
+from .precision import emulate as emulate
 from .precision import error_budget as error_budget
 from .precision import intermediates as intermediates
 from .precision import rounding_sites as rounding_sites

@@ -7,6 +7,7 @@ from softmax_jax.diagnosis.cases import CASES, cases_for
 from softmax_jax.diagnosis.faults import FAULTS
 from softmax_jax.diagnosis.guide import SoftmaxGuide
 from softmax_jax.exact import STAGES, softmax
+from softmax_jax.exact.api import ROUTE
 from softmax_jax.program import build_program
 from softmax_jax.tiling.host import DEFAULT_CHIP, misfits, tilings
 
@@ -26,5 +27,6 @@ KERNEL = Kernel(
     complete_inputs=complete_inputs,
     cases_for=cases_for,
     guide=SoftmaxGuide,
+    route=ROUTE,
     chip=DEFAULT_CHIP,
 )

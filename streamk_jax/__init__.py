@@ -2,7 +2,7 @@
 
 from streamk_jax.definition import FusedProblem, Problem
 from streamk_jax.diagnosis.cases import random_inputs
-from streamk_jax.exact import matmul, matmul_leaky_relu
+from streamk_jax.exact import dot_general, matmul, matmul_leaky_relu
 from streamk_jax.kernel import FUSED_KERNEL, KERNEL
 from streamk_jax.program import build_program
 from streamk_jax.tiling.host import default_tiling, host_tiling
@@ -21,6 +21,7 @@ __all__ = [
     "Tiling",
     "build_program",
     "default_tiling",
+    "dot_general",
     "host_tiling",
     "matmul",
     "matmul_leaky_relu",

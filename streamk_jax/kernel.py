@@ -15,7 +15,7 @@ from streamk_jax.definition import (
 from streamk_jax.diagnosis.cases import CASES, FUSED_CASES, cases_for
 from streamk_jax.diagnosis.faults import FAULTS, FUSED_FAULTS
 from streamk_jax.diagnosis.guide import LeakyReluGuide, MatmulGuide
-from streamk_jax.exact import FUSED_STAGES, STAGES, matmul, matmul_leaky_relu
+from streamk_jax.exact import FUSED_STAGES, ROUTE, STAGES, matmul, matmul_leaky_relu
 from streamk_jax.program import build_program
 from streamk_jax.program.hand_over import HAND_OVERS, PROGRAM_FAULTS
 from streamk_jax.tiling.host import DEFAULT_CHIP
@@ -40,6 +40,7 @@ KERNEL = Kernel(
     guide=MatmulGuide,
     size_aliases={"mnk": ("m", "n", "k")},
     chip=DEFAULT_CHIP,
+    route=ROUTE,
 )
 
 FUSED_KERNEL = dataclasses.replace(
@@ -60,4 +61,5 @@ FUSED_KERNEL = dataclasses.replace(
         **{name.replace("_", "-"): Version({"bugs": [name]}) for name in PROGRAM_FAULTS},
     },
     chip="910B3",
+    route=None,
 )

@@ -111,7 +111,7 @@ class DeltaRuleCall(Call):
 
     @property
     def stages(self) -> Collection[str]:
-        return STAGES
+        return [x for x in STAGES if x not in AXES or self.variant.state_every == "chunk"]
 
     def layouts(self) -> Mapping[str, Layout]:
         return {
@@ -121,6 +121,7 @@ class DeltaRuleCall(Call):
                 advice=", with tails padded to 64 rows",
             )
             for name, axes in AXES.items()
+            if name in self.stages
         }
 
     def compute(self, record: Recorder) -> Results:

@@ -18,11 +18,14 @@ from jax import Array, lax
 from gdr_jax import stages
 from gdr_jax.definition import IN_FLOAT16, Problem
 from gdr_jax.exact.plan import FixedPaths, Plan, Steps, Variant, chunks
+from gdr_jax.exact.tokens import run_tokens
 from gdr_jax.stages.updates import next_state_of_rows
 from gdr_jax.tiling.tiles import CHUNK
 from npu_model.kernel.stages import Recorder, Results
 from npu_model.numerics import Arithmetic
+from npu_model.numerics.arithmetic import sealed
 from npu_model.numerics.guarded import hidden
+from npu_model.numerics.sites import as_output, cast_to, fp32_result_type, in_stage, rounding_point
 
 # Name: the axes after [chunk, value head], and what it holds.
 _INTERMEDIATES = {
@@ -105,8 +108,7 @@ def run_chunk(
     vn = stage("Vn", forms.product("Vn", stages.new_values, t, vb, kc, state))
     o = stage("O", forms.product("O", stages.chunk_output, q, scale, e, state, m, vn))
     state = forms.product("S", next_state_of_rows, state, k, g, e, vn, step.rows)
-    if settings.variant.state_type != "float32":
-        state = ar.round_to(state, settings.variant.state_type, site="carried_state")
+    state = cast_to(ar, state, settings.variant.state_type, "carried_state")
     return stage("S", state), o, record.results
 
 
@@ -122,7 +124,7 @@ class _Forms:
         return self._either("scan", scan, lambda: scan(method="serial"))
 
     def inverse(self, a: Array) -> Any:
-        split, arithmetic = self.settings.variant.split, self.settings.arithmetic.at("T")
+        split, arithmetic = self.settings.variant.split, in_stage(self.settings.arithmetic, "T")
         return self._either(
             "blocked",
             lambda: stages.block_inverse(a, split=split, arithmetic=arithmetic),
@@ -130,7 +132,7 @@ class _Forms:
         )
 
     def product(self, scope: str, stage: Callable[..., Any], *operands: Array) -> Any:
-        split, arithmetic = self.settings.variant.split, self.settings.arithmetic.at(scope)
+        split, arithmetic = self.settings.variant.split, in_stage(self.settings.arithmetic, scope)
         form = functools.partial(stage, *operands, split=split, arithmetic=arithmetic)
         return self._either("cube", lambda: form(on_cube=True), lambda: form(on_cube=False))
 
@@ -166,6 +168,7 @@ def advance(
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@sealed
 def compute(settings: Settings, operands: Operands, record: Recorder, plan: Plan) -> Results:
     """The stages that `record` asks for, over all chunks of all heads."""
     ar = settings.arithmetic
@@ -175,8 +178,9 @@ def compute(settings: Settings, operands: Operands, record: Recorder, plan: Plan
         sources = {"out": operands[:3], "final_state": (*operands[:3], operands.initial_state)}
         for name, arrays in sources.items():
             # A wider input asks for unrounded gradients, which an fp16 output could not carry.
-            if all(x.dtype == np.float16 for x in arrays):
-                results[name] = ar.narrow(results[name], np.float16, site=name)
+            narrow = all(x.dtype == np.float16 for x in arrays)
+            dtype = np.dtype(np.float16) if narrow else fp32_result_type(ar)
+            results[name] = as_output(ar, results[name], dtype, name)
     return {name: results[name] for name in record.names}
 
 
@@ -209,11 +213,12 @@ compute_with_local_x64.defvjp(_forward, _backward)
 
 
 def _as_loaded(operands: Operands, arithmetic: Arithmetic) -> Operands:
-    rounded: dict[str, Any] = {
-        name: arithmetic.round_to(getattr(operands, name), np.float16, site=name)
-        for name in IN_FLOAT16
-        if getattr(operands, name).dtype != np.float16
-    }
+    def loaded(name: str) -> Array:
+        x = getattr(operands, name)
+        cast = rounding_point if x.dtype == np.float16 else cast_to
+        return cast(arithmetic, x, "float16", name)
+
+    rounded = {name: loaded(name) for name in IN_FLOAT16}
     return Operands(*map(arithmetic.widen, operands._replace(**rounded)))
 
 
@@ -221,7 +226,10 @@ def _run(settings: Settings, operands: Operands, record: Recorder, plan: Plan) -
     ar, shape = settings.arithmetic, operands.initial_state.shape
     sequences, heads, value_dim, key_dim = shape
     states = operands.initial_state.reshape(sequences * heads, value_dim, key_dim).mT
-    if len(operands.value):
+    if len(operands.value) and settings.variant.state_every == "token":
+        states, o = run_tokens(ar, settings.variant.state_type, operands, plan)
+        results = {}
+    elif len(operands.value):
         states, o, recorded = _scan(settings, operands, record, plan.steps, states)
         o = _take(o, plan.step_of[plan.chunk_of], plan.row_of[:, None])
         results = {name: _take(x, plan.step_of) for name, x in recorded.items()}

@@ -14,11 +14,13 @@ from gdr_jax.definition import Problem
 from gdr_jax.tiling.tiles import CHUNK, Paths, Tiling, chunk_paths
 from npu_model.arguments import one_of
 from npu_model.kernel.operands import true_or_false, type_name
+from npu_model.numerics.rounding import Rounding, as_rounding
 
 _CHOICES = {
     "scan": ("auto", "hillis_steele", "serial"),
     "inverse": ("auto", "blocked", "rows"),
     "products": ("auto", "cube", "vector"),
+    "state_every": ("chunk", "token"),
 }
 
 
@@ -34,7 +36,10 @@ class Variant:
         inverse: "blocked" (16, 32, 64, joined on the cube) or "rows" (substitution in fp32).
         products: "cube" (fp16 operands) or "vector" (row by row in fp32).
         split: Whether a left operand enters the cube as hi + residual, or as one fp16 value.
-        state_type: The type in which the state passes from one chunk to the next.
+        state_type: The format in which the state is carried on: any that `round_to_format` takes,
+            or a `Rounding`. A head's state is rounded as one [Dk, Dv] array.
+        state_every: When it is carried on. "chunk" is the kernel. "token" is the plain recurrence
+            in fp32, as in decoding, which has none of the other choices and no intermediates.
 
     Example:
         >>> Variant(split=False).products
@@ -45,13 +50,30 @@ class Variant:
     inverse: str = "auto"
     products: str = "auto"
     split: bool = True
-    state_type: str = "float32"
+    state_type: Any = "float32"
+    state_every: str = "chunk"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             one_of(name, getattr(self, name), choices)
         object.__setattr__(self, "split", true_or_false("split", self.split))
-        object.__setattr__(self, "state_type", type_name("state_type", self.state_type))
+        object.__setattr__(self, "state_type", _state_format(self.state_type))
+        chunked = self.scan, self.inverse, self.products, self.split
+        if self.state_every == "token" and chunked != ("auto", "auto", "auto", True):
+            raise ValueError(
+                "state_every='token' has no scan, inverse, products or split to choose"
+            )
+
+
+def _state_format(given: Any) -> str | Rounding:
+    """A format's name if that says everything."""
+    try:
+        return type_name("state_type", given)
+    except TypeError:
+        rounding = as_rounding(given)
+    if rounding.format is None:
+        raise ValueError(f"state_type must have a format; got {given}")
+    return str(rounding) if str(rounding) == rounding.format else rounding
 
 
 def _overridden(paths: Paths, variant: Variant) -> Paths:

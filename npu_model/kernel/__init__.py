@@ -3,6 +3,7 @@
 from npu_model.kernel.faults import Fault
 from npu_model.kernel.record import (
     MAX_TILINGS,
+    FunctionKernel,
     Inputs,
     Kernel,
     Misfit,
@@ -19,6 +20,7 @@ from npu_model.kernel.record import (
 __all__ = [
     "MAX_TILINGS",
     "Fault",
+    "FunctionKernel",
     "Inputs",
     "Kernel",
     "Misfit",

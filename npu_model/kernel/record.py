@@ -8,6 +8,7 @@ from npu_model.arguments import one_of
 from npu_model.chips import Chip
 from npu_model.kernel.faults import Fault
 from npu_model.kernel.guide import Guide
+from npu_model.kernel.routes import Route
 from npu_model.tile import Program
 
 Inputs = Mapping[str, Any]
@@ -86,6 +87,7 @@ class Kernel:
         guide: For the built-in kernels, what `diagnose` needs to know about them. Not public.
         cases_for: `(problem, tiling)`: inputs that test a kernel of these sizes, by name, each with
             a line on what it covers. Without it, `golden` writes `cases`.
+        route: For the built-in kernels, how `emulate` hands them their work. Not public.
 
     Example:
         >>> from streamk_jax import KERNEL
@@ -113,6 +115,7 @@ class Kernel:
     chip: str = "310P3"
     guide: type[Guide] = Guide
     cases_for: Callable[[Any, Any], Iterable[tuple[str, str, dict[str, Any]]]] | None = None
+    route: Route | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.outputs, str) or not self.outputs:
@@ -126,6 +129,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name!r}>"
+
+
+class FunctionKernel(Kernel):
+    """A plain function under `emulate`. It has no program, and its inputs may be pytrees."""
 
 
 def as_kernel(kernel: Kernel) -> Kernel:

@@ -2,7 +2,7 @@
 
 from npu_model.numerics.arithmetic import EXACT, FLOAT32, FLOAT64, Arithmetic
 from npu_model.numerics.backend import SelfCheck, self_check
-from npu_model.numerics.formats import Rounding, round_to_format
+from npu_model.numerics.rounding import Rounding, round_to_format
 from npu_model.numerics.sites import change_sites
 
 __all__ = [

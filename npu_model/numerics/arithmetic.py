@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,9 @@ CHOICES = {
 }
 
 Function = Callable[..., Array]
+P = ParamSpec("P")
+R = TypeVar("R")
+SEALED = "npu_model_"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Operation:
         composite: Whether `rounded` is made of other operations, which do the rounding.
         options: The method's static keywords.
         format: What a cast rounds to; None for an operation in the working type.
+        idle: Whether it is a cast that does nothing unless its site is changed.
     """
 
     kind: str
@@ -54,6 +58,7 @@ class Operation:
     composite: bool = False
     options: tuple[tuple[str, Any], ...] = ()
     format: str | None = None
+    idle: bool = False
 
     def __call__(self, arithmetic: "Arithmetic", *operands: Any) -> Array:
         return self.rounded(arithmetic, *operands, **dict(self.options))
@@ -136,7 +141,8 @@ class Arithmetic:
     def at(self, scope: str) -> Self:
         """The same arithmetic, with its rounding sites named `scope + ".add"` and so on.
 
-        It changes no bit. The names are those of `error_budget` and `change_sites`.
+        It changes no bit. The names are those of `error_budget` and `change_sites`. Casts get the
+        scope too, and scopes nest: `at("a").at("b")` gives "a.b.add".
         """
         return self
 
@@ -218,7 +224,8 @@ class Arithmetic:
             a: The left operand. It is used as it is: round it first with `round_to`.
             b: The right operand, likewise.
             operands: What L0A and L0B hold. "16-bit" takes 16 values of k a step and "float32"
-                takes 8. "hf32" also takes 8, after `round_to_hf32` on both operands.
+                takes 8. "hf32" also takes 8, after `round_to_hf32` on both operands. "8-bit"
+                floats take 32, and "4-bit" ones 64.
 
         Returns:
             The new accumulator.
@@ -332,6 +339,12 @@ def working_types(arithmetic: Arithmetic) -> AbstractContextManager[Any]:
     return context
 
 
+def sealed(function: Callable[P, R]) -> Callable[P, R]:
+    """Names a function, before it is jitted, as one that `emulate` must run as it is."""
+    function.__name__ = SEALED + function.__name__
+    return function
+
+
 def _straight_through(rounded: Function, unrounded: Function) -> Function:
     """`rounded(setting, *operands)`, with the derivative of `unrounded(*operands)`."""
 
@@ -368,6 +381,7 @@ def _compiled(
     )
 
     @functools.partial(jax.jit, static_argnums=0)
+    @sealed
     def operation(setting: Any, *operands: Array) -> Array:
         return differentiable(setting, *align(*operands))
 

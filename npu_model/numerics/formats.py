@@ -1,4 +1,4 @@
-"""Binary float formats as data, and rounding to any of them in any mode.
+"""Number formats as data, and rounding to any of them in any mode.
 
 Rounding works in float64, where each of its steps is exact.
 """
@@ -8,18 +8,15 @@ import functools
 import re
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float
 
-from npu_model.arguments import one_of, whole_number
+from npu_model.arguments import whole_number
 from npu_model.numerics import guarded
-from npu_model.numerics.arithmetic import EXACT, FLOAT64
-from npu_model.numerics.guarded import pin, with_tangent_of
+from npu_model.numerics.guarded import pin
 
 TYPE_NAMES = (
     "float64",
@@ -39,7 +36,15 @@ TYPE_NAMES = (
 )
 ALIASES = {"exact": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 MODES = ("ties_even", "ties_away", "towards_zero", "up", "down", "to_odd", "stochastic")
-FormatLike = DTypeLike | tuple[int, int]
+# The formats of OCP's Microscaling specification, and the 950's second FP4, by their elements.
+MX_ELEMENTS = {
+    "mxfp8_e4m3": "float8_e4m3fn",
+    "mxfp8_e5m2": "float8_e5m2",
+    "mxfp6_e2m3": "float6_e2m3fn",
+    "mxfp6_e3m2": "float6_e3m2fn",
+    "mxfp4_e2m1": "float4_e2m1fn",
+    "mxfp4_e1m2": "float4_e1m2",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +57,40 @@ class Format:
     largest: float
     overflow: str  # what a larger value becomes: "inf", "nan" or "largest"
     negative_zero: bool
+    is_integer: bool = False  # it then has one more negative value
 
     @property
     def fits_float32(self) -> bool:
         return self.mantissa_bits <= 23 and self.largest < 2.0**128
 
+    @property
+    def nearest(self) -> str:
+        """Its usual mode. The 950 has no cast to HiF8 that takes a tie to even."""
+        return "ties_away" if self.name == "hifloat8" else "ties_even"
+
+    def holds(self, other: "Format") -> bool:
+        """Whether each finite value of `other` is one of this format's."""
+        least, others_least = (x.least_exponent - x.mantissa_bits for x in (self, other))
+        finer = self.mantissa_bits >= other.mantissa_bits and least <= others_least
+        return finer and self.largest >= other.largest
+
+
+# Those that ml_dtypes does not describe. HiF8's fraction shortens away from 1: see `_last_place`.
+_OTHERS = {
+    format.name: format
+    for format in (
+        Format("hifloat8", 3, -19, 2.0**15, "inf", False),
+        Format("float4_e1m2", 2, 0, 1.75, "largest", True),
+        Format("int8", 7, 7, 127.0, "largest", False, is_integer=True),
+        Format("int4", 3, 3, 7.0, "largest", False, is_integer=True),
+    )
+}
+
 
 def as_format(value: DTypeLike | tuple[int, int]) -> Format:
     """A type or its name, "hf32", "exact", "e6m9", or `(exponent bits, mantissa bits)`.
+
+    An MX format gives its elements' values, under its own name.
 
     Example:
         >>> [as_format(x).largest for x in ("float8_e4m3fn", "e4m3", (5, 10))]
@@ -73,12 +104,17 @@ def as_format(value: DTypeLike | tuple[int, int]) -> Format:
         name = np.dtype(value).name if isinstance(value, type | np.dtype) else ""
     if name == "hf32":
         return dataclasses.replace(_with_widths(8, 10), name=name)
+    if name in MX_ELEMENTS:
+        return dataclasses.replace(as_format(MX_ELEMENTS[name]), name=name)
+    if name in _OTHERS:
+        return _OTHERS[name]
     if widths := re.fullmatch(r"e(\d{1,3})m(\d{1,3})", name):
         return _with_widths(*map(int, widths.groups()))
     if name not in TYPE_NAMES:
+        names = ", ".join([*TYPE_NAMES, *_OTHERS, *MX_ELEMENTS])
         raise ValueError(
-            f"format must be one of exact, hf32, {', '.join(TYPE_NAMES)}, or widths such as "
-            f"'e6m9' or (6, 9); got {value!r}"
+            f"format must be one of exact, hf32, {names}, widths such as 'e6m9' or (6, 9), or a "
+            f"function; got {value!r}"
         )
     return _of_type(name)
 
@@ -102,86 +138,6 @@ def _of_type(name: str) -> Format:
     return Format(name, int(info.nmant), int(info.minexp), largest, overflow, signed)
 
 
-@dataclasses.dataclass(frozen=True)
-class Rounding:
-    """How one site rounds: see `round_to_format`, whose arguments these are.
-
-    A `format` or `mode` of None keeps the site's own. The key is kept as a pair of integers.
-
-    Example:
-        >>> str(Rounding("bf16", mode="stochastic", key=jax.random.key(7)))
-        'bfloat16 stochastic key=7'
-    """
-
-    format: FormatLike | None = None
-    _: dataclasses.KW_ONLY
-    mode: str | None = None
-    key: Any = None
-    saturate: bool = False
-
-    def __post_init__(self) -> None:
-        if self.format is not None:
-            object.__setattr__(self, "format", as_format(self.format).name)
-        words = _checked_key("ties_even" if self.mode is None else self.mode, self.key)
-        if isinstance(words, jax.core.Tracer):
-            raise TypeError("a Rounding's key is static, so make it outside jit or pass a seed")
-        object.__setattr__(self, "key", None if self.key is None else tuple(map(int, words)))
-        one_of("saturate", self.saturate, (False, True))
-
-    def __str__(self) -> str:
-        key = self.key and f"key={self.key[0] << 32 | self.key[1]}"
-        parts = self.format, self.mode, key, self.saturate and "saturating"
-        return " ".join(str(part) for part in parts if part) or "unchanged"
-
-
-def round_to_format(
-    x: Float[ArrayLike, "..."],
-    format: FormatLike,
-    *,
-    mode: str = "ties_even",
-    key: Any = None,
-    saturate: bool = False,
-) -> Float[Array, "..."]:
-    """The value of `x` after a cast to `format` and back. The gradient passes unchanged.
-
-    Subnormals are kept and NaN stays NaN. Beyond the largest value a result is what the type
-    gives: infinity, NaN if it has none, or the largest value if it has neither. A mode that rounds
-    a finite value towards zero stops at the largest value.
-
-    Args:
-        x: Floats of any type. float64 ones are rounded once.
-        format: "float32", "float16", "bfloat16", "hf32", one of ml_dtypes' signed 8-, 6- and
-            4-bit types such as "float8_e4m3fn", or widths: "e6m9" or `(6, 9)`, laid out as in
-            IEEE 754. So "e4m3" ends at 240 and "float8_e4m3fn" at 448.
-        mode: "ties_even" and "ties_away" go to the nearest value; "towards_zero", "up" and "down"
-            in that direction; "to_odd" to the neighbour whose last bit is set; "stochastic" to
-            either neighbour, with the odds that make the mean equal `x`.
-        key: For "stochastic" alone: a `jax.random` key, or an integer seed.
-        saturate: Give the largest value in place of any larger one, infinity included.
-
-    Returns:
-        float64 for float64 `x` or a format wider than fp32; otherwise float32.
-
-    Example:
-        >>> float(round_to_format(1.3, "e5m2")), float(round_to_format(1.3, "e5m2", mode="up"))
-        (1.25, 1.5)
-    """
-    target, words = as_format(format), _checked_key(mode, key)
-    one_of("saturate", saturate, (False, True))
-    x = x if isinstance(x, jax.Array) else np.asarray(x)
-    narrow = target.fits_float32 and x.dtype.itemsize <= 4
-    with jax.enable_x64(True):
-        x = (EXACT if narrow else FLOAT64).widen(x)
-        rounded: Array = _round(x, words, target, mode, bool(saturate))
-    return rounded
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _round(x: Array, words: Array, target: Format, mode: str, saturate: bool) -> Array:
-    rounded = round_wide(to_wide(lax.stop_gradient(x)), target, mode, words, saturate=saturate)
-    return with_tangent_of(from_wide(rounded, x.dtype), x)
-
-
 def to_wide(x: Array) -> Array:
     """A value of the working type in float64, subnormals included."""
     return x if x.dtype == np.float64 else guarded.to_float64(pin(x), keep_subnormals=True)
@@ -198,9 +154,8 @@ def round_wide(x: Array, target: Format, mode: str, words: Array, *, saturate: b
     x = pin(x)
     bits, size = lax.bitcast_convert_type(x, np.int64), lax.abs(x)
     negative = bits < 0
-    exponent = jnp.maximum(((bits >> 52) & 0x7FF) - 1023, target.least_exponent)
-    last_place = jnp.clip(exponent - target.mantissa_bits, -1022, 1022)
-    units = size * _power_of_two(-last_place)
+    last_place = _last_place(exponent_of(x), target)
+    units = size * power_of_two(-last_place)
     below = lax.floor(units)
     rest, odd = units - below, lax.floor(below * 0.5) * 2 != below
     outwards = {"up": ~negative, "down": negative}.get(mode)
@@ -213,19 +168,37 @@ def round_wide(x: Array, target: Format, mode: str, words: Array, *, saturate: b
     else:
         outwards = jnp.zeros_like(negative) if outwards is None else outwards
         grows = (rest > 0) & (~odd if mode == "to_odd" else outwards)
-    rounded = pin(jnp.where(grows, below + 1, below) * _power_of_two(last_place))
+    rounded = pin(jnp.where(grows, below + 1, below) * power_of_two(last_place))
 
-    beyond = {"inf": np.inf, "nan": np.nan, "largest": target.largest}
+    largest: Any = target.largest
+    if target.is_integer:
+        largest = jnp.where(negative, largest + 1, largest)
+    beyond = {"inf": np.inf, "nan": np.nan, "largest": largest}
     limit: Any = beyond["largest" if saturate else target.overflow]
     if outwards is not None:
-        limit = jnp.where(outwards | jnp.isinf(x), limit, target.largest)
-    rounded = jnp.where(rounded > target.largest, limit, rounded)
+        limit = jnp.where(outwards | jnp.isinf(x), limit, largest)
+    rounded = jnp.where(rounded > largest, limit, rounded)
     return jnp.where(
         negative if target.negative_zero else negative & (rounded > 0), -rounded, rounded
     )
 
 
-def _power_of_two(exponent: Array) -> Array:
+def _last_place(exponent: Array, target: Format) -> Array:
+    """The exponent of the gap between `target`'s values that have this exponent."""
+    if target.name == "hifloat8":
+        size = abs(exponent)
+        fraction = jnp.where(size < 4, 3, jnp.where(size < 8, 2, jnp.where(exponent < -15, 0, 1)))
+        return jnp.clip(exponent - fraction, -22, 1022)
+    normal = jnp.maximum(exponent, target.least_exponent)
+    return jnp.clip(normal - target.mantissa_bits, -1022, 1022)
+
+
+def exponent_of(x: Array) -> Array:
+    """`floor(log2(abs(x)))` of a float64, and -1023 for 0."""
+    return ((lax.bitcast_convert_type(x, np.int64) >> 52) & 0x7FF) - 1023
+
+
+def power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type((exponent + 1023) << 52, np.float64)
 
 
@@ -247,20 +220,3 @@ def _mix(z: Array) -> Array:
     z = (z ^ z >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> 27) * np.uint64(0x94D049BB133111EB)
     return z ^ z >> 31
-
-
-def _checked_key(mode: str, key: Any) -> Any:
-    """The key as two 32-bit words; zeros if the mode needs none."""
-    if (one_of("mode", mode, MODES) == "stochastic") != (key is not None):
-        raise ValueError(
-            f"mode 'stochastic' needs a key, and no other takes one; got {mode!r} with key={key}"
-        )
-    if key is None or isinstance(key, int | np.integer):
-        seed = whole_number("key", 0 if key is None else key, least=0, most=2**64 - 1)
-        return np.array(divmod(seed, 2**32), np.uint32)
-    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = jax.random.key_data(key)
-    words = np.asarray(key, np.uint32) if isinstance(key, tuple) else key
-    if np.shape(words) not in ((2,), (4,)) or getattr(words, "dtype", None) != np.uint32:
-        raise TypeError(f"key must be one jax.random key or an integer seed; got {key!r}")
-    return words[:2]

@@ -125,7 +125,8 @@ def to_float64(x: Array, *, keep_subnormals: bool) -> Array:
     if not keep_subnormals:
         return wide
     magnitude = _bits(x) & ~SIGN
-    tiny = magnitude.astype(np.float64) * 2.0**-149
+    # By way of int32, since CPUs have a vector conversion for signed integers only.
+    tiny = lax.bitcast_convert_type(magnitude, np.int32).astype(np.float64) * 2.0**-149
     tiny = lax.select(_bits(x) >= SIGN, -tiny, tiny)
     return lax.select(magnitude < SMALLEST_NORMAL_BITS, tiny, wide)
 
@@ -135,7 +136,8 @@ def from_float64(x: Array, *, keep_subnormals: bool) -> Array:
     narrow = pin(lax.convert_element_type(x, np.float32))
     if not keep_subnormals:
         return narrow
-    units = lax.round(lax.abs(x) * 2.0**149, lax.RoundingMethod.TO_NEAREST_EVEN)
+    # Beside 2**-97, a float64's last place is 2**-149: the low bits count subnormal steps.
+    units = lax.bitcast_convert_type(lax.abs(x) + 2.0**-97, np.uint64)
     tiny = lax.bitcast_convert_type(units.astype(np.uint32) | (_bits(narrow) & SIGN), np.float32)
     return lax.select(lax.abs(x) < 2.0**-126, tiny, narrow)
 

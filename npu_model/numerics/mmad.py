@@ -18,7 +18,7 @@ from npu_model.numerics.guarded import from_float64, is_subnormal, pin, to_float
 Rounder = Callable[[Array], Array]
 
 # Values of k in one step of the cube: a fractal is 32 bytes deep.
-STEP_DEPTHS = {"16-bit": 16, "float32": 8, "hf32": 8}
+STEP_DEPTHS = {"16-bit": 16, "float32": 8, "hf32": 8, "8-bit": 32, "4-bit": 64}
 
 
 # A step adds the products of [..., M, depth] and [..., depth, N] to [..., M, N]. Jitted, it is
@@ -26,12 +26,27 @@ STEP_DEPTHS = {"16-bit": 16, "float32": 8, "hf32": 8}
 _step = functools.partial(jax.jit, static_argnames="keep")
 
 
-@_step
-def _step16(c: Array, a: Array, b: Array, *, keep: bool) -> Array:
-    """Sums the products and the accumulator in float64, then rounds once."""
+@functools.partial(jax.jit, static_argnames=("keep", "depth"))
+def _step16(c: Array, a: Array, b: Array, *, keep: bool, depth: int) -> Array:
+    """For each `depth` products: sums them and the accumulator in float64, then rounds once.
+
+    An accumulator that keeps subnormals is held in float64, since crossing over takes longer than
+    the sum.
+    """
     # Products of fp32 values are exact in float64, so a fused multiply-add changes nothing.
-    total = functools.reduce(lax.add, (lax.mul(*pair) for pair in _outer_operands(c, a, b)))
-    return from_float64(lax.add(total, to_float64(c, keep_subnormals=keep)), keep_subnormals=keep)
+    products = [lax.mul(*pair) for pair in _outer_operands(c, a, b)]
+    for start in range(0, len(products), depth):
+        total = lax.add(functools.reduce(lax.add, products[start:][:depth]), c.astype(np.float64))
+        c = _nearest_fp32(total) if keep else from_float64(total, keep_subnormals=False)
+    return c
+
+
+def _nearest_fp32(x: Array) -> Array:
+    """The fp32 value nearest a float64, subnormals included. The sign of a zero is lost."""
+    power = lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.int64) & 0x7FF << 52, x.dtype)
+    # Beside this, a float64 has just the places that fp32 has for x.
+    shift = jnp.where(power > 2.0**-126, power, 2.0**-126) * (1.5 * 2**29)
+    return lax.select(lax.abs(x) < 2.0**128 - 2.0**103, (x + shift) - shift, x * np.inf)
 
 
 @_step
@@ -74,11 +89,16 @@ def ordered(
         start = lax.select(tiny, marker, c)
         total = ordered(rule, depth, start, a, b, keep=False, exact_products=True)
         return lax.select(tiny & (total == marker), c, total)
-    step = {"step16": _step16, "serial": _serial, "tree16": _tree16}[rule]
     if rule == "step16":
         a, b = (to_float64(x, keep_subnormals=keep) for x in (a, b))
-    elif rule == "serial" and exact_products:
-        step = _serial_of_exact_products
+        # Two steps of 8 in one pass over the accumulator take a third of the time.
+        width = 16 if depth < min(16, a.shape[-1]) else depth
+        steps = functools.partial(_step16, keep=keep, depth=depth)
+        if not keep:
+            return _in_steps(steps, width, c, a, b)
+        total = _in_steps(steps, width, to_float64(c, keep_subnormals=True), a, b)
+        return from_float64(total, keep_subnormals=True)
+    step = _tree16 if rule == "tree16" else _serial_of_exact_products if exact_products else _serial
     # The serial order has no steps, and XLA vectorises longer ones better.
     depth = 16 if rule == "serial" else depth
     return _in_steps(functools.partial(step, keep=keep), depth, c, a, b)

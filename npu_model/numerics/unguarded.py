@@ -29,6 +29,15 @@ def summed(arithmetic: Arithmetic, tree: Tree, values: Array) -> Array:
     return arithmetic.chain("add", rounded, unrounded, values)
 
 
+def neighbours(add: Add, x: Array) -> Array:
+    """The tree of `Arithmetic.tree_sum`, along the first axis."""
+    while len(x) > 1:
+        paired = len(x) // 2 * 2
+        sums = add(*(lax.slice_in_dim(x, start, paired, 2) for start in (0, 1)))
+        x = sums if paired == len(x) else jnp.concatenate([sums, x[paired:]])
+    return x[0]
+
+
 def _summed(tree: Tree, arithmetic: Arithmetic, values: Array) -> Array:
     if arithmetic.names_sites or type(arithmetic).add is not Arithmetic.add:
         return tree(arithmetic.add, values)

@@ -1,20 +1,21 @@
 """`error_budget`: how much of a kernel's error each rounding causes."""
 
 import dataclasses
-import fnmatch
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from npu_model.arguments import one_of, whole_number
-from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, variant_arguments
+from npu_model.chips import Chip
+from npu_model.kernel import FunctionKernel, Inputs, Kernel, as_inputs, variant_arguments
 from npu_model.kernel.operands import check_size
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic
-from npu_model.numerics.sites import Changed
+from npu_model.numerics.sites import Changed, matching_sites
+from npu_model.precision.functions import kernel_and_arithmetic
 from npu_model.precision.propagation import FEW_SITES, Propagation, propagation
 from npu_model.reports import Report, Section
 
@@ -87,7 +88,7 @@ class ErrorBudget(Report):
 
 
 def error_budget(
-    kernel: Kernel,
+    kernel: Kernel | Callable[..., Any],
     inputs: Inputs,
     *,
     output: str | None = None,
@@ -97,6 +98,7 @@ def error_budget(
     method: str = "auto",
     cotangents: int = 2,
     seed: int = 0,
+    chip: Chip | str | None = None,
     arithmetic: Arithmetic = EXACT,
 ) -> ErrorBudget:
     """Predicts a kernel's error on these inputs, and each rounding site's share of it.
@@ -106,9 +108,10 @@ def error_budget(
     first order in the errors, and does not use the kernel's definition.
 
     Args:
-        kernel: Such as `gdr_jax.KERNEL`.
-        inputs: The reference's arguments, by name.
-        output: One of `kernel.outputs`; None for the main one.
+        kernel: Such as `gdr_jax.KERNEL`. Or a plain JAX function, which runs under `emulate`.
+        inputs: The arguments of the reference or the function, by name.
+        output: One of `kernel.outputs`; None for the main one. A function's are called "out0",
+            "out1" and so on, or by their keys.
         tiling: None for the reference's default.
         variant: A key of `kernel.variants`, or a record such as `gdr_jax.Variant(split=False)`.
         casts_only: Leave out the fp32 operations, and let the backend run them its own way. That
@@ -118,7 +121,9 @@ def error_budget(
             forward for up to 12 sites, or if a site rounds in one direction.
         cotangents: How many "reverse" draws, up to 64.
         seed: Of those draws.
-        arithmetic: How to round. It may come from `change_sites`.
+        chip: For a function: the chip to emulate. None is the default of `emulate`.
+        arithmetic: How to round. It may come from `change_sites`. Left out, a function has its
+            chip's own.
 
     Example:
         >>> from streamk_jax import KERNEL
@@ -126,7 +131,8 @@ def error_budget(
         >>> {site: round(share, 1) for site, share in sorted(budget.shares.items())}
         {'a': 0.5, 'b': 0.5, 'sum': 0.0}
     """
-    output = as_kernel(kernel).outputs[0] if output is None else output
+    kernel, arithmetic = kernel_and_arithmetic(kernel, inputs, chip, arithmetic)
+    output = kernel.outputs[0] if output is None else output
     one_of("output", output, kernel.outputs)
     one_of("method", method, METHODS)
     draws = whole_number("cotangents", cotangents, least=1, most=64)
@@ -135,7 +141,9 @@ def error_budget(
     traced, operands = _traced(kernel, call, output, arithmetic, bool(casts_only))
     if method == "auto":
         few = len(traced.formats) <= FEW_SITES
-        method = "forward" if few or _is_biased(arithmetic) else "reverse"
+        method = "forward" if few or _is_biased(arithmetic) or traced.has_while else "reverse"
+    elif method == "reverse" and traced.has_while:
+        raise ValueError("method must be 'forward' for a while loop, which JAX cannot reverse")
     # JAX evaluates the float64 errors again as it differentiates.
     with jax.enable_x64(True):
         if method == "forward" or not traced.formats:
@@ -155,11 +163,12 @@ def error_budget(
 
 
 def rounding_sites(
-    kernel: Kernel,
+    kernel: Kernel | Callable[..., Any],
     inputs: Inputs,
     *,
     tiling: Any = None,
     variant: Any = None,
+    chip: Chip | str | None = None,
     arithmetic: Arithmetic = EXACT,
 ) -> dict[str, str]:
     """The names that `change_sites` takes for this call, each with its format. Nothing is run.
@@ -171,30 +180,20 @@ def rounding_sites(
         >>> list(rounding_sites(KERNEL, KERNEL.cases["folded_bins"]()))
         ['exponentials.sub', 'exponentials.exp', 'bin_sums.add', 'sum.add', 'y.div', 'y']
     """
-    call = {"tiling": tiling, **as_inputs(inputs), **variant_arguments(as_kernel(kernel), variant)}
-    return dict(_traced(kernel, call, kernel.outputs[0], arithmetic, False)[0].formats)
-
-
-def matching_sites(patterns: Collection[str], sites: Collection[str]) -> set[str]:
-    """The sites that `patterns` name. One that names none is refused: it is likely a typo."""
-    found = set()
-    for pattern in patterns:
-        if not (matches := {site for site in sites if fnmatch.fnmatchcase(site, pattern)}):
-            raise ValueError(
-                f"no rounding site is called {pattern!r}; this call has {', '.join(sorted(sites))}"
-            )
-        found |= matches
-    return found
+    kernel, arithmetic = kernel_and_arithmetic(kernel, inputs, chip, arithmetic)
+    call = {"tiling": tiling, **as_inputs(inputs), **variant_arguments(kernel, variant)}
+    return dict(_traced(kernel, call, kernel.outputs[0], arithmetic, False)[0].all_formats)
 
 
 def _traced(
     kernel: Kernel, call: Inputs, output: str, arithmetic: Arithmetic, casts_only: bool
 ) -> tuple[Propagation, Any]:
-    check_size("inputs", sum(np.size(x) for x in call.values()))
+    if not isinstance(kernel, FunctionKernel):
+        check_size("inputs", sum(np.size(x) for x in call.values()))
     with jax.enable_x64(as_arithmetic(arithmetic).dtype == np.float64):
         traced, operands = propagation(kernel, call, output, arithmetic, casts_only)
     if isinstance(arithmetic, Changed) and not casts_only:
-        matching_sites([pattern for pattern, _ in arithmetic.changes], traced.formats)
+        matching_sites([pattern for pattern, _ in arithmetic.changes], traced.all_formats)
     return traced, operands
 
 

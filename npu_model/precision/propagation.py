@@ -17,13 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npu_model.kernel import Inputs, Kernel, named_outputs
+from npu_model.kernel import FunctionKernel, Inputs, Kernel, named_outputs
 from npu_model.numerics import Arithmetic
 from npu_model.numerics.arithmetic import Function, Operation
 from npu_model.numerics.guarded import with_tangent_of
 from npu_model.numerics.sites import Changed, Sited, hardware_fields, is_mask, unrounded
 
-MAX_SITES = 128
+# A trace starts with the first number of probes, and starts again with the next if it runs out.
+PROBE_COUNTS = (128, 1024, 8192)
 # Element i of a site reads entry i of its probe, modulo this. If one value is rounded in two
 # places, its two effects are then added before they are squared, which matters where they cancel.
 PROBE_SIZE = 4096
@@ -31,23 +32,33 @@ INPUTS_SITE = "inputs"
 # Up to this many, a tangent for each site costs no more than the cotangents do.
 FEW_SITES = 12
 
-Arrays = dict[str, Any]
+Arrays = dict[int, Any]  # by their places among the leaves of the arguments
 Probes = list[Array]
 Run = Callable[[Probes], Array]
 
 
+class _OutOfProbes(Exception):
+    pass
+
+
 class SiteTable:
-    """The sites that a trace has met so far, each with its format and its probe."""
+    """The sites that a trace has met so far, with their formats. Those that round have probes."""
 
     def __init__(self) -> None:
         self.formats: dict[str, str] = {}
+        self.probed: dict[str, int] = {}
         self.probes: Sequence[Array] = ()
 
+    def note(self, site: str, format: str) -> None:
+        known = self.formats.setdefault(site, format)
+        if format not in known.split(" and "):
+            self.formats[site] = f"{known} and {format}"
+
     def probe(self, site: str, format: str) -> Array:
-        self.formats.setdefault(site, format)
-        if len(self.formats) > MAX_SITES:
-            raise ValueError(f"a kernel may name at most {MAX_SITES} rounding sites; got more")
-        return self.probes[list(self.formats).index(site)]
+        self.note(site, format)
+        if (index := self.probed.setdefault(site, len(self.probed))) == len(self.probes):
+            raise _OutOfProbes
+        return self.probes[index]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,8 +72,15 @@ class Tracked(Sited):
     def __post_init__(self) -> None:
         """`inner` has checked the fields."""
 
+    @property
+    def unsited(self) -> Arithmetic:
+        return self.inner.unsited if isinstance(self.inner, Sited) else self.inner
+
     def at_site(self, site: str, operation: Operation, *operands: Any) -> Array:
         inner, is_cast = self.inner, operation.format is not None
+        if operation.idle and not (isinstance(inner, Changed) and inner.change_at(site)):
+            self.table.note(site, str(operation.format))
+            return operation(inner, *operands)
         with jax.enable_x64(True):
             arrays = [x if is_mask(x) else inner.widen(x) for x in operands]
             if self.casts_only and not is_cast:
@@ -71,7 +89,7 @@ class Tracked(Sited):
             format = operation.format or inner.working_type
             if isinstance(inner, Changed):
                 result = inner.at_site(site, operation, *fixed)
-                format = inner.format_at(site, operation)
+                format = inner.rounding_at(site, operation).format_text
             elif operation.method:
                 # By its method, which a user's subclass of `Arithmetic` may override.
                 result = getattr(inner, operation.method)(*fixed, **dict(operation.options))
@@ -133,30 +151,26 @@ class Propagation:
         output: str,
         arithmetic: Arithmetic,
         casts_only: bool,
-        statics: tuple[tuple[str, _Static], ...],
+        structure: Any,
+        statics: tuple[tuple[int, _Static], ...],
         shapes: tuple[Any, tuple[jax.ShapeDtypeStruct, ...]],
     ) -> None:
-        table = SiteTable()
-        tracking = Tracked(
-            **hardware_fields(arithmetic), inner=arithmetic, table=table, casts_only=casts_only
-        )
-
-        def run(probes: Probes, arrays: Arrays, lost: Arrays) -> Array:
-            table.probes = probes
-            read = {name: tracking.read(INPUTS_SITE, arrays[name], x) for name, x in lost.items()}
-            arguments = {name: static.value for name, static in statics} | arrays | read
+        def run(table: SiteTable, probes: Probes, arrays: Arrays, lost: Arrays) -> Array:
+            table.probes, fields = probes, hardware_fields(arithmetic)
+            tracking = Tracked(**fields, inner=arithmetic, table=table, casts_only=casts_only)
+            leaves = {at: static.value for at, static in statics} | arrays
+            leaves |= {at: tracking.read(INPUTS_SITE, arrays[at], x) for at, x in lost.items()}
+            arguments = jax.tree.unflatten(structure, [leaves[at] for at in sorted(leaves)])
             results = kernel.reference(**arguments, arithmetic=tracking)
             return tracking.widen(named_outputs(kernel, results)[output])
 
-        self._dtype = arithmetic.dtype
-        probes = [np.zeros(PROBE_SIZE, self._dtype)] * MAX_SITES
-        try:
-            traced = jax.make_jaxpr(run)(probes, *jax.tree.unflatten(*shapes))
-        finally:
-            table.probes = ()
+        self._dtype, self._exact_total = arithmetic.dtype, isinstance(kernel, FunctionKernel)
+        traced, table = _with_enough_probes(run, self._dtype, jax.tree.unflatten(*shapes))
         equations = list(_equations(traced.jaxpr))
         _refuse_hidden_sites(kernel, equations)
-        self._traced, self.formats = traced, table.formats
+        self._traced, self.all_formats = traced, table.formats
+        self.formats = {site: table.formats[site] for site in table.probed}
+        self.has_while = self._exact_total and any(map(_carries_a_probe_in_a_while, equations))
         has_products = any(
             x.primitive is jax.extend.core.primitives.dot_general_p for x in equations
         )
@@ -166,9 +180,10 @@ class Propagation:
 
     def _bound(self, operands: Any) -> tuple[Run, Probes]:
         """The output as a function of the probes in use, and their zeros."""
-        zeros = [jnp.zeros(PROBE_SIZE, self._dtype)] * MAX_SITES
+        arrays = jax.tree.leaves(operands)
+        zeros = [jnp.zeros(PROBE_SIZE, self._dtype)] * (len(self._traced.in_avals) - len(arrays))
         run, count = jax.extend.core.jaxpr_as_fun(self._traced), len(self.formats)
-        rest = *zeros[count:], *jax.tree.leaves(operands)
+        rest = *zeros[count:], *arrays
         return lambda probes: run(*probes, *rest)[0], zeros[:count]
 
     def _forward(self, operands: Any) -> Effects:
@@ -202,7 +217,8 @@ class Propagation:
 
     def _reverse(self, operands: Any, seed: Array, cotangents: int) -> Effects:
         """Random cotangents of +-1. It takes the errors of different values as independent."""
-        y, pullback = jax.vjp(*self._bound(operands))
+        run, zeros = self._bound(operands)
+        y, pullback = jax.vjp(run, zeros)
         unit = _unit(y)
         bits = _random_bits(seed, (cotangents, *y.shape))
         signs = jnp.where(bits, unit, -unit)
@@ -210,7 +226,30 @@ class Propagation:
         squares = (
             jnp.square(jnp.stack(gradients)).reshape(len(gradients), -1).sum(axis=1) / cotangents
         )
-        return _relative(squares, squares.sum(), _squares(y, unit))
+        total = squares.sum()
+        if self._exact_total:
+            # A model's output may be one number, such as a loss, whose errors do not average out.
+            transposed = jax.linear_transpose(lambda ct: pullback(ct)[0], y)
+            total = _squares(transposed([zero + 1 for zero in zeros])[0], unit)
+        return _relative(squares, total, _squares(y, unit))
+
+
+def _with_enough_probes(run: Function, dtype: Any, operands: Any) -> tuple[Any, SiteTable]:
+    """The jaxpr of `run(table, probes, *operands)`, and the table that it filled."""
+    for count in PROBE_COUNTS:
+        table, probes = SiteTable(), [np.zeros(PROBE_SIZE, dtype)] * count
+        try:
+            return jax.make_jaxpr(functools.partial(run, table))(probes, *operands), table
+        except _OutOfProbes:
+            continue
+        finally:
+            table.probes = ()
+    raise ValueError(f"a call may have at most {PROBE_COUNTS[-1]} rounding sites; got more")
+
+
+def _carries_a_probe_in_a_while(equation: Any) -> bool:
+    shapes = (getattr(x.aval, "shape", None) for x in equation.invars)
+    return equation.primitive.name == "while" and (PROBE_SIZE,) in shapes
 
 
 @functools.cache
@@ -279,22 +318,33 @@ def propagation(
 ) -> tuple[Propagation, tuple[Arrays, Arrays]]:
     """The compiled derivative for a reference's arguments, and the operands that it takes."""
     arrays, lost, statics = {}, {}, []
-    for name, value in sorted(arguments.items()):
+    is_function = isinstance(kernel, FunctionKernel)
+    # A function's arguments may be trees of arrays, such as a model's parameters.
+    whole = dict(arguments)
+    paths, structure = jax.tree.flatten_with_path(
+        whole, is_leaf=None if is_function else lambda x: x is not whole
+    )
+    for at, (path, value) in enumerate(paths):
         if isinstance(value, jax.core.Tracer):
-            raise TypeError(f"inputs[{name!r}] is traced; a budget is made outside jit and grad")
+            name = jax.tree_util.keystr(path)
+            raise TypeError(f"inputs{name} is traced; a budget is made outside jit and grad")
         value = np.asarray(value) if isinstance(value, list) and value else value
-        if not _is_data(value):
-            statics.append((name, _Static(_contents(value), value)))
+        if not (isinstance(value, np.ndarray | jax.Array) if is_function else _is_data(value)):
+            statics.append((at, _Static(_contents(value), value)))
         elif value.dtype == np.float64 and arithmetic.dtype != np.float64:
             with np.errstate(over="ignore", invalid="ignore"):
-                arrays[name] = np.asarray(value, np.float32)
-                lost[name] = np.nan_to_num(arrays[name] - np.asarray(value)).astype(np.float32)
+                arrays[at] = np.asarray(value, np.float32)
+                lost[at] = np.nan_to_num(arrays[at] - np.asarray(value)).astype(np.float32)
+        elif value.dtype in (np.int64, np.uint64):
+            arrays[at] = value.astype(value.dtype.kind + "4")
         else:
-            arrays[name] = value
+            arrays[at] = value
     leaves, tree = jax.tree.flatten((arrays, lost))
     shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)  # type: ignore[no-untyped-call]
-    traced = _cached(kernel, output, arithmetic, casts_only, tuple(statics), (tree, shapes))
-    return traced, (arrays, lost)
+    # A function may close over weights that have changed since it was last traced.
+    make = Propagation if is_function else _cached
+    call = structure, tuple(statics), (tree, shapes)
+    return make(kernel, output, arithmetic, casts_only, *call), (arrays, lost)
 
 
 def _is_data(value: Any) -> bool:

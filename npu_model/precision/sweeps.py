@@ -12,10 +12,10 @@ from npu_model.arguments import one_of
 from npu_model.chips import Chip, get_chip
 from npu_model.compare.metrics import nrmse
 from npu_model.kernel import (
+    FunctionKernel,
     Inputs,
     Kernel,
     as_inputs,
-    as_kernel,
     named_outputs,
     variant_arguments,
     version_of,
@@ -24,6 +24,7 @@ from npu_model.numerics import EXACT, Arithmetic, Rounding, change_sites
 from npu_model.numerics.arithmetic import as_arithmetic
 from npu_model.numerics.sites import Changed
 from npu_model.precision.budget import rounding_sites
+from npu_model.precision.functions import kernel_and_arithmetic
 from npu_model.precision.stages import intermediates, stage_errors
 from npu_model.progress import track
 from npu_model.reports import Report, Section, fields_text
@@ -83,7 +84,7 @@ class _Point(NamedTuple):
 
 
 def sweep(
-    kernel: Kernel,
+    kernel: Kernel | Callable[..., Any],
     inputs: Inputs | Callable[..., Inputs],
     over: Mapping[str, Iterable[Any]],
     *,
@@ -94,7 +95,7 @@ def sweep(
     """Measures the error against float64 for every combination of the values in `over`.
 
     Args:
-        kernel: Such as `gdr_jax.KERNEL`.
+        kernel: Such as `gdr_jax.KERNEL`. Or a plain JAX function, which runs under `emulate`.
         inputs: The reference's arguments, or a function that returns them.
         over: The values of each axis: a list, or a dict from labels to values. An axis is
             - "site.NAME": formats or `Rounding`s for a site or a pattern; None leaves it;
@@ -106,8 +107,8 @@ def sweep(
         stages: A row for each intermediate and output, not for the main output alone.
         chip: Adds `time_us`, and gives the default tiling. It does not set `arithmetic`. The time
             is None where a site, a variant record or a reference's keyword is changed, since
-            no program follows those.
-        arithmetic: How to round, before the axes change it.
+            no program follows those. For a function it is the chip to emulate, and adds no time.
+        arithmetic: How to round, before the axes change it. Left out, a function has its chip's.
 
     Returns:
         Rows with a column for each axis, then `stage`, `nrmse` and perhaps `time_us`.
@@ -118,11 +119,15 @@ def sweep(
         >>> round(table[1]["nrmse"] / table[0]["nrmse"])
         8
     """
-    kernel, arithmetic = as_kernel(kernel), as_arithmetic(arithmetic)
-    model = None if chip is None else get_chip(chip)
     axes = _axes(over)
     if (points := math.prod(map(len, axes.values()))) > MAX_POINTS:
         raise ValueError(f"over may span at most {MAX_POINTS:,} points; got {points:,}")
+    if isinstance(kernel, Kernel):
+        arithmetic, model = as_arithmetic(arithmetic), None if chip is None else get_chip(chip)
+    else:
+        first = _grouped({name: pairs[0][1] for name, pairs in axes.items()})[""]
+        example = _inputs_at(kernel, inputs, first)
+        (kernel, arithmetic), model = kernel_and_arithmetic(kernel, example, chip, arithmetic), None
     rows = []
     for combination in _with_progress(list(itertools.product(*axes.values()))):
         labels, values = ({k: x[i] for k, x in zip(axes, combination, strict=True)} for i in (0, 1))
@@ -170,14 +175,13 @@ def _label(value: Any) -> Any:
         return value.item()
     if isinstance(value, str | int | float):
         return value
-    if isinstance(value, type):
+    if isinstance(value, type) or inspect.isfunction(value):
         return value.__name__
     return str(value) if isinstance(value, Rounding) else fields_text(value)
 
 
-def _point(
-    kernel: Kernel, inputs: Any, values: Row, chip: Chip | None, arithmetic: Arithmetic
-) -> _Point:
+def _grouped(values: Row) -> dict[str, Row]:
+    """The axes' values by prefix. Those that go to the inputs have none."""
     groups: dict[str, Row] = {group: {} for group in ("", *_PREFIXES)}
     for name, value in values.items():
         group, dot, field = name.partition(".")
@@ -185,7 +189,14 @@ def _point(
             groups[one_of("an axis's prefix", group, _PREFIXES)][field] = value
         elif name not in ("sites", *_RECORDS):
             groups[""][name] = value
-    made = _inputs_at(kernel, inputs, groups[""])
+    return groups
+
+
+def _point(
+    kernel: Kernel, inputs: Any, values: Row, chip: Chip | None, arithmetic: Arithmetic
+) -> _Point:
+    groups, is_function = _grouped(values), isinstance(kernel, FunctionKernel)
+    made = _inputs_at(kernel.definition if is_function else kernel, inputs, groups[""])
 
     tiling, variant = values.get("tiling"), values.get("variant")
     if tiling is None and (groups["tiling"] or (chip and not groups["reference"])):
@@ -201,13 +212,13 @@ def _point(
     if changes := {site: change for site, change in changes.items() if change is not None}:
         arithmetic = change_sites(changes, arithmetic=arithmetic)
     tiling, options = _replaced("tiling", tiling, groups["tiling"]), groups["reference"]
-    if isinstance(arithmetic, Changed):
+    if isinstance(arithmetic, Changed) and not is_function:  # `emulate` checks the names itself
         call = {**made, **options}
         rounding_sites(kernel, call, tiling=tiling, variant=variant, arithmetic=arithmetic)
     return _Point(made, tiling, variant, arithmetic, options)
 
 
-def _inputs_at(kernel: Kernel, inputs: Any, values: Row) -> Inputs:
+def _inputs_at(kernel: Kernel | Callable[..., Any], inputs: Any, values: Row) -> Inputs:
     if callable(inputs):
         try:
             inspect.signature(inputs).bind(**values)
@@ -216,12 +227,15 @@ def _inputs_at(kernel: Kernel, inputs: Any, values: Row) -> Inputs:
                 f"the inputs function cannot take the axes of over: {error}. {_OTHER_AXES}"
             ) from None
         return as_inputs(inputs(**values))
-    known = inspect.signature(kernel.reference).parameters
+    name, function = (
+        (kernel.name, kernel.reference) if isinstance(kernel, Kernel) else (None, kernel)
+    )
+    known = inspect.signature(function).parameters
     takes_any = any(x.kind is x.VAR_KEYWORD for x in known.values())
     if (unknown := values.keys() - as_inputs(inputs).keys() - known.keys()) and not takes_any:
         raise ValueError(
-            f"the axis {min(unknown)!r} is none of {kernel.name}'s arguments ({', '.join(known)}): "
-            f"make inputs a function of it. {_OTHER_AXES}"
+            f"the axis {min(unknown)!r} is none of {name or 'the function'}'s arguments "
+            f"({', '.join(known)}): make inputs a function of it. {_OTHER_AXES}"
         )
     return {**inputs, **values}
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from npu_model.arguments import one_of
 from npu_model.chips import Chip, get_chip
 from npu_model.kernel.operands import as_operand, float_operand
+from npu_model.kernel.routes import Route
 from npu_model.kernel.stages import Call, Layout, Recorder, Results
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic, working_types
@@ -152,6 +153,19 @@ def make_call(
         x=as_operand(float_operand("x", x), arithmetic),
         where=mask_of(where, problem.shape),
     )
+
+
+def _before_its_cast(arithmetic: Arithmetic, x: Array, axis: int, dtype: str, chip: Chip) -> Array:
+    """y in the working type, for an `x` whose values have `dtype`."""
+    like = np.broadcast_to(np.zeros((), jnp.dtype(dtype)), x.shape)
+    tiling = _tiling(_problem(like, axis, None, None, False), "auto", chip, None)
+    settings = Settings(axis, tiling.template, tiling.bin_size, arithmetic.dtype, casts=False)
+    with working_types(arithmetic):
+        y: Array = output(arithmetic, settings, x, None)
+    return y
+
+
+ROUTE = Route("softmax", _before_its_cast)
 
 
 def _problem(x: Any, axis: int, where: Any, out_dtype: Any, batch_invariant: bool) -> Problem:

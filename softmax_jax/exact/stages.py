@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float
 
 from npu_model.kernel.stages import Recorder, Results
 from npu_model.numerics import Arithmetic
+from npu_model.numerics.arithmetic import sealed
 from npu_model.numerics.guarded import hidden
-from npu_model.numerics.sites import as_output, with_derivative
+from npu_model.numerics.sites import as_output, rounding_point, with_derivative
 from npu_model.numerics.unguarded import unguarded
 from softmax_jax.definition import collapse
 from softmax_jax.exact.bin_fold import ORDER_IN_BIN, bin_fold_sum, row_by_row
@@ -38,6 +39,7 @@ class Settings(NamedTuple):
     template: str
     bin_size: int
     y_dtype: np.dtype[Any]
+    casts: bool = True  # if not, the caller has the site "y"
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -59,8 +61,8 @@ def compute(
     else:
         order = ORDER_IN_BIN[settings.template]
         total = bin_fold_sum(e, settings.bin_size, order, in_bins, across_bins, record)
-    y = _quotients(e, total, ar.at("y")).reshape(shape)
-    record("y", _stored(_kept(y, where), settings.y_dtype, ar))
+    y = _kept(_quotients(e, total, ar.at("y")).reshape(shape), where)
+    record("y", _stored(y, settings.y_dtype, ar) if settings.casts else y)
     return record.results
 
 
@@ -99,7 +101,9 @@ def _kept(values: Array, where: Array | None) -> Array:
 
 
 def _stored(y: Array, dtype: np.dtype[Any], ar: Arithmetic) -> Array:
-    return ar.narrow(y, dtype, site="y") if dtype.itemsize == 2 else as_output(ar, y, dtype)
+    if dtype.itemsize == 2:
+        return ar.narrow(y, dtype, site="y")
+    return as_output(ar, rounding_point(ar, y, dtype.name, "y"), dtype, "y", "y.div")
 
 
 def _online_sum(
@@ -146,6 +150,7 @@ def _tangent(ar: Arithmetic, settings: Settings, y: Array, arrays: Any, tangents
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@sealed
 @with_derivative(_tangent)
 def output(ar: Arithmetic, settings: Settings, x: Array, where: Array | None) -> Array:
     """y alone. It has the bits of `compute`, with fewer guards and the analytic derivative."""

@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
 from npu_model.arguments import one_of
-from npu_model.kernel.operands import as_operand, float_operand, true_or_false
+from npu_model.chips import Chip, get_chip
+from npu_model.kernel.operands import as_array, as_operand, float_operand, true_or_false
 from npu_model.kernel.stages import Call, Layout, Recorder, Results
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic
@@ -23,10 +24,11 @@ from streamk_jax.definition import (
     problem_of,
 )
 from streamk_jax.exact.k_split import most_partials
+from streamk_jax.exact.quantized import STORED_TYPES, quantized_matmul
 from streamk_jax.exact.stages import FUSED_STAGES, STAGES, Settings, compute
-from streamk_jax.tiling.host import default_tiling
+from streamk_jax.tiling.host import DEFAULT_CHIP, default_tiling
 from streamk_jax.tiling.schedules import Schedule, schedule
-from streamk_jax.tiling.tiles import Tiling
+from streamk_jax.tiling.tiles import Tiling, check_tiling
 
 # One finely split tile makes `partials` up to `cores` times as large as the whole result.
 MAX_UNASKED_PARTIALS = 2**26
@@ -42,6 +44,8 @@ def matmul(
     hf32: bool = False,
     trans_a: bool = False,
     trans_b: bool = False,
+    format: Any = None,
+    chip: Chip | str | None = None,
     arithmetic: Arithmetic = EXACT,
 ) -> Float[Array, "... M N"]:
     """A matrix product, summed in the order that a tiling gives it on the chip.
@@ -55,13 +59,21 @@ def matmul(
 
     Args:
         a: float16, bfloat16 or float32. float64 is read as float32, except under `FLOAT64`.
-        b: Of the same type. The axes before the last two are a batch, and broadcast.
+            Also int8 or int4, with an int32 bias and result, or one of the 950's 8-bit floats,
+            whose result is float32 by default.
+        b: Of the same type. The axes before the last two are a batch, and broadcast. As in
+            `numpy.matmul`, either operand may be a vector.
         bias: Any float type. All batches share it.
-        tiling: None for `default_tiling` on a 950PR. It need not fit any chip's memories.
+        tiling: None for `default_tiling` on `chip`. It must fit the chip only if one is given.
         out_dtype: One of the same three types; None for that of `a`.
         hf32: Round float32 operands to HF32 first, which is faster on a chip and less precise.
         trans_a: `a` is [..., K, M].
         trans_b: `b` is [..., N, K].
+        format: Cast both operands to this first, with any blocks along K: "int8", "int4",
+            "float8_e4m3fn", "float8_e5m2", "hifloat8" or an MX format, or a `Rounding` of one, or a
+            dict of one for "a" and one for "b". Such a product has no tiling.
+        chip: A chip or its name, which must have the types. None takes the tiling of a 950PR. It
+            does not set `arithmetic`.
         arithmetic: The hardware's choices.
 
     Returns:
@@ -78,8 +90,15 @@ def matmul(
         >>> [int(matmul(a, b, tiling=tiling).item()) - 2**24 for tiling in (None, split)]
         [0, 2]
     """
-    options = {"out_dtype": out_dtype, "hf32": hf32, "trans_a": trans_a, "trans_b": trans_b}
-    return make_call(a, b, bias=bias, tiling=tiling, arithmetic=arithmetic, **options).stage("c")
+    operands, added = _as_matrices(a, b, bias, trans_a, trans_b)
+    options = {"out_dtype": out_dtype, "chip": None if chip is None else get_chip(chip), **operands}
+    if format is None and not any(operands[x].dtype.name in STORED_TYPES for x in "ab"):
+        c = make_call(**options, hf32=hf32, tiling=tiling, arithmetic=arithmetic).stage("c")
+    elif tiling is not None or true_or_false("hf32", hf32):
+        raise ValueError("a product of integers or 8- or 4-bit floats takes no tiling and no hf32")
+    else:
+        c = quantized_matmul(**options, format=format, arithmetic=as_arithmetic(arithmetic))
+    return _without(c, added)
 
 
 def matmul_leaky_relu(
@@ -94,6 +113,7 @@ def matmul_leaky_relu(
     hf32: bool = False,
     trans_a: bool = False,
     trans_b: bool = False,
+    chip: Chip | str | None = None,
     arithmetic: Arithmetic = EXACT,
 ) -> Float[Array, "... M N"]:
     """`matmul` and LeakyReLU as one kernel. The activation follows the whole sum over K.
@@ -122,9 +142,30 @@ def matmul_leaky_relu(
         ...  for first in (True, False)]
         ['0x9a26', '0x9a25']
     """
-    options = {"out_dtype": out_dtype, "hf32": hf32, "trans_a": trans_a, "trans_b": trans_b}
-    call = make_call(a, b, bias=bias, tiling=tiling, arithmetic=arithmetic, **options)
-    return call.activated(negative_slope, cast_first).stage("y")
+    operands, added = _as_matrices(a, b, bias, trans_a, trans_b)
+    options = {"out_dtype": out_dtype, "hf32": hf32, "tiling": tiling, "chip": chip, **operands}
+    call = make_call(**options, arithmetic=arithmetic).activated(negative_slope, cast_first)
+    return _without(call.stage("y"), added)
+
+
+def _as_matrices(
+    a: Any, b: Any, bias: Any, trans_a: bool, trans_b: bool
+) -> tuple[dict[str, Any], tuple[int, ...]]:
+    """The arguments with each vector as a matrix, and the axes that this adds to the result."""
+    options, added = {"bias": bias, "trans_a": trans_a, "trans_b": trans_b}, []
+    for name, value, axis in (("a", a, -2), ("b", b, -1)):
+        if value is None:
+            raise ValueError(f"{name} is required")
+        options[name] = x = as_array(name, value)
+        if x.ndim == 1:
+            true_or_false(f"trans_{name}", options[f"trans_{name}"])
+            options |= {name: x[None] if name == "a" else x[:, None], f"trans_{name}": False}
+            added.append(axis)
+    return options, tuple(added)
+
+
+def _without(c: Array, axes: tuple[int, ...]) -> Array:
+    return c.squeeze(axes) if axes else c
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -179,7 +220,13 @@ class MatmulCall(Call):
 
 
 def make_call(
-    a: Any, b: Any, *, tiling: Tiling | None = None, arithmetic: Arithmetic = EXACT, **options: Any
+    a: Any,
+    b: Any,
+    *,
+    tiling: Tiling | None = None,
+    chip: Chip | str | None = None,
+    arithmetic: Arithmetic = EXACT,
+    **options: Any,
 ) -> MatmulCall:
     """Checks the arguments of `matmul`.
 
@@ -191,7 +238,7 @@ def make_call(
     for name in options:
         one_of("each input", name, ARGUMENTS)
     problem = problem_of({"a": a, "b": b, **options})
-    plan, arithmetic = plan_for(problem, tiling), as_arithmetic(arithmetic)
+    plan, arithmetic = plan_for(problem, tiling, chip), as_arithmetic(arithmetic)
     bias = options["bias"] if problem.bias else np.zeros(problem.n, np.float32)
     arrays = {
         name: as_operand(float_operand(name, x), arithmetic)
@@ -212,12 +259,13 @@ def make_fused_call(
     return make_call(a, b, **arguments).activated(negative_slope, cast_first)
 
 
-def plan_for(problem: Problem, tiling: Tiling | None) -> Schedule:
-    """The schedule that the references follow; without a tiling, the default one on a 950."""
-    tiling = _tiling_on_a_950(problem) if tiling is None else tiling
+def plan_for(problem: Problem, tiling: Tiling | None, chip: Chip | str | None = None) -> Schedule:
+    """The schedule that the references follow; without a tiling, the chip's or a 950's default."""
+    if tiling is None:
+        tiling = _default_tiling(problem, get_chip(DEFAULT_CHIP if chip is None else chip))
+    elif chip is not None:
+        check_tiling(problem, tiling, get_chip(chip))
     return schedule(problem.m, problem.n, problem.k, tiling=tiling, batch=problem.batch)
 
 
-@functools.lru_cache(maxsize=128)
-def _tiling_on_a_950(problem: Problem) -> Tiling:
-    return default_tiling(problem)
+_default_tiling = functools.lru_cache(maxsize=128)(default_tiling)

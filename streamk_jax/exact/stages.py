@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from npu_model.kernel.stages import Recorder, Results
-from npu_model.numerics import Arithmetic, mmad
-from npu_model.numerics.arithmetic import Function
+from npu_model.numerics import Arithmetic, mmad, sites
+from npu_model.numerics.arithmetic import Function, sealed
 from npu_model.numerics.guarded import hidden
 from npu_model.numerics.sites import as_output, with_derivative
 from streamk_jax.definition import Problem, batch_shape
@@ -49,6 +49,7 @@ class Settings(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@sealed
 def compute(
     ar: Arithmetic, settings: Settings, arrays: tuple[Array, ...], record: Recorder
 ) -> Results:
@@ -57,7 +58,10 @@ def compute(
     # One by one, so that an array which is held fixed gets no tangent from the others.
     a, b, bias, slope = map(hidden, arrays)
     record = dataclasses.replace(record, given=jax.tree.map(hidden, record.given))
-    operands = a.mT if problem.trans_a else a, b.mT if problem.trans_b else b, ar.widen(bias)
+    a, b = a.mT if problem.trans_a else a, b.mT if problem.trans_b else b
+    if problem.operands != "hf32":
+        a, b = sites.cube_operands(ar, a, b, problem.dtype, sites.rounding_point)
+    operands = a, b, ar.widen(bias)
     split, dtype = Split(plan, problem.operands), problem.result_dtype
     with jax.named_scope("sum"):
         if record.needs("partials"):
@@ -66,19 +70,23 @@ def compute(
             if "partials" in record.given:
                 x = ar.chain("sum", k_split.add_partials, lambda p: p.sum(0), partials)
         else:
-            x = _k_split_sum(ar, split, *operands)
+            x = k_split_sum(ar, split, *operands)
     x = record("sum", x)
     x = record("cast", x if cast_first is False else cast_to(x, dtype, ar, "cast"))
     if cast_first is not None:
         x = record("activation", _activation(ar, x, slope, dtype, cast_first))
-    stored = ar.dtype if dtype == "float32" or ar.narrowing == "none" else jnp.dtype(dtype)
-    record("c" if cast_first is None else "y", as_output(ar, x, stored))
+    unrounded = dtype == "float32" or ar.narrowing == "none"
+    stored = sites.fp32_result_type(ar) if unrounded else jnp.dtype(dtype)
+    last = ["cast"] if cast_first is None else ["activation", "cast"][: 1 + cast_first]
+    if dtype == "float32":
+        last += ["sum", "leaky_relu"]
+    record("c" if cast_first is None else "y", as_output(ar, x, stored, *last))
     return record.results
 
 
 def cast_to(x: Array, dtype: str, arithmetic: Arithmetic, site: str) -> Array:
     """The value of an fp32 `x` once it is stored as `dtype`."""
-    return x if dtype == "float32" else arithmetic.round_to(x, dtype, site=site)
+    return sites.cast_to(arithmetic, x, dtype, site)
 
 
 def _activation(ar: Arithmetic, x: Array, slope: Array, dtype: str, cast_first: bool) -> Array:
@@ -123,7 +131,7 @@ def _as_one_site(sums: Function, dot: Function, place_bias: Function) -> Functio
     @with_product_rule
     def site(ar: Arithmetic, split: Split, a: Array, b: Array, bias: Array) -> Array:
         if split.operands == "hf32":
-            a, b = ar.round_to_hf32(a, site="a"), ar.round_to_hf32(b, site="b")
+            a, b = sites.cube_operands(ar, a, b, "hf32", sites.cast_to)
             split = split._replace(operands="float32")
         return ar.chain(
             "sum",
@@ -163,7 +171,7 @@ def _in_first_partial_and_sum(plan: Schedule, bias: Array) -> Array:
     )
 
 
-_k_split_sum = _as_one_site(
+k_split_sum = _as_one_site(
     k_split.k_split_sum, lambda plan, a, b: mmad.matmul(a, b), lambda plan, bias: bias
 )
 _partials_and_sum = _as_one_site(k_split.partials_and_sum, _split_dot, _in_first_partial_and_sum)

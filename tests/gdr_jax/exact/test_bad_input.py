@@ -71,8 +71,8 @@ def test_bad_variants_and_case_options_are_refused():
     with pytest.raises(ValueError, match="inverse must be one of auto, blocked, rows"):
         Variant(inverse="doubling")
     assert Variant(state_type="bf16") == Variant(state_type="bfloat16")
-    with pytest.raises(TypeError, match="state_type must be one of float16, bfloat16, float32"):
-        Variant(state_type="int8")
+    with pytest.raises(ValueError, match="format must be one of"):
+        Variant(state_type="int16")
     with pytest.raises(TypeError, match="split must be True or False"):
         Variant(split="no")
     with pytest.raises(ValueError, match="key_correlation must be from 0 to 1"):

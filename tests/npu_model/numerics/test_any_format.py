@@ -125,7 +125,7 @@ def test_the_gradient_is_not_rounded():
     ("format", "options", "message"),
     [
         ("fp8", {}, "format must be one of .*float8_e4m3fn"),
-        (np.int8, {}, "format must be one of"),
+        (np.int16, {}, "format must be one of"),
         ("e12m3", {}, "exponent bits must be from 2 to 11"),
         ("fp16", {"mode": "nearest"}, "mode must be one of"),
         ("fp16", {"mode": "stochastic"}, "needs a key"),

@@ -11,10 +11,10 @@ GOOD = {"a": np.ones((4, 64), "f2"), "b": np.ones((64, 3), "f2")}
     [
         ({"b": np.ones((6, 3), "f2")}, ValueError, r"got \(4, 64\) and \(6, 3\), whose K are 64"),
         ({"trans_b": True}, ValueError, r"\[\.\.\., N, K\] with one K"),
-        ({"a": np.ones(64, "f2")}, ValueError, "a must be a matrix"),
+        ({"a": np.float16(1)}, ValueError, "a must be a matrix"),
         ({"a": np.ones((2, 4, 64), "f2"), "b": np.ones((3, 64, 3), "f2")}, ValueError, "batch"),
         ({"b": np.ones((64, 3), "f4")}, TypeError, "one type; got float16 and float32"),
-        ({"a": np.ones((4, 64), "i1")}, TypeError, "a must be an array of float16.*int8"),
+        ({"a": np.ones((4, 64), "i2")}, TypeError, "a must be an array of float16.*int16"),
         ({"a": [[1.0], [1.0, 2.0]]}, TypeError, "a must be an array; got a list"),
         ({"b": None}, ValueError, "b is required"),
         ({"bias": np.ones(4)}, ValueError, r"bias must be \[N\] = \(3,\); got \(4,\)"),
