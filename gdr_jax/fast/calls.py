@@ -1,6 +1,6 @@
 """The two public calls. They check their arguments alike and differ in the loop they run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from gdr_jax.exact.routed import routed_rule
 from gdr_jax.fast import checks
 from gdr_jax.fast.chunked import Options, run_chunked
 from gdr_jax.fast.devices import AxisName
@@ -138,6 +139,7 @@ def chunk_gated_delta_rule(
         cu_seqlens=cu_seqlens,
         segment_ids=segment_ids,
         sequence_axis=sequence_axis,
+        exact=routed_rule(l2_norm, cu_seqlens, segment_ids, sequence_axis),
     )
 
 
@@ -268,6 +270,7 @@ def _check_and_run(
     segment_ids: Any,
     sequence_axis: Any = None,
     all_states: bool = False,
+    exact: Callable[..., tuple[Array, Array]] | None = None,  # the kernel, if `emulate` asks for it
 ) -> tuple[Array, Array | None]:
     output_final_state = true_or_false("output_final_state", output_final_state)
     state_v_first = true_or_false("state_v_first", state_v_first)
@@ -291,8 +294,11 @@ def _check_and_run(
     out = tokens.v
     if rows != 0 and length != 0:
         tokens = _in_one_type(apply_gates(tokens, gates, offsets, ids, dtype))
-        operands = Operands(tokens, scale, states, offsets=offsets)
-        wide, states = run_on_devices(run, operands, ids, sequence_axis, all_states=all_states)
+        if exact is None:
+            operands = Operands(tokens, scale, states, offsets=offsets)
+            wide, states = run_on_devices(run, operands, ids, sequence_axis, all_states=all_states)
+        else:
+            wide, states = exact(*tokens, scale, states)
         out = wide.astype(out.dtype)
     elif all_states:
         states = jnp.zeros((rows, length, *states.shape[1:]), dtype)

@@ -1,6 +1,5 @@
 """How `emulate` hands a part of a function to a kernel, whose package it knows nothing of."""
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,18 +32,14 @@ class Route(NamedTuple):
     run: Callable[..., Array] | None = None
 
 
-@functools.cache
-def routed_calls() -> Any:
-    """A context that holds pairs of a call's name and its arithmetic while `emulate` traces.
-
-    It is part of jit's cache key, so a function that was traced outside is traced again.
-    """
-    return jax.make_user_context(())  # type: ignore[no-untyped-call]
+# Pairs of a call's name and its arithmetic, while `emulate` traces. The context is part of jit's
+# cache key, so a function that was first traced outside is traced again.
+ROUTED_CALLS = jax.make_user_context(())  # type: ignore[no-untyped-call]
 
 
 def routed_arithmetic(name: str) -> Arithmetic | None:
     """The arithmetic under which this call is to run its exact kernel; None if it is not routed."""
-    found: Arithmetic | None = dict(routed_calls().value).get(name)
+    found: Arithmetic | None = dict(ROUTED_CALLS.value).get(name)
     return found
 
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from npu_model.chips import Chip, get_chip
 from npu_model.kernel import Kernel
-from npu_model.kernel.routes import routed_calls
+from npu_model.kernel.routes import ROUTED_CALLS
 from npu_model.numerics import Arithmetic
 from npu_model.numerics.arithmetic import (
     SEALED,
@@ -169,7 +169,7 @@ class Emulated:
             return (self.fun if module is None else module)(*args, **kwargs)
 
         calls = tuple((name, arithmetic) for name, run in self._routes.items() if run is None)
-        with jax.enable_x64(False), routed_calls()(calls):
+        with jax.enable_x64(False), ROUTED_CALLS(calls):
             traced, results = jax.make_jaxpr(flat, return_shape=True)(*map(_as_traced, arrays))
         leaves = zip(argument_paths(self.fun, call.tree), call.statics, strict=True)
         paths = [path for path, static in leaves if static is None]

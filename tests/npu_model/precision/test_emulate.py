@@ -209,6 +209,27 @@ def test_a_softmax_can_be_routed_to_its_kernel(axis):
     assert_same_bits(routed(x, axis), softmax_jax.softmax(x, axis, arithmetic=arithmetic))
 
 
+@slow
+def test_the_delta_rule_can_be_routed_to_its_kernel():
+    inputs = gdr_jax.random_inputs(gdr_jax.Problem((5, 0, 3), 1, 2, 16, 8))
+    arrays = [inputs[name][None] for name in ("query", "key", "value", "g", "beta")]
+
+    @jax.jit
+    def rule(q, k, v, g, beta, state):
+        options = {"cu_seqlens": [0, 5, 5, 8], "state_v_first": True, "output_final_state": True}
+        return gdr_jax.chunk_gated_delta_rule(
+            q, k, v, g=g, beta=beta, initial_state=state, scale=0.5, **options
+        )
+
+    jax.eval_shape(rule, *arrays, inputs["initial_state"])  # jit must not reuse this trace
+    routed = emulate(rule, chip="310P3", kernels=[gdr_jax.KERNEL])
+    out, states = routed(*arrays, inputs["initial_state"])
+    expected = gdr_jax.reference(**inputs | {"scale": 0.5}, arithmetic=get_chip("310P3").arithmetic)
+    assert_same_bits(out[0], expected[0])
+    np.testing.assert_array_equal(states[::2], expected[1][::2])
+    np.testing.assert_array_equal(states[1], inputs["initial_state"][1])
+
+
 def test_what_cannot_be_done_is_refused():
     with pytest.raises(ValueError, match=r"no rounding site is called 'third.a'; .* second.a"):
         emulate(two_layers, arithmetic=change_sites({"third.a": "int8"}))(A, B)
