@@ -14,7 +14,7 @@ from npu_model.isa.instruction import Instruction
 from npu_model.isa.types import REPEAT_BYTES
 from npu_model.tile.lanewise import LanewiseCalls, Layout, Repeats, lanes_in_repeat, plain_count
 from npu_model.tile.masks import Extent, Mask
-from npu_model.tile.recorder import Number, element_bytes
+from npu_model.tile.recorder import InRegister, Number, element_bytes
 
 _BYTE = np.dtype(np.uint8)
 _CMP_MASK = "the compare mask (compare with dst=None, or set_cmp_mask)"
@@ -72,7 +72,7 @@ class CompareCalls(LanewiseCalls):
         dst: Tensor,
         sel_mask: Tensor | None,
         a: Tensor,
-        b: Tensor | Number,
+        b: Tensor | Number | None,
         count: Mask,
         *,
         mode: str | None = None,
@@ -85,13 +85,16 @@ class CompareCalls(LanewiseCalls):
             sel_mask: Bits as `compare` writes them, in any unsigned type. None stands for the
                 compare-mask register.
             a: A tensor.
-            b: A tensor, a number or a `Scalar`.
+            b: A tensor, a number or a `Scalar`. None is the first element that `set_cmp_mask` read.
             count: As in `add`.
             mode: AscendC's SELMODE. In "tensor_tensor" and "tensor_scalar" each repeat takes the
                 next bits, and the 310P and A2 reserve 8 KiB of UB. In "cmpmask_spr" all repeats
                 take the first bits. By default, the one that fits the operands.
             form: As in `add`. `sel_mask` has no strides.
         """
+        if b is None:
+            element_bytes(compare.SELECT_SCALAR, a)
+            b = InRegister(self._special_register(_CMP_MASK, _BYTE).reinterpret_cast(a.dtype))
         row = _select_row(sel_mask, b, mode)
         tensors = (dst, a, b) if isinstance(b, Tensor) else (dst, a)
         layout = Layout(tensors, form, self._extent_of(row, tensors, count, form))

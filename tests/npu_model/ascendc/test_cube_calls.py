@@ -83,3 +83,38 @@ def test_values(kernel, subtests):
 def test_what_is_not_modelled_is_refused(kernel, snippet):
     with pytest.raises((NotModelledError, KernelError), match=REFUSED[snippet]):
         kernel.launch([snippet], X)
+
+
+PROLOGUE_310P = """
+    LocalMemAllocator<> ub;
+    auto a = ub.Alloc<float>(512), d = ub.Alloc<float>(1024), t = ub.Alloc<float>(512);
+    auto c = LocalMemAllocator<Hardware::L0C>().Alloc<float>(1024);
+    auto sync = [] { PipeBarrier<PIPE_ALL>(); };
+    DataCopyEnhancedParams matrix{BlockMode::BLOCK_MODE_MATRIX};
+    DataCopy(a, gx, 512);
+"""
+ROWS = X.reshape(-1, 16)
+CASES_310P = {
+    "BroadCastVecToMM(c, a, 2, 2, 2, 0); sync(); DataCopy(d, c, {1, 4, 0, 0}, matrix);": (
+        np.repeat(ROWS[[0, 1, 3, 4]], 16, axis=0)
+    ),
+    """BroadCastVecToMM(c, a, 1, 3, 0, 0); sync(); matrix.isRelu = true;
+    DataCopy(d.ReinterpretCast<half>(), c, {2, 1, 1, 0}, matrix);""": (
+        np.repeat(np.maximum(ROWS[[0, 2]], 0), 16, axis=0).astype(np.float16)
+    ),
+    """Duplicate(t, 0, 256); ProposalConcat(t, a, 2, 4); RpSort16(t[256], t, 2);
+    uint16_t lengths[4] = {16, 16};
+    MrgSort4<float>(t, {t[256], t[384], t, t}, {lengths, false, 3, 1});
+    ProposalExtract(d, t, 2, 4);""": -np.sort(-X[0]),
+}
+
+
+@pytest.mark.slow
+def test_the_310ps_own_calls(tmp_path, subtests):
+    parts = {"before": "Duplicate(d, -1.0f, 1024);", "after": "DataCopy(gy, d, 1024);", "row": 1024}
+    kernel = Snippets(
+        tmp_path, CASES_310P, chip="310P", kind="aicore", prologue=PROLOGUE_310P, **parts
+    )
+    for snippet, row in kernel.results(list(CASES_310P), X).items():
+        with subtests.test(snippet):
+            assert_starts_with(row, CASES_310P[snippet])

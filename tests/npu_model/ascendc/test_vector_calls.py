@@ -98,6 +98,9 @@ FURTHER = {
     ),
     """Compare(a, b, CMPMODE::GE, 64, {}); GetCmpMask(bits); SetCmpMask(bits);
     Select<float, SELMODE::VSEL_CMPMASK_SPR>(d, a, b, 1, {});""": np.maximum(A, B)[:64],
+    "bits = a < b; SetCmpMask(b); Select(d, bits, a, 2, {});": np.where(A < B, A, B[0])[:128],
+    """bits = a > b; tu.SetValue(0, bits.GetPhyAddr()); SetCmpMask(tu);
+    Select<float, SELMODE::VSEL_TENSOR_TENSOR_MODE>(d, a, b, 2, {});""": np.maximum(A, B)[:128],
     "BlockReduceMax(d, a, 2, 64, 1, 1, 16);": np.r_[A[:64], A[128:192]].reshape(-1, 8).max(1),
     "ReduceDataBlock<ReduceType::MIN>(d, a, 64, 2, 1, 1, 8);": A[:128].reshape(-1, 8).min(1),
     "PairReduceSum(d, a, 1, 64, 1, 1, 8);": A[:64].reshape(-1, 2).sum(1),

@@ -52,12 +52,36 @@ inline void select(const Operand& dst, const Operand* bits, const Operand& a, co
     lanes.emit(record, element_bytes(a));
 }
 
+// With no `scalar`, it comes from the compare-mask register.
 inline void select_scalar(const Operand& dst, const Operand& bits, const Operand& a,
                           const void* scalar, AscendC::SELMODE mode, const Lanes& lanes) {
     Record record("select");
     record.tensor("dst", dst).tensor("sel_mask", as_bits(bits)).tensor("a", a);
-    record.scalar("b", a.type, scalar, element_bytes(a)).text("mode", name_of(mode));
-    lanes.of_operands(0, 2).emit(record, element_bytes(a));
+    scalar ? record.scalar("b", a.type, scalar, element_bytes(a)) : record.none("b");
+    lanes.of_operands(0, 2).emit(record.text("mode", name_of(mode)), element_bytes(a));
+}
+
+// The low word of the compare-mask register, where Select may take it as its bits' address.
+struct BitsAddress {
+    uint32_t address = 0;
+    bool is_set = false;
+};
+
+inline void set_cmp_mask(const Operand& src) {
+    Record("set_cmp_mask").tensor("src", as_bits(src)).emit();
+    if (has_reader<BitsAddress> && core().has_vector) {
+        BitsAddress& held = per_core<BitsAddress>() = {0, true};
+        read_element(src.as(ElementType::kUint32), &held.address, sizeof held.address);
+    }
+}
+
+inline void select_by_address(const Operand& dst, const Operand& a, const Operand& b,
+                              AscendC::SELMODE mode, const Lanes& lanes) {
+    if (!core().has_vector) return;
+    const BitsAddress& held = per_core<BitsAddress>();
+    if (!held.is_set) fail("this Select needs the address of its bits from SetCmpMask first");
+    Operand bits = operand_at(held.address, ElementType::kUint8);
+    select(dst, &bits, a, b, mode, lanes);
 }
 
 }  // namespace npu_model::calls
@@ -109,7 +133,7 @@ void GetCmpMask(const LocalTensor<T>& dst) {
 
 template <class T>
 void SetCmpMask(const LocalTensor<T>& src) {
-    npu_model::Record("set_cmp_mask").tensor("src", npu_model::calls::as_bits(src)).emit();
+    npu_model::calls::set_cmp_mask(src);
 }
 
 template <class T, class U>
@@ -143,15 +167,20 @@ void Select(const LocalTensor<T>& dst, const LocalTensor<U>& choices, const Loca
 template <class T, SELMODE kMode>
 void Select(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,
             npu_model::calls::RepeatCount repeats, const BinaryRepeatParams& strides) {
-    if (kMode != SELMODE::VSEL_CMPMASK_SPR) npu_model::refuse("Select by an address in SetCmpMask");
-    npu_model::calls::select(dst, nullptr, src0, src1, kMode,
-                             npu_model::calls::Lanes(0, false, repeats, strides));
+    npu_model::calls::Lanes lanes(0, false, repeats, strides);
+    if constexpr (kMode == SELMODE::VSEL_CMPMASK_SPR) {
+        npu_model::calls::select(dst, nullptr, src0, src1, kMode, lanes);
+    } else {
+        npu_model::calls::note_reader<npu_model::calls::BitsAddress, T>();
+        npu_model::calls::select_by_address(dst, src0, src1, kMode, lanes);
+    }
 }
 
 template <class T, class U>
-void Select(const LocalTensor<T>&, const LocalTensor<U>&, const LocalTensor<T>&, uint8_t,
-            const BinaryRepeatParams&) {
-    npu_model::refuse("Select of a scalar that SetCmpMask gave");
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& choices, const LocalTensor<T>& src0,
+            npu_model::calls::RepeatCount repeats, const BinaryRepeatParams& strides) {
+    npu_model::calls::select_scalar(dst, choices, src0, nullptr, SELMODE::VSEL_TENSOR_SCALAR_MODE,
+                                    npu_model::calls::Lanes(0, false, repeats, strides));
 }
 
 }  // namespace AscendC

@@ -1,7 +1,6 @@
 // The calls that take sums out of L0C: Fixpipe, and the forms of DataCopy that do the same.
 #pragma once
 
-#include "npu_model/calls/rearrange.h"
 #include "npu_model/calls/copy.h"
 
 // The vendor's compiler has these two built in, outside any namespace.

@@ -38,6 +38,22 @@ Operand movable(const Tensor& tensor) {
     return is_known ? operand : operand.as(unsigned_type(sizeof(typename Tensor::PrimType)));
 }
 
+// Fetching a register's value makes the kernel wait for the executor, so a call does that only if
+// the program has another call that reads the register. That one instantiates `note_reader`.
+template <class Register>
+inline bool has_reader = false;
+template <class Register, class Caller>
+[[gnu::constructor(101)]] void note_reader() {
+    has_reader<Register> = true;
+}
+
+inline Operand operand_at(uint64_t physical_address, ElementType type) {
+    Operand operand;
+    operand.type = type;
+    operand.local = region_at(physical_address);
+    return operand;
+}
+
 // A stride that is never taken may hold anything, and is recorded as 0.
 template <class T>
 int64_t stride_if(bool is_taken, const Field<T>& stride) {

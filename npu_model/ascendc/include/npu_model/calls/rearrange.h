@@ -139,13 +139,6 @@ inline void transpose(const Operand& dst, const Operand& a, const Operand& work,
         .emit();
 }
 
-inline Operand operand_at(uint64_t physical_address, ElementType type) {
-    Operand operand;
-    operand.type = type;
-    operand.local = region_at(physical_address);
-    return operand;
-}
-
 inline void trans_data(const Operand* dst, const Operand* a,
                        const AscendC::TransDataTo5HDParams& given) {
     Record("trans_data_to_5hd")

@@ -58,25 +58,17 @@ inline void emit_repeated(Record& record, const Operand& a, Mask mask, int32_t r
         .emit();
 }
 
-// A2 keeps the last sum with a count in a register. Fetching each one makes the kernel wait for
-// the executor, so that is done only in a program that has a call to read the register.
+// A2 keeps the last sum with a count in a register.
 struct Accumulator {
     uint64_t bits = 0;
     bool is_set = false;
 };
-inline bool program_reads_accumulator = false;
-// It runs at start-up, before any launch, if the program instantiates it.
-template <class T>
-[[gnu::constructor(101)]] void note_accumulator_is_read() {
-    program_reads_accumulator = true;
-}
 
 inline void reduce_sum(const Operand& dst, const Operand& a, const Operand& work, int32_t count,
                        bool sets_mask) {
     Record record = overall("reduce_sum", dst, a, work);
     (sets_mask || !on(Family::kA2) ? counted(record, count) : record.none("count")).emit();
-    if (program_reads_accumulator && core().has_vector && on(Family::kA2) &&
-        (count || !sets_mask)) {
+    if (has_reader<Accumulator> && core().has_vector && on(Family::kA2) && (count || !sets_mask)) {
         Accumulator& sum = per_core<Accumulator>() = {0, true};
         read_element(dst, &sum.bits, element_bytes(dst));
     }
@@ -178,7 +170,7 @@ NPU_MODEL_EXTREME(ReduceMin, "reduce_min")
 template <class T>
 T GetReduceRepeatSumSpr() {
     const auto& sum = npu_model::per_core<npu_model::calls::Accumulator>();
-    npu_model::calls::note_accumulator_is_read<T>();
+    npu_model::calls::note_reader<npu_model::calls::Accumulator, T>();
     if (!sum.is_set && npu_model::core().has_vector) {
         npu_model::refuse("reading the sum register, except after A2's ReduceSum with a count,");
     }
