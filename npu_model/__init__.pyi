@@ -1,6 +1,7 @@
 # The package's exports. lazy_loader reads this file at run time, and type checkers read it too.
 # It understands only relative imports, and `x as x` marks a name as exported.
 
+from . import ascendc as ascendc
 from . import compare as compare
 from . import dumps as dumps
 from . import tile as tile

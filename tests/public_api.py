@@ -14,7 +14,7 @@ RECORD = Path(__file__).with_suffix(".txt")
 MODULES = (
     *("gdr_jax", "gdr_jax.stages", "gdr_jax.nnx", "softmax_jax", "softmax_jax.trees"),
     *("streamk_jax", "npu_model", "npu_model.compare", "npu_model.dumps", "npu_model.testing"),
-    *("npu_model.golden", "npu_model.tile"),
+    *("npu_model.golden", "npu_model.tile", "npu_model.ascendc"),
 )
 PACKAGES = {name.partition(".")[0] for name in MODULES}
 # What the library's other modules use, and users do not.
@@ -30,6 +30,7 @@ INTERNAL = {
     "npu_model.Kernel": "guide route",
     "npu_model.Rounding": "cast format_text words",
     "npu_model.Program": "recording",
+    "npu_model.ascendc.Source": "prelude epilogue flags tiling_key",
     "npu_model.dumps.Form": "is_plain",
     "npu_model.tile.Program": "recording",
     "npu_model.tile.Index": "constant terms",
@@ -37,6 +38,7 @@ INTERNAL = {
 }
 # Users get these from the library and never make one, so their constructors are not public.
 RETURNED = (
+    *("CompileError", "KernelError", "Launch", "NotModelledError", "Run", "Source"),
     *("Candidate", "Case", "Chip", "Comparison", "Diagnosis", "DumpTensor", "ErrorBudget"),
     *("Estimate", "Finding", "Hazard", "Index", "Item", "Program", "Queue", "Replay", "Ring"),
     *("Scalar", "Schedule", "SelfCheck", "Sweep", "Tensor", "Verdict"),

@@ -13,7 +13,7 @@ from tests.datasets import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LONG_TO_COMPILE = (
     *("gated-delta-rule", "training", "layer", "devices"),
-    *("hardware-model", "matmul", "precision", "emulate"),
+    *("hardware-model", "matmul", "precision", "emulate", "ascendc"),
 )
 
 

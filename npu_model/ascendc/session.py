@@ -206,6 +206,11 @@ class _Session:
                 "The source does not say which cores the kernel runs on, so that was inferred; "
                 "KERNEL_TASK_TYPE_DEFAULT says it."
             )
+        if any(form.method == "read_element" for form in trace.forms):
+            notes.append(
+                "The kernel reads values, so its hazards and its time hold for these inputs only. "
+                "Its own scalar arithmetic is not timed."
+            )
         unexecuted = [
             Hazard(
                 "out-of-bounds", ERROR, reason, "keep it within its buffers", (Location.of_op(op),)

@@ -29,6 +29,7 @@ _CORE_BITS = 16  # a call comes as its form's number above its core's
 _CALLS_AT_ONCE = MAX_SCALARS_AT_ONCE // 2  # no call has more than two scalars
 _REGISTER_FILE = Buffer("", REGISTERS, 0)
 _ON_CHIP = [Buffer("", memory, 0) for memory in MEMORIES]
+_SOURCES = ("a", "b", "src", "offsets", "sel_mask", "pattern", "element")
 _BYTE = np.dtype(np.uint8)
 
 
@@ -75,7 +76,7 @@ class Trace:
         self.names: dict[tuple[str, str], str] = {}
         self.templates: list[Template] = []
         self.batches: list[Batch] = []
-        self._forms: list[Form] = []
+        self.forms: list[Form] = []
         self._state_of_core: dict[int, int] = {}
         self._states: dict[States, int] = {frozenset(): 0}
         # By form, unit and state: a template and the next state, or None if the call's
@@ -105,7 +106,7 @@ class Trace:
         self._declared.append((numbers, name))
 
     def add_form(self, text: bytes) -> None:
-        self._forms.append(read_form(text))
+        self.forms.append(read_form(text))
 
     def add_calls(self, calls: Ints, values: Ints) -> None:
         """Records and executes them."""
@@ -150,7 +151,7 @@ class Trace:
             form, core = divmod(call, 1 << _CORE_BITS)
             group, unit = divmod(core, UNITS)
             key = form, unit, self._state_of_core.get(core, 0)
-            stop = start + self._forms[form].values
+            stop = start + self.forms[form].values
             entry = self._found.get(key) or self._template_for(key, values[start:stop].tolist())
             template, self._state_of_core[core] = entry
             kept += (template, group, start)
@@ -164,8 +165,8 @@ class Trace:
         own = values[:start].copy()
         for place, (_, given, wanted) in converted:
             with np.errstate(all="ignore"):
-                number = own[place : place + 1].view(given)[:1].astype(wanted)
-            own[place] = number.view(unsigned(wanted))[0]
+                held = own[place : place + 1].view(given)[:1].astype(wanted)
+            own[place] = held.view(unsigned(wanted))[0]
         batch = Batch._make([*_columns(kept), own, np.array(scalars, np.int64)])
         return batch, Rows._make([*_columns(executed), own.copy()])
 
@@ -181,7 +182,7 @@ class Trace:
     def _new_template(
         self, key: tuple[int, ...], values: Sequence[int] | None
     ) -> tuple[int, int] | None:
-        form, unit, states = self._forms[key[0]], key[1], list(self._states)[key[2]]
+        form, unit, states = self.forms[key[0]], key[1], list(self._states)[key[2]]
         site = self._sites[form.site]
         try:
             template = self.builder.template(form, site, unit, states, values)
@@ -191,6 +192,7 @@ class Trace:
             return None
         if template.is_dropped:
             self.dropped.add((site, unit))
+        self._require_foreseen_writes(form, template)
         self.bypassed.update(self._buffer_of(each) for each in form.tensors if each.bypasses_l2)
         self._executed.append([])
         for call in template.calls:
@@ -202,6 +204,24 @@ class Trace:
                 self.machine.calls.append(call)
         self.templates.append(template)
         return len(self.templates) - 1, self._states.setdefault(template.states, len(self._states))
+
+    def _require_foreseen_writes(self, form: Form, template: Template) -> None:
+        """The program tells by their keywords which tensors a call changes; see record.cpp."""
+        named = [
+            (keyword, tensor)
+            for keyword, given in form.arguments.items()
+            for tensor in (given if type(given) is tuple else (given,))
+            if isinstance(tensor, TensorArgument)
+        ]
+        foreseen = {
+            self._buffer_of(tensor)
+            for keyword, tensor in named
+            if (keyword == "dst" if tensor.in_gm else keyword not in _SOURCES)
+        }
+        for op in (call.op for call in template.calls if form.method != "write_element"):
+            for slot, (buffer, *_) in enumerate(op.operands):
+                if op.runs and op.writes(slot) and buffer.memory in ("GM", "UB"):
+                    assert buffer in foreseen, f"{form.method} writes to one of its sources"
 
     def _write_new_registers(self) -> None:
         registers, done = self.builder.registers, self._registers_written

@@ -19,6 +19,7 @@ bool in_handler = false;
 namespace {
 
 constexpr int kMostFrames = 48;
+constexpr size_t kMostWaitingBytes = 1 << 20;
 
 // Never destroyed, as the program's own destructors may still send.
 std::string& outbox() {
@@ -120,6 +121,7 @@ void send(Message kind, const std::vector<int64_t>& numbers, std::string_view te
     outbox().append(reinterpret_cast<const char*>(head), sizeof head);
     outbox().append(reinterpret_cast<const char*>(numbers.data()), 8 * numbers.size());
     outbox().append(text);
+    if (outbox().size() > kMostWaitingBytes) flush_outbox();
 }
 
 std::vector<int64_t> reply() {

@@ -58,7 +58,8 @@ struct Allocation {
     uint8_t* bytes = nullptr;  // the runtime's own view, which is never protected
     int64_t size = 0;
     bool is_written = false, is_scratch = false;
-    bool is_stale = false;  // whether recorded calls have changed it in this launch
+    bool is_stale = false;    // whether recorded calls have changed it in this launch
+    bool has_stores = false;  // of the scalar unit
     bool has_open_pages = false;
     std::vector<bool> fetched;  // pieces that were brought up to date since the last such call
 };

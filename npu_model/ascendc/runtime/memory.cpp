@@ -160,6 +160,7 @@ void record_stores_of(const OpenPage& page) {
             .tensor("element", element)
             .scalar("value", type, page.start + at, size)
             .emit();
+        if (element.in_gm) allocations()[allocation_of(page.start)].has_stores = true;
         if (!element.in_gm) memcpy(&own_ub().bytes[element.local.address], page.start + at, size);
     }
 }
@@ -331,6 +332,7 @@ void read_bytes(const Operand& from, void* bytes, int64_t size) {
 void note_store(const Operand& to, const void* bytes, int64_t size) {
     if (to.in_gm) {
         Allocation& own = allocations()[allocation_of(to.global)];
+        own.has_stores = true;
         int64_t start = static_cast<const uint8_t*>(to.global) - own.start;
         if (start >= 0 && start + size <= own.size) memcpy(own.bytes + start, bytes, size);
     } else if (to.memory() == Hardware::UB) {

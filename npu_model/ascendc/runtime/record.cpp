@@ -38,6 +38,13 @@ bool is_source(std::string_view keyword) {
     return false;
 }
 
+// Known only for GM that neither the host nor the kernel has touched.
+bool is_unwritten(const Operand& element) {
+    if (!element.in_gm) return false;
+    const Allocation& own = allocations()[allocation_of(element.global)];
+    return !own.is_written && !own.is_stale && !own.has_stores;
+}
+
 }  // namespace
 
 void begin_records() {
@@ -317,6 +324,14 @@ void read_element(const Operand& element, void* value, size_t size) {
     }
     Record("read_element").tensor("element", element).emit();
     read_bytes(element, value, size);
+    // The check cannot follow a value through C++, so it is told here. No call makes this NaN.
+    bool is_float = element.type <= ElementType::kFloat32;
+    uint64_t all_ones = ~0ULL;
+    if (size <= sizeof all_ones && !memcmp(value, &all_ones, size) &&
+        (is_float || is_unwritten(element))) {
+        report(Severity::kWarning, "unwritten", "write those bytes first, or do not use the value",
+               "it reads memory that nothing has written, which on a chip may hold anything");
+    }
 }
 
 void write_element(const Operand& element, const void* value, size_t size) {

@@ -242,7 +242,7 @@ class Machine:
         if self._view is None:
             address = self._words().block_until_ready().unsafe_buffer_pointer()
             held = (ctypes.c_char * self._size_bytes).from_address(address)
-            self._view = np.frombuffer(held, np.uint8)
+            self._view = np.frombuffer(memoryview(held), np.uint8)
         return self._view
 
     def _new_steps(self, rows: Rows) -> Iterator[Packed]:

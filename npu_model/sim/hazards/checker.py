@@ -73,6 +73,7 @@ def check(program: Program, *, auto_sync: bool = True) -> Findings:
     taint, tensors = TaintTracker(recording, layout, all_calls=all_calls), Tensors(recording)
     judge = ClashJudge(recording, tensors, of_bytes=not all_calls)
     shared, calls = [races.Accesses._make(np.zeros((len(races.Accesses._fields), 0), np.int64))], 0
+    touched = 0
     for groups in track(recording.batches(sizes, _ROWS_AT_ONCE), "Checking"):
         table = expanded(recording, groups, Expansion(keep, with_last=True))
         links = link(table)
@@ -86,11 +87,15 @@ def check(program: Program, *, auto_sync: bool = True) -> Findings:
         operands, met = operands_of(table, order, layout), set[frozenset[Party]]()
         accesses = races.accesses_of(operands, auto_sync=auto_sync)
         hazards += address_hazards(operands)
+        for o in operands:
+            ends = (o.geometry.at + o.span)[o.used & o.where("UB") & (o.exact | o.writes)]
+            touched = max(touched, int(ends.max(initial=0)))
         hazards += races.races_within_clusters(table, accesses, ordering, met, auto_sync=auto_sync)
         hazards += () if len(links.stuck) else judge.within(table, ordering, met)
         taint.follow(operands)
         if all_calls:
             shared.append(races.in_shared_memory(accesses, layout))
+    hazards += _reserved_ub_hazards(recording, touched)
     everywhere = races.Accesses._make(map(np.concatenate, zip(*shared, strict=True)))
     hazards += races.races_between_clusters(recording, everywhere)
     hazards += [*judge.between_clusters(), *taint.hazards(), *tensors.unfinished_outputs()]
@@ -121,19 +126,27 @@ def _coverage(calls: int, total: int, *, all_calls: bool) -> str:
     )
 
 
+def _reserved_ub_hazards(recording: Recording, touched: int) -> Iterator[Hazard]:
+    """`touched` is the end of the last bytes of UB that some call uses."""
+    used, capacity = recording.extent_of("UB"), recording.chip.ub_bytes
+    for op in recording.ops:
+        reserved = op.instruction.reserved_ub.get(recording.chip.family, 0)
+        if reserved and used > capacity - reserved:
+            message = f"it takes the last {reserved} bytes of UB for itself, and buffers lie there"
+            where = Bytes("UB", "reserved", capacity - reserved, capacity)
+            severity = ERROR if touched > where.start else WARNING
+            message += "" if severity == ERROR else ", though no call uses that part of them"
+            fix = f"keep the buffers below byte {where.start}"
+            yield Hazard("over-capacity", severity, message, fix, (Location.of_op(op),), where)
+
+
 def _static_hazards(recording: Recording) -> Iterator[Hazard]:
     chip = recording.chip
     for op, reason in unsupported(recording, chip):
         fix = f"use what the {chip.name} has; Builder.core routes copies and flags by itself"
         yield Hazard("unsupported", ERROR, reason, fix, (Location.of_op(op),))
-    used, capacity = recording.extent_of("UB"), chip.ub_bytes
     for op in recording.ops:
-        reserved, calls = op.instruction.reserved_ub.get(chip.family, 0), (Location.of_op(op),)
-        if reserved and used > capacity - reserved:
-            message = f"it takes the last {reserved} bytes of UB for itself, and buffers lie there"
-            where = Bytes("UB", "reserved", capacity - reserved, capacity)
-            fix = f"keep the buffers below byte {where.start}"
-            yield Hazard("over-capacity", ERROR, message, fix, calls, where)
+        calls = (Location.of_op(op),)
         if op.signal and op.signal.kind == "flag" and op.signal.id >= _FIRST_RESERVED_EVENT:
             message = f"event id {op.signal.id} is kept for the library and the compiler"
             fix = f"use an id below {_FIRST_RESERVED_EVENT}"

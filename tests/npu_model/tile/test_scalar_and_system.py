@@ -228,3 +228,12 @@ def test_an_id_changes_its_mode_only_after_its_wait(chip, pipe, second_id, in_tu
             for flag_id, mode in together:
                 b.cross_core_wait_flag(flag_id, mode=mode, pipe=pipe, cores=4)
     assert {h.kind for h in check(b.finish())} == ({"doubled-flag"} if reported else set())
+
+
+@pytest.mark.parametrize(("from_end", "severity"), [(8192 + 256, "warning"), (8192 + 224, "error")])
+def test_reserved_ub_is_an_error_only_if_a_call_uses_it(from_end, severity, monkeypatch):
+    monkeypatch.setitem(EXP.reserved_ub, "A2", 8192)
+    b = Builder("910B3")
+    u = b.buffer("all of UB", b.chip.ub_bytes // 4, "float32")[(b.chip.ub_bytes - from_end) // 4]
+    b.exp(u, u, 64)
+    assert [(h.kind, h.severity) for h in check(b.finish())] == [("over-capacity", severity)]

@@ -108,6 +108,18 @@ def test_faults_that_end_it(fault, comment, words):
         faulty(fault)
 
 
+def test_reading_an_unwritten_value_is_a_warning_and_the_report_says_that_inputs_matter():
+    launch = faulty(5)
+    (hazard,) = launch.hazards
+    assert (hazard.kind, hazard.severity) == ("unwritten", "warning")
+    assert (hazard.calls[0].call, hazard.calls[0].line) == ("GetValue", line("never written"))
+    assert "hold for these inputs only" in str(launch)
+
+
+def test_a_kernel_with_no_calls_has_a_report():
+    assert "Checked all 0 calls" in str(kernel("idle").launch({}))
+
+
 def test_what_is_not_modelled_is_named_with_its_line():
     message = f"^{line('refused')}: TPipe::InitSpmBuffer is not modelled$"
     with pytest.raises(ascendc.NotModelledError, match=message):

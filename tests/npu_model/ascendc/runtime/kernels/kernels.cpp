@@ -256,6 +256,8 @@ __global__ __vector__ void rounds(__gm__ float* x, __gm__ half* halves, __gm__ b
     }
 }
 
+__global__ __vector__ void idle() {}
+
 __global__ __vector__ void prints(GM_ADDR x) {
     TPipe pipe;
     LocalTensor<float> row(TPosition::VECCALC, 64, 64);
@@ -281,6 +283,7 @@ __global__ __vector__ void faulty(GM_ADDR x, GM_ADDR y, int fault) {
     if (fault == 3) queue.EnQue(row), queue.EnQue(row);                // too deep
     LocalTensor<half> square(TPosition::A1, 0, 256);
     if (fault == 4) DataCopy(square, global<half>(x), 128);    // no cube
+    if (fault == 5) Muls(row, row, row.GetValue(0), 64);       // never written
     if (fault == 10) queue.DeQue<float>();                     // empty queue
     if (fault == 11) queue.AllocTensor<float>();               // no free slot
     if (fault == 12) Muls(lost, row, 2.0f, 64);                // no memory
