@@ -2,12 +2,11 @@
 
 import functools
 import re
-import shutil
-import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from npu_model.ascendc.debug_info import places_of
 from npu_model.ascendc.toolchain import is_authors
 
 _CALLERS_SHOWN = 3
@@ -94,8 +93,9 @@ class Sites:
 
     def _resolved(self, number: int) -> Site:
         if not self._frames.keys() >= set(self._chains[number]):
-            new = {address for chain in self._chains for address in chain} - self._frames.keys()
-            self._frames |= _looked_up(self._program, sorted(new))
+            new = sorted({at for chain in self._chains for at in chain} - self._frames.keys())
+            for address, places in zip(new, places_of(self._program, new), strict=True):
+                self._frames[address] = [Frame(_plain_name(f), file, n) for f, file, n in places]
         call, own = "", []
         for frame in (each for address in self._chains[number] for each in self._frames[address]):
             if frame.line and is_authors(frame.file):
@@ -108,23 +108,3 @@ class Sites:
         while len(own) > 1 and own[-1].function == "operator":
             own.pop()
         return Site(call, tuple(own))
-
-
-def _looked_up(program: Path, addresses: Sequence[int]) -> Iterator[tuple[int, list[Frame]]]:
-    tool = shutil.which("addr2line") or shutil.which("llvm-addr2line")
-    if not tool:
-        raise FileNotFoundError("finding source lines needs addr2line; install binutils")
-    said = subprocess.run(
-        [tool, "-aifCe", program],
-        input="".join(f"{address % 2**64:#x}\n" for address in addresses),
-        capture_output=True,
-        errors="surrogateescape",
-        encoding="utf-8",
-        check=True,
-    ).stdout
-    for address, answer in zip(addresses, re.split(r"(?m)^0x\w+\n", said)[1:], strict=True):
-        frames = re.findall(r"(.*)\n(.*):(\d+|\?).*\n", answer)
-        yield (
-            address,
-            [Frame(_plain_name(f), file, int(n.strip("?") or 0)) for f, file, n in frames],
-        )

@@ -32,6 +32,7 @@ _ARCHITECTURES = {"310P": (2002, 200), "A2": (2201, 220), "950": (3510, 310)}
 _FLAGS = (
     *("-std=gnu++17", "-w", "-Wno-narrowing", "-ffp-contract=off", "-fno-strict-aliasing"),
     *("-fsigned-char", "-fno-omit-frame-pointer", "-fno-pie", "-isystem", str(INCLUDE)),
+    f"-I{INCLUDE}/libc",  # zig looks in the C library before any folder of -isystem.
 )
 _AS_WRITTEN = ("-O0", "-g1")
 # Most host code includes these, and they take longer to read than the rest of it.

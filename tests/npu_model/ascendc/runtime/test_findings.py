@@ -1,10 +1,11 @@
 import dataclasses
+import types
 
 import numpy as np
 import pytest
 
 from npu_model import ascendc
-from npu_model.ascendc import child, session
+from npu_model.ascendc import child, debug_info, session
 from tests.npu_model.ascendc.runtime.sources import KERNELS, ROWS, floats, kernel, line
 
 LOAD = f"{line('the wrapped copy', 'wrappers.h')} from {line('loads')}"
@@ -35,6 +36,14 @@ def test_a_missing_flag_is_told_in_the_authors_terms(skipped, event, buffer, cal
     assert hazard.fix.startswith(f"SetFlag<HardEvent::{event}>(id) after the first call")
     assert hazard.message.startswith(f"nothing makes {calls[1][0]}")
     assert calls[1][1] in str(hazard)
+
+
+@pytest.mark.slow
+def test_lines_are_the_same_without_binutils(monkeypatch):
+    pytest.importorskip("elftools")
+    expected = by_flags(1).hazards
+    monkeypatch.setattr(debug_info, "shutil", types.SimpleNamespace(which=lambda _: None))
+    assert by_flags(1).hazards == expected
 
 
 def test_with_every_flag_there_is_no_finding():
