@@ -76,7 +76,7 @@ bool is_answered(const void* context) {
     return has_sender;
 }
 
-// On A2 a wait does not say which mode it answers. Returns -1 if none is ready.
+// But for mode 4, a wait answers whichever mode is set. Returns -1 if none is ready.
 int answered_mode(int id) {
     for (int mode : {2, 1, 0}) {
         Wait wait = {mode, id, 0};
@@ -202,7 +202,7 @@ void cross_core_wait_flag(int mode, pipe_t pipe, int id) {
     require_valid(mode, id);
     Wait wait = {mode, id, 0};
     bool is_ready;
-    if (chip().family == Family::k950) {
+    if (mode == 4 && chip().family == Family::k950) {
         is_ready = wait_until(is_answered, &wait);
     } else {
         is_ready = wait_until(

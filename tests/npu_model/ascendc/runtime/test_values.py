@@ -88,6 +88,12 @@ def test_cube_and_vector_cores_work_together(entry, kind):
     assert launch.estimate.pipe_load["M"] > 0
 
 
+@pytest.mark.slow
+def test_on_the_950_too_a_wait_need_not_name_its_mode():
+    arguments = {"x": ROWS[:2], "y": floats(2, 64), "workspace": floats(2, 64), "how": 6}
+    assert kernel("rotate", "950PR").launch(arguments, block_dim=2).hazards == []
+
+
 def test_a_core_that_polls_lets_the_others_run():
     arguments = {"word": np.zeros(1, np.int32), "y": ascendc.empty(1, "int32")}
     outputs = kernel("polls").launch(arguments, block_dim=2).outputs

@@ -109,6 +109,7 @@ __global__ __aicore__ void rotate(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, int h
     if (how == 3 && GetBlockIdx()) SyncAll();  // meets without block 0
     if (how == 4) IBSet(words, scratch, GetBlockIdx(), 0), IBWait(words, scratch, next / 64, 0);
     if (how == 5) IBWait(words, scratch, 0, 0);  // waits for a signal
+    if (how == 6) CrossCoreSetFlag<1, PIPE_MTE3>(3), CrossCoreWaitFlag(3);
     load_row(row, workspace, next, 64);
     order<HardEvent::MTE2_MTE3>();
     DataCopy(global<float>(y)[own], row, 64);
