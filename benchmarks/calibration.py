@@ -1,9 +1,10 @@
 """Fits the shipped chips to the published timings, and scores the fit on sources left out of it.
 
-Two rooflines are scored beside it. `--write` replaces the shipped constants with the result.
+Simple rooflines are scored beside it. `--write` replaces the shipped constants with the result.
 """
 
 import argparse
+import functools
 import itertools
 import math
 from pathlib import Path
@@ -12,21 +13,27 @@ import numpy as np
 from scipy.optimize import minimize
 
 import gdr_jax
-from npu_model import estimate, predict
+from npu_model import estimate, get_chip, predict
 from npu_model.chips.catalog import documented
 from npu_model.files import atomic_writer
 from npu_model.reports import Section, render
-from npu_model.sim.timing.ranges import likely_range, range_factors
+from npu_model.sim.timing.ranges import range_factors
 from npu_model.timings.calibration import calibration_of
-from npu_model.timings.fitting import SCORED_PIPES
 from npu_model.timings.measurement import chip_named
 from npu_model.timings.prediction import errors_of
 from npu_model.timings.table import read_table
 
 ROOT = Path(__file__).parent.parent
-TABLE = ROOT / "tests/data/timings/published.csv"
+TABLES = [ROOT / "tests/data/timings" / name for name in ("published.csv", "profiles.csv")]
 SHIPPED = ROOT / "npu_model/chips/data/fitted.toml"
-FITTED_FAMILIES = {"A2": "910B3", "950": "950PR"}
+FAMILIES = {"A2": "910B3", "950": "950PR", "310P": "310P3"}
+# The part numbers of the tables' "950PR-32" and "950PR-28".
+TIMED_PARTS = ["950PR_9579", "950PR_9589"]
+# Every third source in order of size. Their errors had no part in the choice of mechanisms.
+SET_ASIDE = {
+    *("msprof-analyze-gpt", "cann-bench-softmax", "asc-matmul"),
+    *("catlass-tuning", "samples-softmax", "asc-guide"),
+}
 BYTES = {"f16": 2, "bf16": 2, "f32": 4, "hf32": 4}
 # From the vendor's test of its 310P kernel: sequences, heads, tokens, Dk, Dv, and host ms.
 DELTA_RULE = [
@@ -37,15 +44,38 @@ DELTA_RULE = [
     (1, 16, 1024, 128, 128, 49.211),
     (1, 16, 2048, 128, 128, 97.188),
 ]
+GROUPS = {
+    "all": lambda row: True,
+    "matmul": lambda row: kind(row) == "matmul",
+    "elementwise and loads": lambda row: kind(row) == "elementwise",
+    "softmax": lambda row: kind(row) == "softmax",
+    "under 10 us": lambda row: row.time_us < 10,
+    "inside a model": lambda row: row.l2 == "in_model",
+    "310P": lambda row: family(row) == "310P",
+    "asc-*": lambda row: row.source.startswith("asc-"),
+    "set aside": lambda row: row.source in SET_ASIDE,
+    "not set aside": lambda row: row.source not in SET_ASIDE,
+}
+
+chip_of = functools.cache(chip_named)
+
+
+def family(row):
+    return chip_of(row.chip).family
 
 
 def kind(row):
     return "matmul" if "matmul" in row.op else "softmax" if row.op == "softmax" else "elementwise"
 
 
+def fold_of(row):
+    """The 310P has two sources, so there each kind of operator is left out in turn."""
+    return row.op if family(row) == "310P" else row.source
+
+
 def roofline_terms(row):
     """Microseconds at the cube's peak, and megabytes with each tensor moved once."""
-    chip, shape = chip_named(row.chip), row.shape
+    chip, shape = chip_of(row.chip), row.shape
     size, out_size = BYTES[row.dtype], BYTES[row.out_dtype or row.dtype]
     if kind(row) == "matmul":
         m, k, n, batch = shape["m"], shape["k"], shape["n"], shape.get("b", 1)
@@ -60,62 +90,68 @@ def roofline_terms(row):
     return 0, (sum(map(math.prod, inputs)) * size + math.prod(out) * out_size) / 1e6
 
 
-def roofline(rows, start, efficiency, terabytes):
-    cube, moved = np.array([roofline_terms(row) for row in rows]).T
-    return (start + np.maximum(cube / efficiency, moved / terabytes)) / [r.time_us for r in rows]
+def roofline(terms, start, efficiency, terabytes):
+    cube, moved = np.transpose(terms)
+    return start + np.maximum(cube / efficiency, moved / terabytes)
 
 
-def plain_constants(row):
-    return 5, 1, 0.2048 if chip_named(row.chip).family == "310P" else 1.6
+def plain_constants(row, start=1.5):
+    return start, 1, 0.2048 if family(row) == "310P" else 1.6
 
 
-def fitted_roofline(row, rows, cache, *, leave_out):
-    """Constants for each family and kind of operator, or the plain ones where no row is left."""
-    key = chip_named(row.chip).family, kind(row), leave_out and row.source
-    if key not in cache:
-        own = [
-            r
-            for r in rows
-            if (chip_named(r.chip).family, kind(r)) == key[:2] and r.source != key[2]
-        ]
+def fitted_roofline(row, rows, cache):
+    """Fitted to the row's family and kind of operator without its fold; plain if none is left."""
+    if (key := (family(row), kind(row), fold_of(row))) not in cache:
+        own = [r for r in rows if (family(r), kind(r)) == key[:2] and fold_of(r) != key[2]]
+        terms, times = [roofline_terms(r) for r in own], [r.time_us for r in own]
 
         def loss(logs):
-            return np.abs(np.log(roofline(own, *np.exp(logs)))).mean()
+            return np.abs(np.log(roofline(terms, *np.exp(logs)) / times)).mean()
 
         logs, bounds = np.log(plain_constants(row)), [(-3, math.log(20)), (-4, 0), (-4, 3)]
         cache[key] = np.exp(
             minimize(loss, logs, method="Nelder-Mead", bounds=bounds).x if own else logs
         )
-    return roofline([row], *cache[key])[0]
+    return cache[key]
 
 
-def error_table(rows, methods):
-    groups = {"all": rows} | {
-        k: [r for r in rows if kind(r) == k] for k in dict.fromkeys(map(kind, rows))
+def rooflines(rows):
+    cache = {}
+    constants = {
+        "1.5 us": plain_constants,
+        "5 us": lambda row: plain_constants(row, 5),
+        "own memory": lambda row: (1.5, 1, chip_of(row.chip)["memory_gb_per_s"] / 1e3),
+        "fitted": lambda row: fitted_roofline(row, rows, cache),
     }
-    groups["asc-*"] = [row for row in rows if row.source.startswith("asc-")]
-
-    def cell(ratios, own):
-        return "{:.1%} / {:.0%} / {:.0%}".format(*errors_of([ratios[row.id] for row in own]))
-
-    lines = [
-        (name, *(cell(ratios, own) for own in groups.values())) for name, ratios in methods.items()
-    ]
-    header = ("", *(f"{name} ({len(own)})" for name, own in groups.items()))
-    return Section("Error: median / 90th percentile / worst", header, lines)
+    return {
+        f"roofline, {name}": {r.id: roofline(roofline_terms(r), *of(r)) / r.time_us for r in rows}
+        for name, of in constants.items()
+    }
 
 
-def coverage(fits, *, nested):
-    """The share of left-out rows in their range. Nested, a row's source has no say in that."""
-    inside = []
+def in_range(fits):
+    """Whether each left-out row lies in a range that was made without its fold."""
+    inside = {}
     for fit in fits:
-        scored = list(zip(fit.rows, fit.left_out, fit.launch_shares, strict=True))
-        for row, ratio, share in scored:
-            others = [x[1:] for x in scored if not nested or x[0].source != row.source]
-            chip = fit.chip.with_fitted(range_factors(*zip(*others, strict=True)), "this run")
-            low, high = likely_range(chip, 1, share)
-            inside.append(low <= 1 / ratio <= high)
-    return np.mean(inside)
+        scored = list(zip(fit.rows, fit.estimates, strict=True))
+        for fold in set(map(fold_of, fit.rows)):
+            others = [(each, row.time_us) for row, each in scored if fold_of(row) != fold]
+            chip = get_chip(fit.start, **range_factors(fit.start, *zip(*others, strict=True)))
+            for row, each in (pair for pair in scored if fold_of(pair[0]) == fold):
+                low, high = each.likely_range(chip)
+                inside[row.id] = low <= row.time_us <= high
+    return inside
+
+
+def error_table(rows, methods, inside):
+    lines = []
+    for name, belongs in GROUPS.items():
+        ids = [row.id for row in rows if belongs(row)]
+        errors = (errors_of([ratios[i] for i in ids]) for ratios in methods.values())
+        cells = [f"{100 * median:.1f} / {100 * high:.0f}" for median, high, _ in errors]
+        lines.append((name, str(len(ids)), f"{np.mean([inside[i] for i in ids]):.0%}", *cells))
+    header = ("group", "rows", "in range", *methods)
+    return Section("Error in percent: median / 90th percentile", header, lines)
 
 
 def misranked(rows, ratios):
@@ -125,117 +161,102 @@ def misranked(rows, ratios):
         work = row.shape, row.params.get("b_layout"), row.params.get("passes")
         return row.source, row.chip, row.op, row.dtype, work, row.op == "load" and row.kernel
 
+    def is_described(row):
+        return row.params.keys() - {"a_layout", "b_layout", "bias"}
+
     pairs = [
         (a, b)
         for a, b in itertools.permutations(rows, 2)
-        if problem(a) == problem(b) and b.time_us >= 1.1 * a.time_us and (a.params or b.params)
+        if b.time_us >= 1.1 * a.time_us and problem(a) == problem(b)
+        if is_described(a) or is_described(b)
     ]
     wrong = [(a.id, b.id) for a, b in pairs if ratios[a.id] * a.time_us >= ratios[b.id] * b.time_us]
     return f"{len(pairs) - len(wrong)} of {len(pairs)} pairs are ranked rightly. Wrong: {wrong}"
 
 
-def pipe_errors(rows, chips):
-    described = [row for row in rows if row.source.startswith("asc-") and row.pipes_us]
-    errors = {}
-    for row in described:
-        named = chip_named(row.chip)
-        fitted = {c.name: c.value for c in chips[named.family].constants if c.basis == "fitted"}
-        (found,) = predict([row], chip=named.with_fitted(fitted, "this run")).rows
-        for pipe in SCORED_PIPES:
-            if found.pipes_us.get(pipe):
-                errors[f"{row.id} {pipe}"] = found.pipes_us[pipe] / row.pipes_us[pipe]
-    beyond = {name: f"{ratio - 1:+.0%}" for name, ratio in errors.items() if abs(ratio - 1) > 0.15}
-    median, _, worst = errors_of(list(errors.values()))
-    return (
-        f"{len(errors)} M and V pipes: median {median:.1%}, worst {worst:.0%}; over 15%: {beyond}"
-    )
+def fitted_values(fit):
+    return {c.name: c.value for c in fit.chip.constants if c.basis == "fitted"}
 
 
-def delta_rule_table():
+def pipe_table(rows, fits):
+    """Modelled over measured busy times. A measured copy pipe includes some of its waiting."""
+    ratios = {}
+    for row in (row for row in rows if row.pipes_us):
+        chip = get_chip(chip_of(row.chip), **fitted_values(fits[family(row)]))
+        (found,) = predict([row], chip=chip).rows
+        group = "asc-*" if GROUPS["asc-*"](row) else f"{family(row)} {kind(row)}"
+        for pipe in ("M", "V", "MTE1", "MTE2"):
+            if found.pipes_us.get(pipe) and row.pipes_us[pipe] > 0.05 * row.time_us:
+                ratios.setdefault((group, pipe), []).append(
+                    found.pipes_us[pipe] / row.pipes_us[pipe]
+                )
+    lines = [
+        (*key, str(len(own)), *(f"{x:.2f}" for x in np.quantile(own, [0, 0.5, 1])))
+        for key, own in sorted(ratios.items())
+    ]
+    header = ("rows of", "pipe", "rows", "least", "median", "most")
+    return Section("Pipes, fitted to all: modelled over measured", header, lines)
+
+
+def delta_rule_table(chip):
     lines = []
     for sequences, heads, tokens, key_dim, value_dim, measured in DELTA_RULE:
         problem = gdr_jax.Problem((tokens,) * sequences, heads, heads, key_dim, value_dim)
-        programs = (
-            gdr_jax.build_program(problem, chip="310P3", revision=r)
-            for r in ("vector-only", "batched")
-        )
-        times = (f"{estimate(program).time_us / 1e3:.2f}" for program in programs)
-        lines.append(
-            (f"{sequences}, {heads}, {tokens}, {key_dim}, {value_dim}", f"{measured:.2f}", *times)
-        )
-    header = ("sequences, heads, tokens, Dk, Dv", "measured", "vector-only", "batched")
-    return Section("The 310P's delta rule in ms, unfitted", header, lines)
+        revisions = ("vector-only", "batched")
+        found = [estimate(gdr_jax.build_program(problem, chip=chip, revision=r)) for r in revisions]
+        held = all(each.range[0] <= 1e3 * measured <= each.range[1] for each in found)
+        sizes = f"{sequences}, {heads}, {tokens}, {key_dim}, {value_dim}"
+        times = (f"{each.time_us / 1e3:.2f}" for each in found)
+        lines.append((sizes, f"{measured:.2f}", *times, "yes" if held else "no"))
+    header = ("sequences, heads, tokens, Dk, Dv", "measured", *revisions, "in both ranges")
+    return Section("The 310P's delta rule in ms, which is not fitted", header, lines)
 
 
-def shipped_text(fits):
+def shipped_text(fits, rows):
+    timed = sorted({chip_of(row.chip).name for row in rows}) + TIMED_PARTS
     lines = [
         "# Written by `python benchmarks/calibration.py --write`.",
         'source = "calibrate, on published timings"',
+        f"timed = {timed}".replace("'", '"'),
     ]
-    for family, fit in fits.items():
-        fitted = (f"{c.name} = {c.value}" for c in fit.chip.constants if c.basis == "fitted")
-        lines += [f"\n[{family}]", *fitted]
-    pooled = [x for fit in fits.values() for x in zip(fit.left_out, fit.launch_shares, strict=True)]
-    lines += ["\n# Not calibrated: it takes the range of all the others.", "[310P]"]
-    ranges = range_factors(*zip(*pooled, strict=True))
-    return "\n".join([*lines, *(f"{name} = {value:.4g}" for name, value in ranges.items()), ""])
+    for name, fit in fits.items():
+        lines += [f"\n[{name}]", *(f"{key} = {x}" for key, x in fitted_values(fit).items())]
+    return "\n".join([*lines, ""])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true", help="replace the shipped constants")
     write = parser.parse_args().write
-    rows = [row for row in read_table(TABLE) if not row.op.startswith("gdr")]
+    rows = [row for table in TABLES for row in read_table(table) if not row.op.startswith("gdr")]
     fits = {
-        family: calibration_of(documented(name), rows) for family, name in FITTED_FAMILIES.items()
-    }
-    chips = {family: fit.chip for family, fit in fits.items()} | {"310P": documented("310P3")}
-    unfitted = {
-        each.row.id: each.ratio
-        for each in predict(
-            [row for row in rows if row.chip.startswith("310P")], chip=chips["310P"]
-        ).rows
+        name: calibration_of(documented(chip), rows, fold_of=fold_of)
+        for name, chip in FAMILIES.items()
     }
 
     def gathered(field):
         pairs = (zip(fit.rows, getattr(fit, field), strict=True) for fit in fits.values())
-        return unfitted | {row.id: ratio for row, ratio in itertools.chain(*pairs)}
+        return {row.id: ratio for row, ratio in itertools.chain(*pairs)}
 
-    left_out, cache = gathered("left_out"), {}
-    methods = {
-        "this model, source left out": left_out,
-        "fitted roofline, source left out": {
-            r.id: fitted_roofline(r, rows, cache, leave_out=True) for r in rows
-        },
-        "plain roofline": {row.id: roofline([row], *plain_constants(row))[0] for row in rows},
-        "this model, before fitting": gathered("before"),
-        "this model, fitted to all": gathered("after"),
-        "fitted roofline, fitted to all": {
-            r.id: fitted_roofline(r, rows, cache, leave_out=False) for r in rows
-        },
-    }
-    after = methods["this model, fitted to all"]
+    after = gathered("after")
+    methods = {"left out": gathered("left_out"), **rooflines(rows), "fitted to all": after}
     far = {
-        r.id: f"{after[r.id] - 1:+.0%}"
-        for r in rows
-        if r.source.startswith("asc-") and abs(after[r.id] - 1) > 0.25
+        row.id: f"{after[row.id] - 1:+.0%}"
+        for row in filter(GROUPS["asc-*"], rows)
+        if abs(after[row.id] - 1) > 0.25
     }
     sections = [
         *(fit.sections()[0] for fit in fits.values()),
-        error_table(rows, methods),
-        Section(
-            f"The ranges hold {coverage(fits.values(), nested=False):.0%} of left-out rows; ranges "
-            f"made without a row's source hold {coverage(fits.values(), nested=True):.0%}."
-        ),
+        error_table(rows, methods, in_range(fits.values())),
         Section(f"Fitted to all, asc-* rows over 25%: {far}"),
-        Section(pipe_errors(rows, chips)),
-        Section(misranked(rows, after)),
-        delta_rule_table(),
+        Section(f"Fitted to all, {misranked(rows, after)}"),
+        pipe_table(rows, fits),
+        delta_rule_table(fits["310P"].chip),
     ]
     print(render(sections))
     if write:
         with atomic_writer(SHIPPED) as file:
-            file.write(shipped_text(fits).encode())
+            file.write(shipped_text(fits, rows).encode())
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ class Replay(Report):
             "nrmse": self.nrmse,
             "range": self.estimate.range,
             "what_if": self.estimate.program.what_if,
-            "calibrated": self.estimate.chip.calibrated,
+            "calibrated": self.estimate.calibrated,
             "problem": as_plain(self.problem),
             "tiling": as_plain(self.tiling),
             "arithmetic": arithmetic,

@@ -9,17 +9,25 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from npu_model.arguments import whole_number
+from npu_model.arguments import one_of, whole_number
 from npu_model.chips.chip import Chip, Constant, Value
 
 _FAMILY_FILES = ("310p", "a2", "950")
 _A2_FILES = ("common", "vector", "reduce")
 _SHORT_NAMES = {"310P": "310P3", "A2": "910B3", "910B": "910B3", "950": "950PR"}
 _MAX_CORES = 1024
+L2_STARTS = ("declared", "cold", "warm", "in_model")
 
 
 def chip_names() -> tuple[str, ...]:
-    return tuple(_catalog())
+    return tuple(name for name in _catalog() if name not in part_names())
+
+
+@functools.cache
+def part_names() -> Mapping[str, str]:
+    """The vendor's other part numbers, each with the chip that it is assumed to be like."""
+    families = map(_read, _FAMILY_FILES)
+    return {name: part["like"] for family in families for name, part in family["parts"].items()}
 
 
 def shipped(name: str) -> Chip | None:
@@ -28,7 +36,7 @@ def shipped(name: str) -> Chip | None:
 
 
 def _full_name(name: str) -> str:
-    key = name.strip().upper().removeprefix("ASCEND").strip()
+    key = name.strip().upper().removeprefix("ASCEND").strip(" _-")
     return _SHORT_NAMES.get(key, key)
 
 
@@ -47,11 +55,23 @@ def with_overrides(chip: Chip, overrides: Mapping[str, Value]) -> Chip:
     return Chip(chip.name, chip.family, constants)
 
 
+def with_l2(chip: Chip, l2: str | None) -> Chip:
+    return chip if l2 is None else with_overrides(chip, {"l2_start": checked_l2(l2)})
+
+
+def checked_l2(l2: str) -> str:
+    return one_of("l2", "in_model" if l2 == "in-model" else l2, L2_STARTS[1:])
+
+
 def chip_text(chip: Chip) -> str:
-    """Its name, and whether it is no longer the shipped chip of that name."""
+    """Its name, with what is assumed of it and how it differs from the shipped chip."""
     base = shipped(chip.name) or chip
-    changed = sum(c.name not in base or base[c.name] != c.value for c in chip.constants)
-    return f"{chip.name} with {changed} of its constants changed" if changed else chip.name
+    changed = {c.name for c in chip.constants if c.name not in base or base[c.name] != c.value}
+    count, start = len(changed - {"l2_start"}), chip["l2_start"]
+    text = f"{chip.name} with {count} of its constants changed" if count else chip.name
+    if like := part_names().get(chip.name):
+        text += f" (taken as the {like} but for its cores, clock and L2)"
+    return text if start == "declared" else f"{text}, L2 {start.replace('_', ' a ')}"
 
 
 def documented(name: str) -> Chip:
@@ -65,6 +85,8 @@ def _checked(chip: Chip, name: str, value: Any) -> Any:
         hint = f"did you mean {near[0]}?" if near else f"`npu-model chips {chip.name}` lists them"
         raise ValueError(f"the {chip.name} has no constant {name!r}; {hint}")
     old = chip[name]
+    if name == "l2_start":
+        return one_of(name, value, L2_STARTS)
     if isinstance(old, bool | str | tuple):
         if not isinstance(value, type(old)):
             raise TypeError(f"{name} must be a {type(old).__name__} like {old!r}; got {value!r}")
@@ -90,11 +112,13 @@ def _read(stem: str) -> dict[str, Any]:
 
 @functools.cache
 def _catalog() -> dict[str, Chip]:
-    fitted = _read("fitted")
-    return {
-        name: chip.with_fitted(fitted[chip.family], f"{fitted['source']}; see fitted.toml")
-        for name, chip in _documented().items()
-    }
+    fitted, chips = _read("fitted"), {}
+    for name, chip in _documented().items():
+        source, basis = f"{fitted['source']}; see fitted.toml", "fitted"
+        if name not in fitted["timed"]:
+            source, basis = "fitted to other chips of its family", "assumed"
+        chips[name] = chip.with_fitted(fitted[chip.family], source, basis=basis)
+    return chips
 
 
 @functools.cache
@@ -113,8 +137,13 @@ def _documented() -> dict[str, Chip]:
             name: entry if family["family"] == "A2" else [entry[0], "assumed", f"A2's: {entry[2]}"]
             for name, entry in on_a2
         }
-        for name, own in family["chips"].items():
-            entries = {**own, **family["constants"]}
+        listed = dict(family["chips"])
+        for name, part in family["parts"].items():
+            like = part.pop("like")
+            same = {key: [x[0], "assumed", f"the {like}'s"] for key, x in listed[like].items()}
+            listed[name] = same | part
+        for name, own in listed.items():
+            entries = {**own, **family["constants"], **own}
             for key, entry in {**common["constants"], **borrowed}.items():
                 entries.setdefault(key, entry)
             constants = tuple(constant(key, *entry) for key, entry in entries.items())

@@ -67,7 +67,7 @@ class Chip:
 
     @property
     def calibrated(self) -> bool:
-        """Whether any of its constants was fitted to timings."""
+        """Whether any of its constants was fitted to timings of this very chip."""
         return any(c.basis == "fitted" and not c.name.startswith("range_") for c in self.constants)
 
     @property
@@ -78,9 +78,11 @@ class Chip:
 
         return Arithmetic(**{name: self[name] for name in _ARITHMETIC_FIELDS if name in self})
 
-    def with_fitted(self, values: Mapping[str, float], source: str) -> "Chip":
+    def with_fitted(
+        self, values: Mapping[str, float], source: str, *, basis: str = "fitted"
+    ) -> "Chip":
         constants = (
-            Constant(old.name, float(f"{values[old.name]:.4g}"), "fitted", source)
+            Constant(old.name, float(f"{values[old.name]:.4g}"), basis, source)
             if old.name in values
             else old
             for old in self.constants

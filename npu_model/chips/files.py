@@ -7,7 +7,7 @@ import tomllib
 from typing import Any
 
 from npu_model.arguments import one_of, whole_number
-from npu_model.chips.catalog import chip_names, shipped, with_overrides
+from npu_model.chips.catalog import chip_names, part_names, shipped, with_overrides
 from npu_model.chips.chip import BASES, Chip, Constant, Value
 from npu_model.files import atomic_writer
 
@@ -18,6 +18,7 @@ _MAX_FACTOR = 1000
 # In the order in which they are applied.
 _TABLES = ("inherited", "constants")
 _KEYS = ("format_version", "base", *_TABLES)
+_RANGE = ("range_low", "range_high")
 _ENTRY_KEYS = ("value", "basis", "source")
 
 
@@ -27,6 +28,7 @@ def get_chip(name: str | os.PathLike[str] | Chip, **overrides: Value) -> Chip:
     Args:
         name: "310P3", "310P1", "910B1" to "910B4", "910B4-1", "A3" or "950PR", in any letter
             case; a chip file; or a `Chip`.
+            A part number such as "Ascend910_9392" is read too.
             "310P", "A2" and "950" stand for the 310P3, 910B3 and 950PR.
         **overrides: New values, under the names that `npu-model chips NAME` lists. Setting
             `cube_cores` alone keeps the chip's ratio of vector cores to cube cores.
@@ -47,7 +49,8 @@ def _look_up(name: str | os.PathLike[str]) -> Chip:
         return chip
     if name.strip().lower().endswith(".toml") or os.path.isfile(name):
         return load_chip(name)
-    raise ValueError(f"unknown chip {name!r}; use one of {', '.join(chip_names())}, or a chip file")
+    known = ", ".join((*chip_names(), *part_names()))
+    raise ValueError(f"unknown chip {name!r}; use one of {known}, or a chip file")
 
 
 def save_chip(chip: Chip | str, path: str | os.PathLike[str]) -> None:
@@ -137,7 +140,21 @@ def _chip_of(document: dict[str, Any]) -> Chip:
         if not isinstance(entries := document.get(table, {}), dict):
             raise TypeError(f"{table} must be a table, headed [{table}]; got {entries!r}")
         chip = _with(chip, {name: _constant(name, entry) for name, entry in entries.items()})
+    stated = {name for table in _TABLES for name in document.get(table, {})}
+    if "inherited" in document and "launch_us" in stated and "library_cube_us" not in stated:
+        return _as_first_saved(chip, stated)
     return chip
+
+
+def _as_first_saved(chip: Chip, stated: set[str]) -> Chip:
+    """The first release saved one launch cost and one range, which were meant for all kernels."""
+    values = {
+        **dict.fromkeys(("library_per_core_us", "library_cube_us", "split_request_cycles"), 0.0),
+        **dict.fromkeys(("library_matmul_factor", "shared_miss_share"), 1.0),
+        **{f"{end}{size}": chip[end] for end in _RANGE for size in ("_short", "_medium")},
+    }
+    values = {name: value for name, value in values.items() if name not in stated}
+    return chip.with_fitted(values, "the chip file is older than this constant", basis="assumed")
 
 
 def _check_keys(
@@ -152,7 +169,11 @@ def _check_keys(
 
 
 def _base(name: Any) -> Chip:
-    return get_chip(one_of("base", name.upper() if isinstance(name, str) else name, chip_names()))
+    return get_chip(
+        one_of(
+            "base", name.upper() if isinstance(name, str) else name, (*chip_names(), *part_names())
+        )
+    )
 
 
 def _constant(name: str, entry: Any) -> Constant:
@@ -186,7 +207,7 @@ def _check_range(chip: Chip, name: str) -> None:
         _ = chip.arithmetic
     elif name == "unified":
         raise ValueError("unified cannot be changed; take a base of the other family")
-    elif isinstance(value, str):
+    elif isinstance(value, str) and name != "l2_start":
         if name.endswith("_pipe"):
             known = [
                 c.value for other in chips for c in other.constants if c.name.endswith("_pipe")
@@ -195,7 +216,7 @@ def _check_range(chip: Chip, name: str) -> None:
     elif isinstance(value, tuple):
         for item in value:
             one_of(f"each of {name}", item, dict.fromkeys(x for items in known for x in items))
-    elif not isinstance(value, bool) and min(known) > 0:
+    elif not isinstance(value, bool | str) and min(known) > 0:
         least = 0 if name.endswith(("_cycles", "_us")) else min(known) / _MAX_FACTOR
         if not least <= value <= (most := max(known) * _MAX_FACTOR):
             raise ValueError(f"{name} must be from {least:g} to {most:g}; got {value:g}")

@@ -1,7 +1,7 @@
 """The commands about chips and their timings: `chips`, `predict` and `calibrate`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,6 +12,7 @@ from npu_model.reports import Section, render, size_text
 
 if TYPE_CHECKING:
     from npu_model.chips.chip import Chip, Value
+    from npu_model.timings.own_kernels import Kernels
 
 _MEMORIES = ("UB", "L1", "L0C", "L2")
 
@@ -29,6 +30,7 @@ def chips(
       npu-model chips 910B3
     """
     from npu_model.chips import chip_names, get_chip
+    from npu_model.chips.catalog import chip_text, part_names
 
     chosen = [get_chip(each) for each in ([name] if name else chip_names())]
     shown = get_chip(name or "310P3")
@@ -37,10 +39,13 @@ def chips(
     header = ("chip", "family", "cube cores", "vector cores", "MHz", *_MEMORIES)
     sections = [
         Section("Chips", header, [_summary(chip) for chip in chosen]),
-        Section(f"Constants of the {shown.name}{more}", ("name", "value", "basis", "source"), rows),
+        Section(
+            f"Constants of the {chip_text(shown)}{more}", ("name", "value", "basis", "source"), rows
+        ),
     ]
     if not name:
         sections.reverse()  # so that the list is what stays on the screen
+        sections.append(Section(f"Other part numbers: {', '.join(part_names())}."))
     data = {"chips": [chip.to_dict() for chip in chosen]}
     return answer(render(sections), lambda: data, as_json=as_json)
 
@@ -66,12 +71,16 @@ def predict(
         typer.Option(metavar="FILE", help="Draw predicted against measured (.png, .svg or .pdf)."),
     ] = None,
     as_json: options.AsJson = False,
+    kernel: options.OwnKernels = None,
+    include: options.KernelHeaders = None,
+    l2: options.L2Start = None,
 ) -> Answer:
     """Put the model's time beside each row of a table of timings.
 
     \b
-    Example:
+    Examples:
       npu-model predict op_summary.csv --chip 910B3 --plot times.png
+      npu-model predict op_summary.csv --chip 910B3 --kernel RmsNorm=rmsnorm:KERNEL
     """
     output.check_paths(None, plot, table, chip)
     from npu_model.timings import prediction
@@ -80,7 +89,7 @@ def predict(
     rows = read_table(table)
     if chip is None and rows and not any(row.chip for row in rows):
         raise ValueError(f"{table} names no chip; give --chip, such as --chip 910B3")
-    result = prediction.predict(rows, chip=chip)
+    result = prediction.predict(rows, chip=chip, kernels=_kernels(kernel, include), l2=l2)
     if plot:
         from npu_model.timings.prediction import save_predictions
 
@@ -97,6 +106,9 @@ def calibrate(
         Path | None, typer.Option(metavar="FILE", help="Save the fitted chip, for --chip to read.")
     ] = None,
     as_json: options.AsJson = False,
+    kernel: options.OwnKernels = None,
+    include: options.KernelHeaders = None,
+    l2: options.L2Start = None,
 ) -> Answer:
     """Fit a chip's constants to timings.
 
@@ -109,8 +121,27 @@ def calibrate(
     from npu_model.chips.files import save_chip
     from npu_model.timings.calibration import calibration_of
 
-    result = calibration_of(chip, table)
+    result = calibration_of(chip, table, kernels=_kernels(kernel, include), l2=l2)
     if out:
         save_chip(result.chip, out)
     notes = [f"Saved as {out}." if out else "Nothing was saved; give --out FILE to keep the chip."]
     return answer(result, result.to_dict, as_json=as_json, notes=notes)
+
+
+def _kernels(given: list[str] | None, include: list[Path] | None) -> "Kernels":
+    """Each --kernel, under every op that may stand for it."""
+    from npu_model import ascendc
+    from npu_model.cli.job import load_kernel
+
+    kernels: dict[str, Any] = {}
+    for text in given or ():
+        op, _, name = text.rpartition("=")
+        file, _, entry = (name, "", "") if Path(name).exists() else name.rpartition(":")
+        if not file or (Path(file).is_file() and not file.endswith(".py")):
+            path = Path(file or name)
+            source = ascendc.load(path, entry if file and entry else None, include=include or ())
+            kernels |= dict.fromkeys([op] if op else [name, path.name, path.stem], source)
+        else:
+            kernel = load_kernel(name)
+            kernels |= dict.fromkeys([op] if op else [name, kernel.name], kernel)
+    return kernels

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from npu_model.arguments import one_of
 from npu_model.chips import Chip, get_chip
+from npu_model.chips.catalog import with_l2
 from npu_model.cli.output import announce_slow_compiles
 from npu_model.dumps import load_all
 from npu_model.kernel import MAX_TILINGS, Kernel, version_of
@@ -99,6 +100,7 @@ def prepare(
     case: str | None = None,
     sizes: Sequence[str] | None = None,
     needs_values: bool = False,
+    l2: str | None = None,
 ) -> Job:
     """Loads the kernel and its inputs. `sizes` make new inputs only if `needs_values` is set."""
     if sizes and needs_values and (path or case):
@@ -112,7 +114,7 @@ def prepare(
         problem = resized(kernel, problem, sizes)
     if sizes and needs_values:
         inputs, notes = typical_inputs(kernel, problem), [*notes, "Using typical random inputs."]
-    return Job(kernel, chip or get_chip(kernel.chip), inputs, problem, notes)
+    return Job(kernel, with_l2(chip or get_chip(kernel.chip), l2), inputs, problem, notes)
 
 
 def resized(kernel: Kernel, problem: Any, sizes: Sequence[str]) -> Any:

@@ -30,6 +30,7 @@ def replay(
     trace: options.TraceFile = None,
     plot: options.PlotFile = None,
     as_json: options.AsJson = False,
+    l2: options.L2Start = None,
 ) -> Answer:
     """Show a kernel's error against float64 and its modelled time.
 
@@ -46,7 +47,7 @@ def replay(
     from npu_model import replaying
     from npu_model.cli.job import prepare, with_overrides
 
-    job = prepare(kernel, chip, path=inputs, case=case, sizes=size, needs_values=True)
+    job = prepare(kernel, chip, path=inputs, case=case, sizes=size, needs_values=True, l2=l2)
     configs = job.configs(tiling, variant, template=template, scheduler=scheduler)
     output.check_one_config(configs, trace, plot)
     chosen = with_overrides("--arithmetic", arithmetic, job.chip.arithmetic)
@@ -86,6 +87,10 @@ def estimate(
     trace: options.TraceFile = None,
     plot: options.PlotFile = None,
     as_json: options.AsJson = False,
+    l2: options.L2Start = None,
+    constants: Annotated[
+        bool, typer.Option("--constants", help="Also name the chip constants that matter most.")
+    ] = False,
 ) -> Answer:
     """Model a kernel's time from its sizes alone.
 
@@ -102,15 +107,20 @@ def estimate(
     from npu_model.replaying import estimates_side_by_side
     from npu_model.sim.timing.estimate import estimate as estimate_program
 
-    job = prepare(kernel, chip, path=inputs, case=case, sizes=size)
+    job = prepare(kernel, chip, path=inputs, case=case, sizes=size, l2=l2)
     configs = job.configs(tiling, variant, template=template, scheduler=scheduler)
     output.check_one_config(configs, trace, plot)
     estimates = {name: estimate_program(job.program(config)) for name, config in configs.items()}
     first = next(iter(estimates.values()))
     output.save_pictures(first, trace, plot)
     tables = render(estimates_side_by_side(estimates)) if len(configs) > 1 else first
+    matter = [
+        f"Constants that matter most{name and ' to '}{name}: "
+        f"{'; '.join(map(str, x.sensitivities))}."
+        for name, x in (estimates.items() if constants else ())
+    ]
     return answer(
-        f"{job.heading(configs)}\n\n{tables}",
+        "\n\n".join([job.heading(configs), str(tables), *matter]),
         lambda: job.to_dict(configs, estimates),
         as_json=as_json,
         notes=job.notes,
@@ -189,6 +199,7 @@ def tune(
     trace: options.TraceFile = None,
     plot: options.PlotFile = None,
     as_json: options.AsJson = False,
+    l2: options.L2Start = None,
 ) -> Answer:
     """Rank a kernel's tilings by modelled time.
 
@@ -205,7 +216,7 @@ def tune(
     from npu_model import tuning
     from npu_model.cli.job import TilingOptions, prepare
 
-    job = prepare(kernel, chip, path=inputs, case=case, sizes=size, needs_values=error)
+    job = prepare(kernel, chip, path=inputs, case=case, sizes=size, needs_values=error, l2=l2)
     fixed = TilingOptions(tiling or (), template, scheduler)
     ranking = tuning.tune(
         job.kernel,

@@ -95,3 +95,24 @@ TimingTable = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+L2Start = Annotated[
+    str | None,
+    typer.Option(
+        "--l2",
+        metavar="STATE",
+        help="What L2 holds at the launch: cold (nothing), warm (as in a loop on the same "
+        "buffers) or in-model (what a model's earlier operators leave).",
+    ),
+]
+OwnKernels = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--kernel",
+        metavar="[OP=]KERNEL",
+        help="A kernel of your own, as module:NAME or as an AscendC FILE[:ENTRY], for the rows "
+        "whose op is OP, or is KERNEL or its name. Give it once for each kernel.",
+    ),
+]
+KernelHeaders = Annotated[
+    list[Path] | None, typer.Option("-I", metavar="DIR", help="A folder of headers for --kernel.")
+]

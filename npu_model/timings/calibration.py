@@ -1,24 +1,26 @@
 """`calibrate`: a chip whose constants are fitted to timings, and how well they carry over."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from npu_model.chips import Chip, get_chip
+from npu_model.chips.catalog import shipped
 from npu_model.files import PathLike
 from npu_model.progress import track
 from npu_model.reports import Report, Section
-from npu_model.sim.timing.ranges import range_factors
+from npu_model.sim.timing.ranges import Modelled, range_factors
 from npu_model.timings.fitting import Surrogate, TimedRow, fit, fitted_names
 from npu_model.timings.measurement import Measurement, chip_named
+from npu_model.timings.own_kernels import Build, Kernels, builders_of
 from npu_model.timings.prediction import error_text, errors_of
 from npu_model.timings.programs import by_launch, median_of, modelled, rows_of
 
 MAX_ROWS = 2000
 _ROUNDS, _SETTLED = 5, 0.002
-_FOLDS, _MIN_ROWS_FOR_RANGE = 5, 20
+_FOLDS = 5
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,7 +36,7 @@ class Calibration(Report):
         after: Those with the fitted ones.
         left_out: Those with constants that were fitted without the row's source, or, if there is
             only one source, without a fifth of the rows.
-        launch_shares: The launch's share of each left-out prediction.
+        estimates: The left-out predictions themselves.
     """
 
     start: Chip
@@ -44,7 +46,7 @@ class Calibration(Report):
     before: tuple[float, ...]
     after: tuple[float, ...]
     left_out: tuple[float, ...]
-    launch_shares: tuple[float, ...]
+    estimates: tuple[Modelled, ...]
 
     @property
     def _errors(self) -> dict[str, tuple[float, ...]]:
@@ -90,17 +92,25 @@ class Calibration(Report):
         ]
 
 
-def calibrate(chip: Chip | str, measurements: Iterable[Measurement] | PathLike) -> Chip:
+def calibrate(
+    chip: Chip | str,
+    measurements: Iterable[Measurement] | PathLike,
+    *,
+    kernels: Kernels | None = None,
+    l2: str | None = None,
+) -> Chip:
     """`chip` with its launch and memory constants fitted to timings.
 
     Each constant is held near its present value, the more loosely the better the model fits. With
-    20 rows or more, the chip's `range_low` and `range_high` are set from rows left out in turn.
+    20 rows or more, the chip's likely ranges are set from rows left out in turn.
 
     Args:
         chip: Where to start. Rows that name no chip are taken to be from it. Rows from other
             chips of its family are used too, with those chips' clocks and sizes.
         measurements: The path of a table, such as an `op_summary.csv`, or rows read from one.
             Rows of the same launch count as one, with their median time.
+        kernels: Kernels of your own, each under the `op` of its rows.
+        l2: "cold", "warm" or "in_model", in place of what each row says.
 
     Returns:
         The fitted chip. `npu_model.save_chip` keeps it.
@@ -108,38 +118,46 @@ def calibrate(chip: Chip | str, measurements: Iterable[Measurement] | PathLike) 
     Raises:
         ValueError: If no row can be used, or there are over 2,000 different launches.
     """
-    return calibration_of(chip, measurements).chip
+    return calibration_of(chip, measurements, kernels=kernels, l2=l2).chip
 
 
-def calibration_of(chip: Chip | str, measurements: Iterable[Measurement] | PathLike) -> Calibration:
+def calibration_of(
+    chip: Chip | str,
+    measurements: Iterable[Measurement] | PathLike,
+    *,
+    kernels: Kernels | None = None,
+    l2: str | None = None,
+    fold_of: Callable[[Measurement], Hashable] = lambda row: row.source,
+) -> Calibration:
+    """`fold_of` says which rows are left out together."""
     start = get_chip(chip)
-    cases, skipped = _cases(start, rows_of(measurements))
+    cases, skipped = _cases(start, rows_of(measurements, l2), builders_of(kernels))
     constants = {name: start[name] for name in fitted_names(start)}
     before = ratios = _ratios(cases, constants)
     for _ in range(_ROUNDS):
         constants = fit(cases, start)
         surrogate = Surrogate(cases, list(constants))
-        expected = surrogate.times(np.array(list(constants.values()))) / surrogate.measured
+        (expected,) = surrogate.times(np.array([list(constants.values())])) / surrogate.measured
         ratios = _ratios(cases, constants)
         if np.abs(np.array(ratios) / expected[: len(cases)] - 1).mean() < _SETTLED:
             break
-    left_out = _left_out(cases, start)
-    shares = tuple(case.launch_share for case in cases)
-    if len(cases) >= _MIN_ROWS_FOR_RANGE:
-        constants |= range_factors(left_out, shares)
+    estimates = _left_out(cases, start, [fold_of(case.row) for case in cases])
+    measured = [case.measured_us for case in cases]
+    left_out = tuple(each.time_us / time for each, time in zip(estimates, measured, strict=True))
+    constants |= range_factors(start, estimates, measured)
     fitted = start.with_fitted(constants, f"calibrate, on {len(cases)} timings")
     rows = tuple(case.row for case in cases)
-    return Calibration(start, fitted, rows, tuple(skipped), before, ratios, left_out, shares)
+    return Calibration(start, fitted, rows, tuple(skipped), before, ratios, left_out, estimates)
 
 
 def _cases(
-    chip: Chip, rows: Sequence[Measurement]
+    chip: Chip, rows: Sequence[Measurement], builders: Mapping[str, Build]
 ) -> tuple[list[TimedRow], list[tuple[Measurement, str]]]:
     cases: list[TimedRow] = []
     skipped: list[tuple[Measurement, str]] = []
     for alike in track(by_launch(rows), "Building"):
         try:
-            cases.append(_case(chip, median_of(alike)))
+            cases.append(_case(chip, median_of(alike), builders))
         except (ValueError, TypeError) as error:
             skipped += [(row, str(error)) for row in alike]
         if len(cases) > MAX_ROWS:
@@ -150,24 +168,22 @@ def _cases(
     return cases, skipped
 
 
-def _case(chip: Chip, row: Measurement) -> TimedRow:
-    if not row.flaw and not row.time_us:
-        raise ValueError("it has no measured time")
-    own = chip if row.flaw or row.chip.upper() in ("", chip.name) else chip_named(row.chip)
+def _case(chip: Chip, row: Measurement, builders: Mapping[str, Build]) -> TimedRow:
+    if not row.time_us:
+        raise ValueError(row.flaw or "it has no measured time")
+    own = chip if not row.chip or shipped(row.chip) == shipped(chip.name) else chip_named(row.chip)
     if own.family != chip.family:
         raise ValueError(f"it is from the {own.family} family")
-    _, (program, *others) = modelled(row, own)
-    if others:
-        raise ValueError("its time is a mean over several shapes")
-    return TimedRow(row, own, program)
+    return TimedRow(row, *modelled(row, own, builders))
 
 
 def _ratios(cases: Sequence[TimedRow], constants: Mapping[str, float]) -> tuple[float, ...]:
     return tuple(case.time_us(constants) / case.measured_us for case in track(cases, "Timing"))
 
 
-def _left_out(cases: Sequence[TimedRow], start: Chip) -> tuple[float, ...]:
-    folds: list[Any] = [case.row.source for case in cases]
+def _left_out(
+    cases: Sequence[TimedRow], start: Chip, folds: Sequence[Hashable]
+) -> tuple[Modelled, ...]:
     if len(set(folds)) == 1:
         folds = [number % _FOLDS for number in range(len(cases))]
     fits = {
@@ -176,5 +192,6 @@ def _left_out(cases: Sequence[TimedRow], start: Chip) -> tuple[float, ...]:
     }
     pairs = list(zip(cases, folds, strict=True))
     return tuple(
-        case.time_us(fits[fold]) / case.measured_us for case, fold in track(pairs, "Timing")
+        Modelled(case.time_us(fits[fold]), case.scalar_share)
+        for case, fold in track(pairs, "Timing")
     )

@@ -4,8 +4,11 @@ import dataclasses
 import re
 from typing import Any
 
+import numpy as np
+
 from npu_model.arguments import one_of, whole_number
 from npu_model.chips import Chip, get_chip
+from npu_model.isa.types import as_dtype
 
 _TYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "hf32": "float32"}
 _MAX_SIZE = 2**40
@@ -32,7 +35,8 @@ class Measurement:
         time_us: The measured time; None if there is none.
         pipes_us: The busy time of each measured pipe.
         flaw: Why the row cannot be read or modelled; "" if it can.
-        l2: "in_model" if it was timed inside a running model, which leaves inputs in L2.
+        l2: "in_model" if it was timed inside a running model, "warm" in a loop on the same
+            buffers, and "cold" or "flushed" if L2 held none of its inputs.
     """
 
     id: str = ""
@@ -61,6 +65,17 @@ def sizes(name: str, values: Any, *, count: int | None = None) -> tuple[int, ...
     return tuple(whole_number(f"each size in {name}", x, least=1, most=_MAX_SIZE) for x in values)
 
 
+def zeros(name: str, shape: Any, dtype: str) -> Any:
+    """An array that takes no memory."""
+    return np.broadcast_to(np.zeros((), as_dtype(_TYPES.get(dtype, dtype))), sizes(name, shape))
+
+
+def tensors_of(row: Measurement, side: str) -> list[Any]:
+    """The inputs or the outputs of a profiled operator that has no program here, as zeros."""
+    pairs = zip(row.shape.get(f"{side}s", ()), row.shape.get(f"{side}_types", ()), strict=True)
+    return [zeros(f"each {side}", shape, dtype) for shape, dtype in pairs]
+
+
 def chip_named(name: str) -> Chip:
     """A chip by its name, which may end in its number of cube cores. Never a file."""
     if not name:
@@ -71,3 +86,11 @@ def chip_named(name: str) -> Chip:
         base, cores = match[1], int(match[2])
         return get_chip(_BY_CORES.get((base, cores), base), cube_cores=cores)
     return get_chip(name)
+
+
+def with_vector_only_cores(chip: Chip) -> Chip:
+    """Counts in the cores of a 310P that have no cube, on which some operators also run."""
+    if "vector_only_cores" not in chip:
+        return chip
+    cores = max(chip.vector_cores, chip.cube_cores + chip["vector_only_cores"])
+    return get_chip(chip, vector_cores=cores)

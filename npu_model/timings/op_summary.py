@@ -1,8 +1,12 @@
 """A row of the profiler's `op_summary.csv`. Second names are those of `kernel_details.csv`."""
 
+import contextlib
+import dataclasses
+import decimal
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from npu_model.arguments import ceil_div
@@ -14,6 +18,7 @@ INPUT_SHAPES = "Input Shapes"
 _NAME = ("Op Name", "Name")
 _TASK_TYPE = ("Task Type", "Accelerator Core")
 _DURATION = ("Task Duration(us)", "Duration(us)")
+_START = ("Task Start Time(us)", "Start Time(us)")
 _CORES = ("Block Dim", "Block Num")
 _CORE_TIME = {"aic_": ("aicore_time(us)",), "aiv_": ("aiv_time(us)",), "": ("aicore_time(us)",)}
 _PIPES = {
@@ -34,6 +39,7 @@ _OPS = {
     "relu": r"relu",
     "gdr": r"chunkgateddeltarule(v\d)?",
 }
+_TYPE_NAMES = {"float": "float32", "bf16": "bfloat16", "bool": "uint8"}
 _FRACTAL = 16
 
 
@@ -45,6 +51,7 @@ LABELS = (
     *OP_TYPE,
     *_NAME,
     *_TASK_TYPE,
+    *_START,
     "HF32 Eligible",
     *map(" ".join, itertools.product(("Input", "Output"), ("Shapes", "Data Types", "Formats"))),
 )
@@ -78,7 +85,9 @@ def measurement(row: Row, number: int) -> Measurement:
     op = next((op for op, name in _OPS.items() if re.fullmatch(name, key_of(kernel))), "")
     fields: dict[str, Any] = {}
     if not op:
-        row.flaws.append(f"operator {kernel} is not modelled" if kernel else "OP Type is empty")
+        row.flaws.append(not_modelled(kernel) if kernel else "OP Type is empty")
+        with contextlib.suppress(ValueError):
+            fields = {"shape": _all_tensors(row)}
     elif "cpu" in key_of(row.text(*_TASK_TYPE)):
         row.flaws.append(f"it ran as {row.text(*_TASK_TYPE)}, not on the modelled cores")
     else:
@@ -97,6 +106,50 @@ def measurement(row: Row, number: int) -> Measurement:
         l2="in_model",
         **fields,
     )
+
+
+def not_modelled(kernel: str) -> str:
+    return f"operator {kernel} is not modelled"
+
+
+def joined(tasks: Sequence[tuple[Measurement, Row]]) -> list[Measurement]:
+    """One row for an operator that ran as two tasks at once, on two kinds of core.
+
+    It has the cores of both, and the time from the first's start to the last's end.
+    """
+    found: list[Measurement] = []
+    running: dict[tuple[str, str], tuple[int, str, decimal.Decimal]] = {}
+    for task, row in tasks:
+        # A start time has more digits than a float holds. One that Excel has rounded is of no use.
+        text, kind = row.text(*_START).strip(), key_of(row.text(*_TASK_TYPE))
+        if task.time_us and re.fullmatch(r"\d{1,20}([.,]\d{1,9})?", text):
+            start, key = decimal.Decimal(text.replace(",", ".")), (task.id, task.kernel)
+            place, other_kind, other_start = running.get(key, (0, kind, start))
+            later = float(start - other_start)
+            if kind != other_kind and -task.time_us < later < (found[place].time_us or 0):
+                found[place] = _both(found[place], task, later)
+                del running[key]
+                continue
+            running[key] = len(found), kind, start
+        found.append(task)
+    return found
+
+
+def _both(first: Measurement, second: Measurement, later_us: float) -> Measurement:
+    time_us = max(first.time_us or 0, later_us + (second.time_us or 0)) - min(later_us, 0)
+    cores = first.cores and second.cores and first.cores + second.cores
+    return dataclasses.replace(second if first.flaw else first, time_us=time_us, cores=cores)
+
+
+def _all_tensors(row: Row) -> dict[str, Any]:
+    """What a kernel of the user's own needs to know of an operator that has no program here."""
+    shape: dict[str, Any] = {}
+    for side in ("Input", "Output"):
+        tensors = [tensor for tensor in _tensors(row, side) if tensor.shape]
+        types = [tensor.dtype.lower().removeprefix("dt_") for tensor in tensors]
+        shape[f"{side.lower()}s"] = [tensor.shape for tensor in tensors]
+        shape[f"{side.lower()}_types"] = [_TYPE_NAMES.get(name, name) for name in types]
+    return shape
 
 
 def _operands(row: Row, op: str) -> dict[str, Any]:
@@ -185,6 +238,8 @@ def _product(inputs: list[_Tensor], out: _Tensor) -> dict[str, Any]:
             continue
         (b_layout, (m, k, n)), *others = found.items()
         params: dict[str, Any] = {"a_layout": "km"} if a_layout == "km" else {}
+        if inputs[0].nz:
+            params["a_layout"] = "nz"
         if inputs[1].nz or not others:
             params["b_layout"] = "nz" if inputs[1].nz else b_layout
         if len(inputs) > 2 and inputs[2].shape:

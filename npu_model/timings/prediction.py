@@ -1,26 +1,26 @@
 """`predict`: the model's time for each row of a table, beside the measured one."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from npu_model.chips import Chip, get_chip
+from npu_model.chips.catalog import chip_text, part_names
 from npu_model.files import PathLike
 from npu_model.isa.types import PIPES
 from npu_model.progress import track
 from npu_model.reports import Report, Section
-from npu_model.sim.timing.constants import vector_of
-from npu_model.sim.timing.costs import Constants
-from npu_model.sim.timing.estimate import CAVEATS, caveat_of, pipe_text
-from npu_model.sim.timing.ranges import likely_range
-from npu_model.sim.timing.run import Run
+from npu_model.sim.timing.costs import constants_of
+from npu_model.sim.timing.estimate import pipe_text
+from npu_model.sim.timing.ranges import CAVEATS, Modelled
 from npu_model.timings.measurement import Measurement
+from npu_model.timings.own_kernels import Build, Kernels, builders_of
 from npu_model.timings.programs import (
     by_launch,
     launch_key,
-    launched_cores,
     median_of,
     modelled,
     rows_of,
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _HEADER = ("row", "op", "predicted", "of it, launch", "likely range", "measured", "ratio", "model")
 
+_OPS_SHOWN = 10
 _BAND = 1.25  # the plot shades ratios within this factor
 
 
@@ -45,6 +46,7 @@ class Prediction:
     pipes_us: dict[str, float] = dataclasses.field(default_factory=dict)
     caveat: str = ""
     reason: str = ""
+    assumed: str = ""  # of the chip
 
     @property
     def ratio(self) -> float | None:
@@ -80,6 +82,19 @@ class Predictions(Report):
                 ratios.setdefault(op, []).append(each.ratio or 0)
         return dict(sorted(ratios.items(), key=lambda item: item[0] == "all"))
 
+    @property
+    def modelled_share(self) -> float | None:
+        """The share of the measured time that is in modelled rows; None if no row has a time."""
+        total = sum(each.row.time_us or 0 for each in self.rows)
+        return 1 - sum(self._unmodelled_us().values()) / total if total else None
+
+    def _unmodelled_us(self) -> dict[str, float]:
+        times: dict[str, float] = collections.defaultdict(float)
+        for each in self.rows:
+            if each.time_us is None and each.row.time_us:
+                times[each.row.op] += each.row.time_us
+        return dict(sorted(times.items(), key=lambda item: -item[1]))
+
     def to_dict(self) -> dict[str, Any]:
         errors = {
             op: {
@@ -88,7 +103,12 @@ class Predictions(Report):
             }
             for op, ratios in self.ratios_by_op.items()
         }
-        return {"rows": [each.to_dict() for each in self.rows], "relative_errors": errors}
+        return {
+            "rows": [each.to_dict() for each in self.rows],
+            "relative_errors": errors,
+            "modelled_share": self.modelled_share,
+            "unmodelled_us": self._unmodelled_us(),
+        }
 
     def sections(self) -> list[Section]:
         launches = self._by_launch()
@@ -109,10 +129,11 @@ class Predictions(Report):
         reasons = [(label, each.row.op, each.reason) for label, each in launches if each.reason]
         errors = [(op, str(len(x)), *error_text(x)) for op, x in self.ratios_by_op.items()]
         caveats = {word for each in self.rows for word in each.caveat.split(", ")}
-        modelled_rows = sum(each.time_us is not None for each in self.rows)
+        assumed = dict.fromkeys(each.assumed for each in self.rows if each.assumed)
         return [
             Section("Times in us", _HEADER, times),
             *(Section(f"{word}: {CAVEATS[word]}.") for word in CAVEATS if word in caveats),
+            *(Section(f"The chip is the {text}.") for text in assumed),
             Section(
                 "Pipes in us. A measured copy or scalar pipe includes its waiting",
                 ("row", "pipe", "predicted", "measured"),
@@ -120,7 +141,25 @@ class Predictions(Report):
             ),
             Section("Not modelled", ("row", "op", "reason"), reasons),
             Section("Error, as |ratio - 1|", ("op", "rows", "median", "90th", "worst"), errors),
-            Section(f"Modelled {modelled_rows} of {len(self.rows)} rows."),
+            *self._totals(),
+        ]
+
+    def _totals(self) -> list[Section]:
+        count = sum(each.time_us is not None for each in self.rows)
+        text = f"Modelled {count} of {len(self.rows)} rows."
+        if not (total := sum(each.row.time_us or 0 for each in self.rows)):
+            return [Section(text)]
+        both = [(each.row.time_us or 0, each.time_us or 0) for each in self.rows if each.ratio]
+        measured, predicted = (sum(pair[side] for pair in both) for side in (0, 1))
+        rest = [(op, _us(x), f"{x / total:.1%}") for op, x in self._unmodelled_us().items()]
+        return [
+            Section(
+                "The longest of what is not modelled", ("op", "us", "share"), rest[:_OPS_SHOWN]
+            ),
+            Section(
+                f"{text} They take {measured / total:.1%} of the measured time: "
+                f"{_us(measured)} us, against {_us(predicted)} predicted."
+            ),
         ]
 
     def _by_launch(self) -> list[tuple[str, Prediction]]:
@@ -136,44 +175,51 @@ class Predictions(Report):
 
 
 def predict(
-    measurements: Iterable[Measurement] | PathLike, *, chip: Chip | str | None = None
+    measurements: Iterable[Measurement] | PathLike,
+    *,
+    chip: Chip | str | None = None,
+    kernels: Kernels | None = None,
+    l2: str | None = None,
 ) -> Predictions:
     """Models each row of a table. One that cannot be modelled keeps its place, with the reason.
 
     Args:
         measurements: The path of a table, or rows read from one. Times may be missing.
         chip: The chip for every row; None for the one that each row names.
+        kernels: Kernels of your own, each under the `op` of its rows.
+        l2: "cold", "warm" or "in_model", in place of what each row says.
     """
-    chip, known = None if chip is None else get_chip(chip), {}
+    chip, known, builders = None if chip is None else get_chip(chip), {}, builders_of(kernels)
     predictions = []
-    for row in track(rows_of(measurements), "Predicting"):
+    for row in track(rows_of(measurements, l2), "Predicting"):
         key = launch_key(row)
         if key not in known:
             try:
-                known[key] = _predicted(row, chip)
+                known[key] = _predicted(row, chip, builders)
             except (ValueError, TypeError) as error:
                 known[key] = Prediction(row, reason=str(error))
         predictions.append(dataclasses.replace(known[key], row=row))
     return Predictions(tuple(predictions))
 
 
-def _predicted(row: Measurement, chip: Chip | None) -> Prediction:
-    chip, programs = modelled(row, chip)
-    pipes = tuple(pipe for pipe in PIPES if pipe in row.pipes_us)
-    launched = launched_cores(row, chip)
-    runs = [Run(program, chip, pipes=pipes, launched=launched) for program in programs]
-    time_us = sum(run.time_us for run in runs) / len(runs)
-    constants = Constants(np, vector_of(chip))
-    by_pipe = {
-        p: sum(float(r.at_work(p).time_us(constants)) for r in runs) / len(runs) for p in pipes
-    }
+def _predicted(row: Measurement, chip: Chip | None, builders: Mapping[str, Build]) -> Prediction:
+    chip, parts = modelled(row, chip, builders)
+    pipes, constants = tuple(pipe for pipe in PIPES if pipe in row.pipes_us), constants_of(chip)
+    runs = [part.run(chip, pipes) for part in parts]
+    times = [
+        [run.time_us, run.launch_us, *(run.at_work(pipe).time_us(constants) for pipe in pipes)]
+        for run in runs
+    ]
+    time_us, launch_us, *by_pipe = np.dot([part.weight for part in parts], times).tolist()
+    result = Modelled(time_us, runs[-1].scalar_share)
     return Prediction(
         row,
         time_us,
-        likely_range(chip, time_us, runs[0].launch_us),
-        runs[0].launch_us,
-        by_pipe,
-        caveat_of(programs[0], chip),
+        result.likely_range(chip),
+        launch_us,
+        dict(zip(pipes, by_pipe, strict=True)),
+        result.caveat(chip, what_if=parts[-1].program.what_if),
+        assumed=chip_text(get_chip(chip.name)) if chip.name in part_names() else "",
     )
 
 

@@ -242,11 +242,11 @@ class Row:
             self.flaws.append(f"type {text[:_SHOWN]} is not modelled, only {', '.join(_DTYPES)}")
         return short
 
-    def record(self, name: str) -> dict[str, Any]:
-        """A JSON object, in lower case. Python's spelling of one is read too."""
+    def record(self, name: str, *, lower: bool = True) -> dict[str, Any]:
+        """A JSON object, by default in lower case. Python's spelling of one is read too."""
         if not (text := self.text(name)):
             return {}
-        plain = text.translate(_CURLY_QUOTES).lower()
+        plain = (text.lower() if lower else text).translate(_CURLY_QUOTES)
         for parse in (json.loads, _python_literal):
             try:
                 if isinstance(value := json.loads(json.dumps(parse(plain), allow_nan=False)), dict):

@@ -1,11 +1,12 @@
-"""Tile programs for the rows of a table that no kernel package covers.
+"""The programs that stand for Add, Mul, ReLU and Cast, with one operand that may be broadcast.
 
-These are Add, Mul, ReLU and Cast, with one operand that may be broadcast, and the read-only kernel
-of copy benchmarks. The vendor's tiling of the first four is unpublished. The rule here is that each
-core takes an equal run of the output, in the largest tiles that can be double buffered in UB.
+The vendor's tiling is unpublished. The rule here is that each core takes an equal part of the
+output, in the largest tiles that can be double buffered in UB. The 310P copies whole blocks only,
+so there the tensors are padded to whole blocks, and so are long rows.
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +16,15 @@ import numpy as np
 from npu_model.arguments import ceil_div, round_up, whole_number
 from npu_model.chips import Chip
 from npu_model.ir.index import Int
-from npu_model.isa.types import BFLOAT16, BLOCK_BYTES, FLOAT32, FRACTAL, REPEAT_BYTES, as_dtype
+from npu_model.isa.types import (
+    BFLOAT16,
+    BLOCK_BYTES,
+    FLOAT32,
+    MAX_REPEAT_STRIDE,
+    MAX_REPEATS,
+    REPEAT_BYTES,
+    as_dtype,
+)
 from npu_model.sim.timing.sampled import BANK_BYTES
 from npu_model.tile import Builder, Program, Tensor
 from npu_model.tile.ragged import has_ragged_copies, rows_between_lines
@@ -26,15 +35,12 @@ _MIN_VALUES_PER_CORE = 1024
 _TILE_STEP, _ROW_STEP, _MAX_ROWS = 128, 16, 1024
 
 _RESERVED_BYTES = 8192  # at the end of UB, which some calls take for themselves
-
-_LOAD_TILE = (64, 512)
+# Ragged rows up to this long stay packed in UB, and a Gather lays the other operand out to match.
+_MAX_PACKED_ROW, _PACKED_TILE = 256, 4096
+_MIN_RUN = 256  # elements of a row that one core takes
 
 
 def program_for(row: Measurement, chip: Chip) -> Program:
-    return _load_program(row, chip) if row.op == "load" else _elementwise_program(row, chip)
-
-
-def _elementwise_program(row: Measurement, chip: Chip) -> Program:
     shapes = [sizes("each input", shape) for shape in row.shape.get("inputs", [])]
     if not 1 <= len(shapes) <= (2 if row.op in ("add", "mul") else 1):
         raise ValueError(f"{row.op} cannot take the inputs {row.shape.get('inputs')!r}")
@@ -73,11 +79,18 @@ class _Elementwise:
         self.b, self._op, params = b, row.op, row.params
         self._form, self._cols = _second_operand(out, second, inputs)
         self._rows, self._by_scalars = math.prod(out) // self._cols, bool(params.get("scalar_loop"))
+        self._packed = 1 < self._cols <= _MAX_PACKED_ROW and self._cols % _ROW_STEP > 0
+        if not has_ragged_copies(b):
+            if self._cols == 1 or self._packed:
+                self._rows = round_up(self._rows, _ROW_STEP)
+            else:
+                self._cols = round_up(self._cols, _ROW_STEP)
         dtype, out_dtype = (
             as_dtype(type_of(name or row.dtype)) for name in (row.dtype, row.out_dtype)
         )
-        l2, total = "bypass" if params.get("l2_bypass") else "cold", math.prod(out)
+        l2, total = "bypass" if params.get("l2_bypass") else "cold", self._rows * self._cols
         other = {"scalar": 0, "whole": total, "row": self._cols, "column": self._rows}[self._form]
+        other += _ROW_STEP * (self._form == "column" and not has_ragged_copies(b))
         self._x = b.input("x", total, dtype, l2=l2)
         self._other = b.input("other", other, dtype, l2=l2)
         self._y = b.output("y", total, out_dtype)
@@ -94,6 +107,11 @@ class _Elementwise:
         )
         (self._tile,) = sizes("tile_elems", [params.get("tile_elems", room)])
         self._tile = min(self._tile, b.chip.ub_bytes // each // _TILE_STEP * _TILE_STEP)
+        if self._packed:
+            rows = min(self._tile, _PACKED_TILE) // self._cols // _ROW_STEP * _ROW_STEP
+            self._tile = max(rows, _ROW_STEP) * self._cols
+            self._table = b.input("offsets", self._tile, "uint32")
+            self._offsets = b.buffer("offsets in UB", self._tile, "uint32")
         size = round_up(self._tile, _ROW_STEP)
         ends: dict[str, Any] = {"producer": "MTE2", "consumer": "V", "depth": depth}
         self._loads = []
@@ -105,22 +123,28 @@ class _Elementwise:
                 b.buffer(f"gap after {name}", max(gap, 0) // 4, FLOAT32)
         self._stores = b.queue("ys", size, out_dtype, producer="V", consumer="MTE3", depth=depth)
         self._wide = [b.buffer(f"wide {n}", size * self._widens, FLOAT32) for n in range(operands)]
-        self._blocks = b.buffer("blocks", 8 * _MAX_ROWS * (self._form == "column"), FLOAT32)
+        spread = self._tile if self._packed else 8 * _MAX_ROWS * (self._form == "column")
+        self._spread = b.buffer("spread", spread, FLOAT32)
 
     def record(self, cores: int) -> Program:
-        flat = self._cols == 1
+        b, flat = self.b, self._cols == 1 or self._packed
+        # Few rows, or very long ones, are cut between cores too.
+        across = 1 if flat else min(max(cores // self._rows, self._cols // self._tile, 1), cores)
         step, row_bytes = _ROW_STEP if flat else 1, self._cols * self._y.dtype.itemsize
-        piece = math.gcd(self._rows if flat else self._cols, self._tile)
-        ragged = piece * self._y.dtype.itemsize % BLOCK_BYTES
-        if ragged and not has_ragged_copies(self.b):
-            # Rows then end in scalar stores, so no two cores may share a cache line.
-            step = max(step, rows_between_lines(row_bytes))
-        share = round_up(ceil_div(self._rows, cores), step)
-        for core in range(ceil_div(self._rows, share)):
-            with self.b.vector_core(core):
-                count = min(share, self._rows - core * share)
-                self.b.call(self._flat if flat else self._in_rows, count, first=core * share)
-        return self.b.finish(name=self._op)
+        if self._tile % _ROW_STEP and not has_ragged_copies(b):
+            # Tiles then end in scalar stores, so no two cores may share a cache line.
+            step, across = max(step, rows_between_lines(row_bytes)), 1
+        share = round_up(ceil_div(self._rows, cores // across), step)
+        width = round_up(ceil_div(self._cols, across), _MIN_RUN)
+        corners = itertools.product(range(0, self._rows, share), range(0, self._cols, width))
+        for core, (top, left) in enumerate(corners):
+            rows, cols = min(share, self._rows - top), min(width, self._cols - left)
+            with b.vector_core(core):
+                if flat:
+                    b.call(self._packed_rows if self._packed else self._flat, rows, first=top)
+                else:
+                    b.call(self._in_rows, rows, cols, first=top, corner=left)
+        return b.finish(name=self._op)
 
     def _flat(self, count: int, *, first: Int) -> None:
         for at, length in self.b.pieces(count, self._tile):
@@ -132,38 +156,69 @@ class _Elementwise:
                 with self._stored(first + at, 1, length, operands[0]) as y:
                     self._compute(y, operands, length)
 
-    def _in_rows(self, count: int, *, first: Int) -> None:
-        b, cols = self.b, self._cols
-        for left, width in b.pieces(cols, self._tile):
-            pitch, by_column = round_up(width, _ROW_STEP), self._form == "column"
-            for top, rows in b.pieces(count, min(max(self._tile // pitch, 1), _MAX_ROWS)):
-                at = (first + top) * cols + left
-                start, length = (first + top, rows) if by_column else (left, width)
-                with (
-                    self._loaded(0, self._x[at], rows, width) as x,
-                    self._loaded(1, self._other[start], 1, length) as other,
-                    self._stored(at, rows, width, x) as y,
-                ):
-                    if by_column:
-                        self._with_column(y, x, other, rows, width)
-                        continue
-                    for index in b.repeat(rows):
-                        self._compute(y[index * pitch], [x[index * pitch], other], width)
+    def _packed_rows(self, count: int, *, first: Int) -> None:
+        """The input `offsets` holds, for each element of a tile, its place in the other operand."""
+        b, cols, by_column = self.b, self._cols, self._form == "column"
+        spread = self._spread.reinterpret_cast(FLOAT32 if self._widens else self._x.dtype)
+        b.data_copy(self._offsets, self._table, self._tile)
+        b.flag("MTE2", "V")
+        if not by_column:
+            with self._loaded(1, self._other, 1, cols) as other:
+                b.gather(spread, other, self._offsets, 0, self._tile)
+        for top, rows in b.pieces(count, self._tile // cols):
+            at, length = (first + top) * cols, rows * cols
+            if by_column:
+                with self._loaded(1, self._other[first + top], 1, rows) as other:
+                    b.gather(spread, other, self._offsets, 0, length)
+            with self._loaded(0, self._x[at], 1, length) as x, self._stored(at, 1, length, x) as y:
+                self._compute(y, [x, spread], length)
 
-    def _with_column(self, y: Tensor, x: Tensor, column: Tensor, rows: int, width: int) -> None:
+    def _in_rows(self, count: int, cols: int, *, first: Int, corner: Int) -> None:
+        b, by_column = self.b, self._form == "column"
+        for left, width in b.pieces(cols, self._tile):
+            most = min(max(self._tile // round_up(width, _ROW_STEP), 1), _MAX_ROWS)
+            with contextlib.ExitStack() as held:
+                if not by_column:
+                    other = held.enter_context(
+                        self._loaded(1, self._other[corner + left], 1, width)
+                    )
+                for top, rows in b.pieces(count, most):
+                    at = (first + top) * self._cols + corner + left
+                    if by_column:
+                        length = rows if has_ragged_copies(b) else round_up(rows, _ROW_STEP)
+                        with self._loaded(1, self._other[first + top], 1, length) as column:
+                            other = self._spread.reinterpret_cast(column.dtype)
+                            b.brcb(other, column, ceil_div(rows, 8))
+                    with (
+                        self._loaded(0, self._x[at], rows, width) as x,
+                        self._stored(at, rows, width, x) as y,
+                    ):
+                        self._broadcast(y, x, other, rows, width)
+
+    def _broadcast(self, y: Tensor, x: Tensor, other: Tensor, rows: int, width: int) -> None:
+        """`other` is one row, or a block for each row. Repeats run along the tile's longer side."""
         b, size, pitch = self.b, x.dtype.itemsize, round_up(width, _ROW_STEP)
-        b.brcb(blocks := self._blocks.reinterpret_cast(x.dtype), column, ceil_div(rows, 8))
-        call, lanes = getattr(b, self._op), REPEAT_BYTES // size
-        for index in b.repeat(rows):
-            for first, count in b.pieces(width, lanes * 255):
-                for at, mask, repeats in (
-                    (0, lanes, count // lanes),
-                    (count // lanes * lanes, count % lanes, 1),
-                ):
-                    start, value = index * pitch + first + at, blocks[index * BLOCK_BYTES // size]
-                    form = {"block_strides": (1, 1, 0), "repeat_strides": (8, 8, 0)}
-                    if mask and repeats:
-                        call(y[start], x[start], value, mask, repeats=repeats, **form)
+        lanes, block, by_column = REPEAT_BYTES // size, BLOCK_BYTES // size, self._form == "column"
+
+        def call(top: Int, left: Int, mask: int, repeats: int, steps: tuple[int, int]) -> None:
+            at, value = top * pitch + left, other[top * block if by_column else left]
+            getattr(b, self._op)(
+                *(y[at], x[at], value, mask),
+                repeats=repeats,
+                block_strides=(1, 1, int(not by_column)),
+                repeat_strides=(steps[0], *steps),
+            )
+
+        if pitch // block <= MAX_REPEAT_STRIDE and width < rows * lanes:
+            for top, count in b.pieces(rows, MAX_REPEATS):
+                for left, mask in b.pieces(width, lanes):
+                    call(top, left, mask, count, (pitch // block, int(by_column)))
+            return
+        for top in b.repeat(rows):
+            for first, count in b.pieces(width // lanes, MAX_REPEATS):
+                call(top, first * lanes, lanes, count, (8, 0 if by_column else 8))
+            if rest := width % lanes:
+                call(top, width - rest, rest, 1, (0, 0))
 
     def _compute(self, y: Tensor, operands: Sequence[Tensor], count: int) -> None:
         b = self.b
@@ -212,44 +267,3 @@ class _Elementwise:
             self._y[at], self._stores.de_que(), cols, rows=rows, pitches=(self._cols, pitch)
         )
         self._stores.free_tensor(y)
-
-
-def _load_program(row: Measurement, chip: Chip) -> Program:
-    """Reads a matrix from GM tile by tile. Each core reads its share of the rows, or all."""
-    b, params, to_l1 = Builder(chip), row.params, "l1" in row.kernel.lower()
-    rows, cols = sizes("shape x", row.shape.get("x"), count=2)
-    tall, wide = sizes("tile", params.get("tile", _LOAD_TILE), count=2)
-    passes, slices = (
-        whole_number(name, params.get(name, 1), least=1) for name in ("passes", "column_slices")
-    )
-    most = chip.cube_cores if to_l1 else chip.vector_cores
-    cores, shared = min(row.cores or most, most), params.get("every_core_reads_all")
-    # The vendor's benchmark of shared addresses turns L2 off.
-    l2 = "bypass" if shared or params.get("l2_bypass") else "cold"
-    x, pitch = b.input("x", (rows, cols), type_of(row.dtype), l2=l2), round_up(wide, FRACTAL)
-    room = (round_up(tall, FRACTAL) if to_l1 else tall) * pitch
-    tile = b.buffer("tile", room, x.dtype, memory="L1" if to_l1 else "UB")
-
-    def block(height: int, width: int, *, at: Int) -> None:
-        for down, count in b.pieces(height, tall):
-            for across, length in b.pieces(width, wide):
-                source = x[at + down * cols + across]
-                if to_l1:
-                    b.copy_matrix(tile, source, count, length, src_pitch=cols)
-                else:
-                    b.copy_rows(tile, source, length, rows=count, pitches=(pitch, cols))
-
-    share = ceil_div(rows, cores)
-    for core in range(cores):
-        first = min(core * share, rows)
-        spans = [(first, min(share, rows - first))]
-        if shared:
-            spans = [(first, rows - first), (0, first)] if shared == "rotated" else [(0, rows)]
-        with b.cube_core(core) if to_l1 else b.vector_core(core):
-            for left, width in b.pieces(cols, ceil_div(cols, slices)):
-                for stage, count in (("first pass", 1), ("later passes", passes - 1)):
-                    with b.stage(stage):
-                        for _ in b.repeat(count):
-                            for top, height in spans:
-                                b.call(block, height, width, at=top * cols + left)
-    return b.finish(name="load")

@@ -39,6 +39,8 @@ _FORMS = ("a whole number above 0", "a list of sizes above 0", "a list of lists 
 def read_table(path: PathLike) -> list[Measurement]:
     """Every row of a table of timings, in order. A row that cannot be used has a `flaw`.
 
+    In a profile, the concurrent tasks of one operator make one row.
+
     Args:
         path: A CSV file or an .xlsx workbook, in this library's format or as the profiler's
             `op_summary.csv`. It may hold up to 128 MiB and 500,000 rows.
@@ -95,8 +97,8 @@ def _measurements(sheet: Sheet) -> list[Measurement]:
                 "cell that holds the separator"
             )
         read = read_row(row, number)
-        found.append(dataclasses.replace(read, flaw="; ".join(dict.fromkeys(row.flaws))))
-    return found
+        found.append((dataclasses.replace(read, flaw="; ".join(dict.fromkeys(row.flaws))), row))
+    return [read for read, _ in found] if own else op_summary.joined(found)
 
 
 def _check_columns(columns: list[str], used: set[str]) -> None:
@@ -127,6 +129,9 @@ def _measurement(row: Row, number: int) -> Measurement:
     op = row.text("op").lower()
     if not op:
         row.flaws.append("op is empty")
+    # The names of a user's own arguments keep their case.
+    lower = op in (*_SHAPES, "gdr", "gdr_stage")
+    params = row.record("params", lower=lower)
     return Measurement(
         id=row.text("id") or str(number),
         source=row.text("source"),
@@ -136,17 +141,17 @@ def _measurement(row: Row, number: int) -> Measurement:
         kernel=row.text("kernel"),
         dtype=row.dtype(row.text("dtype")),
         out_dtype=row.dtype(row.text("out_dtype")),
-        shape=_shape(row, op),
-        params={key: _memories_in_capitals(x) for key, x in row.record("params").items()},
+        shape=_shape(row, op, lower=lower),
+        params={key: _memories_in_capitals(x) for key, x in params.items()} if lower else params,
         time_us=row.duration("time_us"),
         pipes_us=_pipes(row),
         l2=row.text("l2").lower(),
     )
 
 
-def _shape(row: Row, op: str) -> dict[str, Any]:
+def _shape(row: Row, op: str, *, lower: bool) -> dict[str, Any]:
     known = len(row.flaws)
-    shape, needed = row.record("shape"), _SHAPES.get(op, {})
+    shape, needed = row.record("shape", lower=lower), _SHAPES.get(op, {})
     if len(row.flaws) > known:
         return shape
     if missing := [key for key in needed if key not in shape]:

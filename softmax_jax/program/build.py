@@ -6,9 +6,9 @@ from npu_model.chips import Chip, get_chip
 from npu_model.tile import Builder, Program
 from softmax_jax.definition import Problem, check_problem
 from softmax_jax.program.columns import FullLoadColumns, OnlineColumns, RecomputeColumns
-from softmax_jax.program.rows import FullLoadRows, RecomputeRows, SmallRows
+from softmax_jax.program.rows import BatchedRows, FullLoadRows, RecomputeRows, SmallRows
 from softmax_jax.program.template import TemplateProgram
-from softmax_jax.tiling.host import check_tiling, default_tiling
+from softmax_jax.tiling.host import check_tiling, default_tiling, in_batches
 from softmax_jax.tiling.tiles import Tiling
 
 # Recording takes some 20 bytes for each bin.
@@ -56,7 +56,7 @@ def build_program(problem: Problem, *, chip: Chip | str, tiling: Tiling | None =
     if what_if and isinstance(tiling, Tiling) and tiling.template == "ar_small_r":
         raise ValueError(
             f"template ar_small_r needs a transposing copy, which the {chip.name} lacks; "
-            "use ara_recompute"
+            "use ar_full_load"
         )
     check_tiling(problem, tiling, chip)
     if tiling.bins > MAX_BINS:
@@ -68,7 +68,8 @@ def build_program(problem: Problem, *, chip: Chip | str, tiling: Tiling | None =
         raise TypeError(f"dtype is bfloat16, which the {chip.name} lacks; use float16")
     b.fixed_input("axis", frozenset({problem.axis, problem.axis - max(len(problem.shape), 1)}))
     b.fixed_input("where", None)
-    template = _TEMPLATES[tiling.template](b, problem, tiling)
+    kind = BatchedRows if in_batches(tiling, chip) else _TEMPLATES[tiling.template]
+    template = kind(b, problem, tiling)
     for core in range(tiling.block_dim):
         first = core * tiling.items_per_core
         with b.vector_core(core):

@@ -1,7 +1,7 @@
 """The AR templates, for an axis whose values lie side by side."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from npu_model.arguments import ceil_div
 from npu_model.ir.index import Int
@@ -18,7 +18,7 @@ from softmax_jax.program.template import (
     cut_up,
     far_pairs,
 )
-from softmax_jax.tiling.host import spare_bytes
+from softmax_jax.tiling.host import BATCH_FLOATS, spare_bytes
 from softmax_jax.tiling.tiles import LANES, LIBRARY_GROUP, Tiling, power_of_two_below
 
 _BLOCK = BLOCK_BYTES // 4
@@ -99,6 +99,86 @@ class FullLoadRows(Rows):
             count = main // LANES
         if e is not self.single:
             b.whole_reduce_sum(self.single, e, count)
+
+
+class BatchedRows(TemplateProgram):
+    """AR FullLoad for short rows on a chip without routines: a call's repeats run down the rows.
+
+    Each row goes through the same operations as in `FullLoadRows`, so the bits are the same.
+    """
+
+    values_per_register = LANES
+
+    def __init__(self, b: Builder, problem: Problem, tiling: Tiling) -> None:
+        super().__init__(b, problem, tiling)
+        self._wide, self._sums, self._single, self._blocks = (
+            b.buffer(name, count, "float32") for name, count in BATCH_FLOATS.items()
+        )
+        self._main = max(power_of_two_below(tiling.r), LANES)
+
+    def run(self, first: int, stop: int) -> None:
+        for start, rows in self.b.pieces(stop - first, self.tiling.tile_len):
+            self.b.call(self._tile, rows, top=first + start)
+
+    def _tile(self, rows: int, *, top: Int) -> None:
+        b, r, pitch, work = self.b, self.tiling.r, self.tiling.r_aligned, self.ub["work"]
+        batch = BATCH_FLOATS["wide"] // self._main
+        with b.stage("exponentials"), self.loaded(top * r, r, rows, (pitch, r)) as x:
+            for row, count in b.pieces(rows, batch):
+                self._exponentials(x[row * pitch], work[row * pitch], count)
+        with b.stage("output"), self.stored(top * self.y.pitch, r, rows, pitch) as y:
+            for row, count in b.pieces(rows, batch):
+                e = work[row * pitch]
+                with b.stage("sum"):
+                    self._sum(e, count)
+                narrows = y.dtype != e.dtype
+                quotients = e if narrows else y[row * pitch]
+                self._across(b.div, count, quotients, e, self._spread(count, 1))
+                if narrows:
+                    self._across(b.cast, count, y[row * pitch], e)
+
+    def _exponentials(self, x: Tensor, e: Tensor, rows: int) -> None:
+        b, by_lane = self.b, Strip(self._wide, LANES)
+        if x.dtype != e.dtype:
+            self._across(b.cast, rows, e, x)
+            x = e
+        apply(b.duplicate, LANES, rows, by_lane, scalar=-math.inf)
+        self._across(b.max, rows, by_lane, x, by_lane)
+        # The 310P cannot leave the index out.
+        order, step = ("value_index", 2) if b.chip.family == "310P" else ("value", 1)
+        b.whole_reduce_max(self._single, self._wide, LANES, rows, order=order)
+        self._across(b.sub, rows, e, x, self._spread(rows, step))
+        self._across(b.exp, rows, e, e)
+
+    def _sum(self, e: Tensor, rows: int) -> None:
+        """Leaves each row's sum in `single`: a fold, each register's lanes, then those sums."""
+        b, r, pitch, main = self.b, self.tiling.r, self.tiling.r_aligned, self._main
+        if r <= LANES:
+            b.whole_reduce_sum(self._single, e, r, rows, src_repeat_stride=pitch // _BLOCK)
+            return
+        for start in range(0, main, LANES):
+            folded, own = Strip(self._wide[start], main), Strip(e[start], pitch)
+            if (paired := min(r - main - start, LANES)) < LANES:
+                self.move(folded, own, LANES, rows)
+            if paired > 0:
+                apply(b.add, paired, rows, folded, own, Strip(e[main + start], pitch))
+            dst, step = (self._sums[start // LANES], _BLOCK) if main > LANES else (self._single, 1)
+            strides = {"dst_repeat_stride": step, "src_repeat_stride": main // _BLOCK}
+            b.whole_reduce_sum(dst, folded.tensor, LANES, rows, **strides)
+        if main > LANES:
+            b.whole_reduce_sum(self._single, self._sums, main // LANES, rows, src_repeat_stride=1)
+
+    def _spread(self, rows: int, step: int) -> Strip:
+        """Every `step`th value of `single`, on all lanes of its row."""
+        self.b.brcb(self._blocks, self._single, ceil_div(rows * step, _BLOCK))
+        return Strip(self._blocks, step * _BLOCK, spread=True)
+
+    def _across(self, call: Callable[..., None], rows: int, *operands: Tensor | Strip) -> None:
+        """A call for each register's width of the rows. An operand that is a strip stays put."""
+        pitch = self.tiling.r_aligned
+        for start, lanes in self.b.pieces(self.tiling.r, LANES):
+            strips = (x if isinstance(x, Strip) else Strip(x[start], pitch) for x in operands)
+            apply(call, lanes, rows, *strips)
 
 
 class RecomputeRows(Rows):

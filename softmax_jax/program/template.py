@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npu_model.arguments import ceil_div
+from npu_model.arguments import ceil_div, round_up
 from npu_model.ir.index import Index, Int
 from npu_model.isa.types import BLOCK_BYTES, CACHE_LINE_BYTES, MAX_REPEAT_STRIDE, MAX_REPEATS
 from npu_model.tile import Builder, Tensor
-from npu_model.tile.ragged import RaggedOutput
+from npu_model.tile.ragged import RaggedOutput, has_ragged_copies
 from softmax_jax.definition import Problem
 from softmax_jax.tiling.tiles import LANES, Tiling, power_of_two_below
+
+_LONG_ROW_BYTES = 4096
 
 Level = list[tuple[int, int]]
 """The second row of each pair is added to the first."""
@@ -87,7 +89,9 @@ class TemplateProgram(abc.ABC):
         self.x = b.input("x", problem.shape, problem.x_dtype)
         y = b.output("y", problem.shape, problem.y_dtype)
         columns = tiling.r if tiling.by_rows else tiling.a0
-        self.y = RaggedOutput(b, y, columns, shared=_cores_share_lines(tiling))
+        # For short rows, a second pass is also quicker than scalar stores at the end of each.
+        short = BLOCK_BYTES < columns * tiling.y_bytes < _LONG_ROW_BYTES
+        self.y = RaggedOutput(b, y, columns, shared=short or _cores_share_lines(tiling))
         sizes = dict(tiling.buffer_bytes)
         x_count = sizes.pop("x_queue") // (self.x_depth * tiling.x_bytes)
         y_count = self.y.stored_width(sizes.pop("y_queue") // (2 * tiling.y_bytes))
@@ -107,9 +111,14 @@ class TemplateProgram(abc.ABC):
     @contextlib.contextmanager
     def loaded(self, at: Int, count: int, rows: int, pitches: tuple[int, int]) -> Iterator[Tensor]:
         """Rows of x in a buffer of their queue, for as long as the context lasts."""
-        self.b.copy_rows(
-            x := self.x_queue.alloc_tensor(), self.x[at], count, rows=rows, pitches=pitches
-        )
+        b, x, block = self.b, self.x_queue.alloc_tensor(), BLOCK_BYTES // self.tiling.x_bytes
+        done = 0
+        if count % block and rows > 1 and not has_ragged_copies(b):
+            # Rows go in whole blocks, but for the last ones, after which x may end.
+            done = max(rows - ceil_div(-count % block, pitches[1]), 0)
+            b.copy_rows(x, self.x[at], round_up(count, block), rows=done, pitches=pitches)
+        rest = x[done * pitches[0]], self.x[at + done * pitches[1]]
+        b.copy_rows(*rest, count, rows=rows - done, pitches=pitches)
         self.x_queue.en_que(x)
         yield self.x_queue.de_que()
         self.x_queue.free_tensor(x)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from npu_model.arguments import ceil_div, one_of
 from npu_model.chips import Chip, get_chip
+from npu_model.isa.rearrange import BRCB
 from npu_model.kernel import Misfit
 from softmax_jax.definition import Problem, check_problem
 from softmax_jax.tiling.tiles import LANES, MAX_BIN, TEMPLATES, Tiling
@@ -13,6 +14,8 @@ DEFAULT_CHIP = "950PR"
 MAX_RANK = 8
 # AR Recompute rounds its bin down to a multiple of this many values.
 AR_BIN_STEP = 32
+# The scratch buffers for a batch of up to 64 short rows.
+BATCH_FLOATS = {"wide": 64 * LANES, "sums": 64 * 8, "one a row": 64 * 2, "block a row": 64 * 16}
 
 
 def default_tiling(
@@ -20,8 +23,8 @@ def default_tiling(
 ) -> Tiling:
     """The tiling that the vendor's host code picks.
 
-    That code is for the 950. On other chips the choice is ARA Recompute for any axis, as a
-    what-if.
+    That code is for the 950. On other chips, as a what-if, the choice is the same but for AR small
+    R, which needs a transposing copy.
 
     Args:
         problem: The sizes.
@@ -52,7 +55,7 @@ def tilings(problem: Problem, chip: Chip | str = DEFAULT_CHIP) -> Iterator[Tilin
     """The vendor's choice, its tiling for each other template that fits, and then other sizes.
 
     The other sizes are tiles from the narrowest to the widest that fits, with whole, half and
-    quarter bins. On a chip other than the 950 the only template is ARA Recompute.
+    quarter bins.
 
     Example:
         >>> first = list(tilings(Problem((64, 50257), -1, "float16")))[:4]
@@ -61,7 +64,7 @@ def tilings(problem: Problem, chip: Chip | str = DEFAULT_CHIP) -> Iterator[Tilin
     """
     chip = get_chip(chip)
     yield (default := default_tiling(problem, chip))
-    others = [name for name in TEMPLATES if name != default.template and chip.family == "950"]
+    others = [name for name in TEMPLATES if name != default.template and _runs_on(name, chip)]
     siblings = [
         _vendor_tiling(problem, name, chip) for name in others if not _obstacle(problem, name, chip)
     ]
@@ -78,7 +81,7 @@ def misfits(problem: Problem, chip: Chip) -> Iterator[Misfit]:
             start = default_tiling(problem, chip, template=name)
             own = [t for t in offered if (t.template, t.bin_size) == (name, start.bin_size)]
             if not own:
-                yield Misfit(choice, f"it is the 950's, and is not offered on the {chip.name}")
+                yield Misfit(choice, f"it needs a transposing copy, which the {chip.name} lacks")
             elif name != "ar_recompute" and min(t.tiles_across for t in own) > 1:
                 choice["tile_len"] = wider = max(t.tile_len for t in own) + start.tile_step
                 check_tiling(problem, dataclasses.replace(start, tile_len=wider), chip)
@@ -156,8 +159,6 @@ def _check_shape(problem: Problem) -> None:
 
 def _candidates(problem: Problem, chip: Chip) -> list[str]:
     """The templates that the vendor tries, in its order."""
-    if chip.family != "950":
-        return ["ara_recompute"]
     a1, _, a0 = _sizes(problem, by_rows=False)
     is_last = problem.axis >= len(problem.shape) - 1
     names = ["ara_full_load", "ara_recompute"]
@@ -167,7 +168,11 @@ def _candidates(problem: Problem, chip: Chip) -> list[str]:
     mid_sized = 5 * chip.vector_cores <= a1 <= 160 * chip.vector_cores
     if a0 == 1 and not mid_sized and not problem.batch_invariant:
         names = ["ar_small_r", *names]
-    return names
+    return [name for name in names if _runs_on(name, chip)]
+
+
+def _runs_on(name: str, chip: Chip) -> bool:
+    return name != "ar_small_r" or chip.family == "950"
 
 
 def _sizes(problem: Problem, *, by_rows: bool) -> tuple[int, int, int]:
@@ -203,7 +208,14 @@ def _set_aside(tiling: Tiling, chip: Chip) -> int:
     """UB outside the vendor's buffers. A port keeps there what the 950 passes in registers."""
     registers = ceil_div(tiling.bin_size, LANES) + 5 if tiling.by_rows else tiling.bin_size + 1
     scratch = 0 if chip["vector_registers"] else registers * LANES * 4
+    if in_batches(tiling, chip):
+        scratch += 4 * sum(BATCH_FLOATS.values()) + BRCB.reserved_ub.get(chip.family, 0)
     return TEMPLATES[tiling.template].reserved_bytes + scratch
+
+
+def in_batches(tiling: Tiling, chip: Chip) -> bool:
+    """Whether each vector call takes many rows. Without routines, a call a row is too dear."""
+    return tiling.template == "ar_full_load" and tiling.r <= 512 and not chip["vector_registers"]
 
 
 def _obstacle(problem: Problem, name: str, chip: Chip | None) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from npu_model.arguments import ceil_div, round_up
 from npu_model.ir.index import Int
+from npu_model.isa.copy import MAX_UINT16
 from npu_model.isa.cube import SMALL_MMAD_FRACTALS
 from npu_model.isa.types import BLOCK_BYTES, FRACTAL
 from npu_model.tile import Builder, Queue, Tensor
@@ -218,9 +219,12 @@ class Product:
             self.b.copy_matrix(panel, source, rows, cols, src_pitch=row_pitch)
             return
         strips, tall = ceil_div(cols, self._block), round_up(rows, FRACTAL)
-        self.b.data_copy(
-            panel, source, block_count=strips, block_len=tall, src_stride=height - tall
-        )
+        if (gap := height - tall) <= MAX_UINT16:
+            self.b.data_copy(panel, source, block_count=strips, block_len=tall, src_stride=gap)
+            return
+        for strip in self.b.repeat(strips):
+            to, start = strip * tall * self._block, strip * height * self._block
+            self.b.data_copy(panel[to], source[start], block_len=tall)
 
     def _step(
         self,

@@ -3,70 +3,110 @@
 What a row says of its tiling is followed. For a library kernel, which says nothing, the rule is:
 the vendor's Stream-K where its host code picks that, and otherwise the tile with which the
 busiest core ends first, with both operands double buffered in as deep a panel as fits.
-
-Other kernels deal whole tiles to the cores in orders of their own. Those change only the time.
 """
 
 import dataclasses
-import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from npu_model.arguments import ceil_div, round_up
+from npu_model.arguments import ceil_div, one_of, round_up
 from npu_model.chips import Chip, get_chip
+from npu_model.isa.copy import MAX_UINT16
 from npu_model.isa.types import FRACTAL
 from npu_model.tile import Program
 from npu_model.timings.measurement import Measurement, sizes, type_of
 from streamk_jax.definition import FusedProblem, Problem, check_types
 from streamk_jax.program.build import record
+from streamk_jax.program.orders import in_blocks, sliding_window, swizzled
 from streamk_jax.program.product import Loads
+from streamk_jax.program.resident import with_resident_panel
 from streamk_jax.tiling.host import host_tiling
-from streamk_jax.tiling.schedulers import NO_SLOT, Item, Span
 from streamk_jax.tiling.schedules import Schedule, schedule
 from streamk_jax.tiling.tiles import Tiling, check_tiling
 
 _LONGEST_SIDE, _DEEPEST_STEP, _STEPS_IN_PANEL = 256, 256, 4
 _MOST_TILES = 2**18
 _TILES = {"base_mnk": 3, "l1_mnk": 3, "base_mn": 2}
+# The library first converts an operand to fractals if its rows are no multiple of this many bytes.
+# Assumed: only if that saves reading at least so many bytes of them again.
+_ALIGNED_ROW_BYTES, _WORTH_CONVERTING_BYTES = 256, 2**22
+# For choosing a tile: the bytes that a core loads in a cycle, and the cycles of its shortest row.
+_LOAD_RATE, _ROW_CYCLES = 96, 4
+_SPLIT_K_CYCLES = 12_000  # for the cores to meet and add their partial sums
 
 
-def program_for(row: Measurement, chip: Chip) -> Program:
-    params, cores = row.params, min(row.cores or chip.cube_cores, chip.cube_cores)
+def steps_of(row: Measurement, chip: Chip) -> list[Measurement]:
+    """What runs in turn: perhaps copies of the operands as fractals, then the product."""
+    if row.params.get("split_k"):
+        sums = {"inputs": [[row.shape.get("m"), row.shape.get("n")]]}
+        cast = Measurement(op="cast", dtype="f32", out_dtype=row.out_dtype or row.dtype, shape=sums)
+        return [cast, row]  # The cast comes after, but the order changes no time.
+    if chip.family != "A2" or row.params.keys() & {*_TILES, "core_mn"}:
+        return [row]
+    problem, params, copies = _problem(row), dict(row.params), []
+    m, n, k, size = problem.m, problem.n, problem.k, problem.element_bytes
+    for name, side, other, inner in (
+        ("a_layout", m, n, m if problem.trans_a else k),
+        ("b_layout", n, m, k if problem.trans_b else n),
+    ):
+        count = problem.batches * side * k
+        again = count * size * ((other - 1) // _LONGEST_SIDE)
+        ragged = inner * size > _ALIGNED_ROW_BYTES and inner * size % _ALIGNED_ROW_BYTES
+        pays = inner > MAX_UINT16 or (ragged and again >= _WORTH_CONVERTING_BYTES)
+        if pays and params.get(name) != "nz":
+            copies.append(Measurement(op="cast", dtype=row.dtype, shape={"inputs": [[count]]}))
+            params[name] = "nz"
+    return [*copies, dataclasses.replace(row, params=params)]
+
+
+def _problem(row: Measurement) -> Problem:
     m, k, n = sizes("shape", [row.shape.get(name) for name in "mkn"])
-    layout = params.get("b_layout", "kn")
-    problem = (FusedProblem if row.op == "matmul_act" else Problem)(
+    params = row.params
+    return (FusedProblem if row.op == "matmul_act" else Problem)(
         *(m, n, k, type_of(row.dtype)),
-        trans_a=params.get("a_layout") == "km",
-        trans_b=layout == "nk",
+        trans_a=one_of("a_layout", params.get("a_layout", "mk"), ("mk", "km", "nz")) == "km",
+        trans_b=one_of("b_layout", params.get("b_layout", "kn"), ("kn", "nk", "nz")) == "nk",
         hf32=row.dtype == "hf32",
         bias=bool(params.get("bias")),
         batch=row.shape.get("b"),
         out_dtype=type_of(row.out_dtype or row.dtype),
     )
+
+
+def program_for(row: Measurement, chip: Chip) -> Program:
+    params, cores = row.params, min(row.cores or chip.cube_cores, chip.cube_cores)
+    problem = _problem(row)
+    if chip.unified:  # Its results stay in fractals too.
+        problem = dataclasses.replace(problem, n=round_up(problem.n, FRACTAL))
     check_types(problem, chip)
-    tiling = _tiling(row, problem, get_chip(chip, cube_cores=cores))
-    check_tiling(problem, tiling, chip)
-    if (tiles := schedule(m, n, 0, tiling=tiling, batch=problem.batch).tiles) > _MOST_TILES:
-        raise ValueError(f"it has {tiles:,} tiles, and up to {_MOST_TILES:,} are modelled")
     # The 310P converts to fractals in software, so its library keeps tensors in that form.
-    in_fractals = "ab" if chip.unified else "b" * (layout == "nz")
+    in_fractals = "".join(x for x in "ab" if chip.unified or params.get(f"{x}_layout") == "nz")
+    tiling = _tiling(row, problem, get_chip(chip, cube_cores=cores), in_fractals)
+    check_tiling(problem, tiling, chip)
+    tiles = schedule(problem.m, problem.n, 0, tiling=tiling, batch=problem.batch).tiles
+    if tiles > _MOST_TILES:
+        raise ValueError(f"it has {tiles:,} tiles, and up to {_MOST_TILES:,} are modelled")
+    if split := params.get("split_k"):
+        if not str(split).startswith("in core") or "l1_mnk" not in params or in_fractals:
+            raise ValueError(f"of split_k, only 'in core' with l1_mnk is modelled; got {split!r}")
+        return with_resident_panel(problem, chip, tiling)
     unit_flag = bool(params.get("unit_flag", "core_mn" not in params and "l1" not in params))
-    # Inside a model the previous operator has just written A, while B is a weight.
-    small = problem.batches * m * k * problem.element_bytes <= chip.capacity("L2") // 4
     loads = Loads(
         in_fractals,
         single_panel="one base block" in str(params.get("l1")),
-        warm="a" * (row.l2 == "in_model" and small),
-        fetch_ahead="l1_mnk" in params,  # as CATLASS does
+        # In a model, earlier operators have just written these. A single B is a weight.
+        warm=("ab" if problem.batch else "a") * (chip["l2_start"] == "in_model"),
+        fetch_ahead="core_mn" not in params and "l1" not in params,  # all but the Matmul API
         unit_flag=unit_flag and not chip.unified,
     )
     return record(problem, chip, _plan(row, problem, tiling), loads=loads)
 
 
-def _tiling(row: Measurement, problem: Problem, chip: Chip) -> Tiling:
+def _tiling(row: Measurement, problem: Problem, chip: Chip, in_fractals: str) -> Tiling:
     params, name, cores = row.params, row.kernel.lower(), chip.cube_cores
+    splits = "stream-k" in name
     if given := [sizes(key, params[key], count=n) for key, n in _TILES.items() if key in params]:
         rows, cols = (round_up(side, FRACTAL) for side in given[0][:2])
     elif "core_mn" in params or "data parallel" in name or "stream-k" in name:
@@ -74,40 +114,51 @@ def _tiling(row: Measurement, problem: Problem, chip: Chip) -> Tiling:
     elif vendors := host_tiling(problem, chip):
         return vendors
     else:
-        rows, cols = _quickest_tile(problem, chip)
+        rows, cols, splits = _quickest_tile(problem, chip, in_fractals)
     tiling = Tiling(
         *(cores, rows, cols, *_depths(params, problem, chip, rows, cols)),
         scheduler="data_parallel",
         shuffle_k=params.get("k_order") == "rotated",
     )
     tiles = problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
-    if "stream-k" in name and tiles % cores:
-        slices = ceil_div(problem.k, cores // (tiles % cores))
-        return dataclasses.replace(tiling, scheduler="stream_k", single_core_k=slices)
+    if splits and tiles % cores:
+        length = round_up(ceil_div(problem.k, cores // (tiles % cores)), tiling.base_k)
+        return dataclasses.replace(tiling, scheduler="stream_k", single_core_k=length)
     return tiling
 
 
-def _quickest_tile(problem: Problem, chip: Chip) -> tuple[int, int]:
-    # With work for several rounds, full tiles that keep rows on whole lines beat an even split.
+def _quickest_tile(problem: Problem, chip: Chip, in_fractals: str) -> tuple[int, int, bool]:
+    """Its rows and columns, and whether cores that would be idle take slices of K."""
+    # With work for several rounds, large tiles that keep rows on whole lines beat an even split.
     many_rounds = problem.batches * problem.m * problem.n >= chip.cube_cores * _LONGEST_SIDE**2
+    # Whether the tile's side, and not k, is the length of an operand's rows in GM.
+    in_rows = (
+        problem.trans_a and "a" not in in_fractals,
+        not (problem.trans_b or "b" in in_fractals),
+    )
 
-    def even_sides(size: int) -> set[int]:
-        if many_rounds:
-            return {
-                min(round_up(size, FRACTAL), side) for side in (_LONGEST_SIDE // 2, _LONGEST_SIDE)
-            }
-        limits = range(FRACTAL, _LONGEST_SIDE + 1, FRACTAL)
+    def sides(size: int, whole_lines: bool) -> set[int]:
+        least = _LONGEST_SIDE // 2 if many_rounds else FRACTAL
+        limits = range(least, _LONGEST_SIDE + 1, FRACTAL)
+        if whole_lines:
+            return {min(round_up(size, FRACTAL), x) for x in limits if x.bit_count() == 1}
         return {round_up(ceil_div(size, ceil_div(size, most)), FRACTAL) for most in limits}
 
-    def busiest_core(tile: tuple[int, int]) -> tuple[float, int]:
-        (rows, cols), size = tile, problem.element_bytes
+    def busiest_core(choice: tuple[int, int, bool]) -> tuple[float, int, int]:
+        (rows, cols, splits), size = choice, problem.element_bytes
         tiles = problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
-        cube, loads = rows * cols * size / (2 * FRACTAL**3), (rows + cols) * size / 128
-        return ceil_div(tiles, chip.cube_cores) * (max(cube, loads) + loads / 2), rows
+        cube = rows * cols * size / (2 * FRACTAL**3)
+        loads = sum(
+            max(side * size / _LOAD_RATE, _ROW_CYCLES * along_rows)
+            for side, along_rows in zip((rows, cols), in_rows, strict=True)
+        )
+        slices = max(chip.cube_cores // tiles, 1) if splits else 1
+        depth = ceil_div(tiles, chip.cube_cores) * problem.k / slices
+        return depth * (max(cube, loads) + loads / 2) + splits * _SPLIT_K_CYCLES, -cols, rows
 
-    room = min(chip.capacity("L0C"), chip.ub_bytes // 2 if chip.unified else chip.capacity("L0C"))
-    tiles = itertools.product(even_sides(problem.m), even_sides(problem.n))
-    return min((tile for tile in tiles if 4 * tile[0] * tile[1] <= room), key=busiest_core)
+    rows, cols = sides(problem.m, in_rows[0]), sides(problem.n, in_rows[1] or many_rounds)
+    choices = itertools.product(rows, cols, {False, not chip.unified})
+    return min((x for x in choices if 4 * x[0] * x[1] <= chip.capacity("L0C")), key=busiest_core)
 
 
 def _depths(
@@ -152,84 +203,3 @@ def _plan(row: Measurement, problem: Problem, tiling: Tiling) -> Schedule:
             raise ValueError(f"swizzle must list a band and a direction; got {swizzle!r}")
         return swizzled(plan, sizes("swizzle", swizzle[:1])[0], swizzle[1])
     return plan
-
-
-class Tile(NamedTuple):
-    batch: int
-    rows: Span
-    cols: Span
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Dealt(Schedule):
-    """A data-parallel schedule that runs listed blocks of tiles, dealt to the cores in turn."""
-
-    blocks: tuple[tuple[Tile, ...], ...]
-
-    @functools.cached_property
-    def by_core(self) -> tuple[tuple[Item[int], ...], ...]:
-        cores = self.tiling.cores
-        return tuple(
-            tuple(self._item(tile, core) for block in self.blocks[core::cores] for tile in block)
-            for core in range(cores)
-        )
-
-    def _item(self, tile: Tile, core: int) -> Item[int]:
-        batch, (row, rows), (col, cols) = tile
-        place = row // self.tiling.base_m, col // self.tiling.base_n
-        return Item(False, *place, 0, rows, cols, self.k, batch, row, col, 0, core, NO_SLOT, 0)
-
-
-def in_blocks(plan: Schedule, block_m: int, block_n: int) -> Dealt:
-    """The Matmul API's order: a core takes a block of the result, and goes down its columns."""
-    blocks = (
-        tuple(
-            Tile(batch, rows, cols)
-            for cols in wide.cut(plan.tiling.base_n)
-            for rows in tall.cut(plan.tiling.base_m)
-        )
-        for batch in range(plan.batches)
-        for wide in Span(0, plan.n).cut(block_n)
-        for tall in Span(0, plan.m).cut(block_m)
-    )
-    return Dealt(plan.m, plan.n, plan.k, plan.batches, plan.tiling, tuple(blocks))
-
-
-def swizzled(plan: Schedule, band: int, direction: int) -> Dealt:
-    """CATLASS's order: bands of rows (direction 0) or of columns (1), every other one backwards."""
-    sides = Span(0, plan.m).cut(plan.tiling.base_m), Span(0, plan.n).cut(plan.tiling.base_n)
-    banded, along = sides[::-1] if direction else sides
-    tiles = [
-        Tile(batch, *((other, own) if direction else (own, other)))
-        for batch, first in itertools.product(range(plan.batches), range(0, len(banded), band))
-        for other in (along[::-1] if first // band % 2 else along)
-        for own in banded[first : first + band]
-    ]
-    return _one_by_one(plan, tiles)
-
-
-def sliding_window(plan: Schedule) -> Dealt:
-    """CATLASS's ASWT: the Z-scan, with a last round that is halved until half the cores work."""
-    tiles = [
-        Tile(item.batch_index, Span(item.row_start, item.rows), Span(item.col_start, item.cols))
-        for item in plan.items
-    ]
-    whole = len(tiles) - len(tiles) % plan.tiling.cores
-    last = tiles[whole:]
-    # With less than one round, the published times show no split.
-    while whole and 0 < 2 * len(last) < plan.tiling.cores:
-        if len(halves := [half for tile in last for half in _halves(tile)]) == len(last):
-            break
-        last = halves
-    return _one_by_one(plan, tiles[:whole] + last)
-
-
-def _halves(tile: Tile) -> list[Tile]:
-    name, span = max(("rows", tile.rows), ("cols", tile.cols), key=lambda side: side[1].length)
-    halves = span.cut(round_up(ceil_div(span.length, 2), FRACTAL))
-    return [tile._replace(rows=x) if name == "rows" else tile._replace(cols=x) for x in halves]
-
-
-def _one_by_one(plan: Schedule, tiles: Sequence[Tile]) -> Dealt:
-    blocks = tuple((tile,) for tile in tiles)
-    return Dealt(plan.m, plan.n, plan.k, plan.batches, plan.tiling, blocks)

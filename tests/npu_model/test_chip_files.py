@@ -5,7 +5,9 @@ import tomllib
 import pytest
 
 from npu_model.chips import Constant, catalog, chip_names, get_chip
+from npu_model.chips.catalog import chip_text
 from npu_model.chips.files import MAX_BYTES, load_chip, save_chip
+from tests.datasets import data_path
 
 HEAD = 'format_version = 1\nbase = "910B3"\n'
 
@@ -149,3 +151,28 @@ def test_a_damaged_file_is_read_or_refused(fitted, path):
         except ValueError:
             refused += 1
     assert 20 < refused < 200
+
+
+@pytest.mark.parametrize(
+    ("name", "like", "cores", "mhz"),
+    [
+        ("Ascend910_9392", "A3", 24, 1850),
+        ("ascend910_9362", "A3", 20, 1500),
+        ("910B2C", "910B2", 24, 1800),
+        ("Ascend310P5", "310P3", 8, 800),
+        ("950PR_9579", "950PR", 28, 1650),
+    ],
+)
+def test_a_part_number_is_a_chip_that_says_what_is_assumed(name, like, cores, mhz, tmp_path):
+    chip = get_chip(name)
+    assert (chip.family, chip.cube_cores, chip.clock_mhz) == (get_chip(like).family, cores, mhz)
+    assert chip.vector_cores == cores * (1 if chip.unified else 2)
+    assert f"taken as the {like}" in chip_text(chip)
+    save_chip(warm := get_chip(chip, l2_start="warm"), tmp_path / "part.toml")
+    assert get_chip(tmp_path / "part.toml") == warm
+
+
+def test_a_file_of_the_first_release_pays_for_its_launch_once():
+    old = get_chip(data_path("released/chip.toml"))
+    assert (old["library_per_core_us"], old["library_matmul_factor"]) == (0, 1)
+    assert old["range_high_short"] == old["range_high"]

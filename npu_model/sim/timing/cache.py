@@ -7,7 +7,7 @@ under least-recently-used replacement.
 """
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,17 +27,36 @@ _QUERIES = 128
 
 
 class Traffic(NamedTuple):
-    """Bytes on each path and to and from each tensor, and the share of reads that miss L2."""
+    """Bytes on each path and to and from each tensor, and what L2 makes of them.
+
+    Attributes:
+        misses: The share of each reader's bytes that L2 lacks.
+        recent: The further share that a model's earlier operators may have left there.
+        overflow: The share of a repeated launch's tensors that does not last until the next.
+    """
 
     paths: dict[tuple[str, str], float]
     read: dict[Reader, float]
     written: dict[Buffer, float]
     misses: dict[Reader, float]
+    recent: dict[Reader, float]
+    overflow: float
 
-    def hit_rate(self, stage: str | None = None) -> float:
-        """The share of bytes read from GM, in one stage or in all, that L2 serves."""
+    def hit_rate(self, stage: str | None, found: float) -> float:
+        """The share of bytes read from GM, in one stage or in all, that L2 serves.
+
+        `found` is the share of the recent ones that is still there.
+        """
         read = sum(size for reader, size in self.read.items() if stage in (None, reader[1]))
-        return 1 - self.missed_bytes(stage) / read if read else 0.0
+        missed = self.missed_bytes(stage) + (1 - found) * self.recent_bytes(stage)
+        return 1 - missed / read if read else 0.0
+
+    def recent_bytes(self, stage: str | None = None) -> float:
+        return sum(
+            size * self.recent[reader]
+            for reader, size in self.read.items()
+            if stage in (None, reader[1])
+        )
 
     def missed_bytes(self, stage: str | None = None, *, cached_only: bool = False) -> float:
         return sum(
@@ -66,23 +85,45 @@ def traffic_of(recording: Recording, chip: Chip, elements: Floats) -> Traffic:
             read[src.buffer, op.stage] += count * src.dtype.itemsize
         if dst.buffer.memory == "GM":
             written[dst.buffer] += count * dst.dtype.itemsize
-    return Traffic(dict(paths), dict(read), dict(written), _misses(recording, chip, read))
+    return Traffic(dict(paths), dict(read), dict(written), *_misses(recording, chip, read, written))
 
 
-def _misses(recording: Recording, chip: Chip, read: Mapping[Reader, float]) -> dict[Reader, float]:
-    """An input comes from memory first, in the earliest stages that read it, and if evicted."""
+def _misses(
+    recording: Recording, chip: Chip, read: Mapping[Reader, float], written: Mapping[Buffer, float]
+) -> tuple[dict[Reader, float], dict[Reader, float], float]:
+    """An input is first read in its earliest stages. Later reads miss if it was evicted."""
     tensors = [buffer for buffer in recording.buffers if buffer.memory == "GM"]
-    unread = {b: float(b.size_bytes * (b.is_given and b.l2 == "cold")) for b in tensors}
+    unread = {b: float(b.size_bytes * b.is_given) for b in tensors}
     first = {}
     for (buffer, stage), size in read.items():
         first[buffer, stage] = size if buffer.l2 == "bypass" else min(size, unread[buffer])
         unread[buffer] -= first[buffer, stage]
     fits = sum(buffer.size_bytes for buffer in tensors) <= chip.capacity("L2")
     evicted = {} if fits or first == read else _evicted_shares(recording, chip)
-    return {
-        reader: (first[reader] + (size - first[reader]) * evicted.get(reader, 0)) / size
-        for reader, size in read.items()
-    }
+
+    start = chip["l2_start"]
+    touched = sum(size for (buffer, _), size in first.items() if buffer.l2 != "bypass")
+    touched += sum(min(buffer.size_bytes, size) for buffer, size in written.items())
+    overflow = float(_lost([touched], chip)[0]) if start == "warm" else 0.0
+    # In a model, a program that marks some inputs as warm says that the others are weights.
+    activations = "warm" if any(buffer.l2 == "warm" for buffer in tensors) else "cold"
+    misses, recent = {}, {}
+    for reader, size in read.items():
+        declared, share = reader[0].l2, first[reader] / size
+        recent[reader] = share * (start == "in_model" and declared == activations)
+        if declared != "bypass" and start == "warm":
+            share *= overflow
+        elif recent[reader] or (start, declared) == ("declared", "warm"):
+            share = 0
+        misses[reader] = share + (1 - first[reader] / size) * evicted.get(reader, 0)
+    return misses, recent, overflow
+
+
+def _lost(distances: Sequence[float], chip: Chip) -> Floats:
+    """The chance that a byte has left L2 when so many others have passed through."""
+    capacity = chip.capacity("L2")
+    ends = [capacity, capacity * max(chip["l2_thrash_ratio"], 1)]
+    return np.interp(distances, ends, [0, 1]).astype(np.float64)
 
 
 class _Accesses(NamedTuple):
@@ -136,8 +177,7 @@ def _evicted_share(every: _Accesses, own: Ints, chip: Chip) -> float:
         since = every.previous[access]
         between = slice(np.searchsorted(every.time, since, "right"), access)
         distances.append(every.size[between] @ (every.previous[between] <= since))
-    lost = np.interp(distances, [capacity, capacity * max(chip["l2_thrash_ratio"], 1)], [0, 1])
-    return float(lost.mean() * weight[-1] / every.weight[own].sum())
+    return float(_lost(distances, chip).mean() * weight[-1] / every.weight[own].sum())
 
 
 def _accesses(patterns: Patterns, size_bytes: int) -> _Accesses:

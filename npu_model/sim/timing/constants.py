@@ -9,7 +9,7 @@ from npu_model.ir.arrays import Floats
 
 ZERO, ONE = 0, 1
 # Sizes and counts shape a program and its traffic instead, and so have no derivative.
-_TIMING_SUFFIXES = ("_cycles", "_per_cycle", "_per_s", "_us", "_mhz", "_share")
+_TIMING_SUFFIXES = ("_cycles", "_per_cycle", "_per_s", "_us", "_mhz", "_share", "_factor")
 
 
 @functools.cache

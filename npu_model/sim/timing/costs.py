@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npu_model.chips import Chip
 from npu_model.ir.arrays import Floats
-from npu_model.sim.timing.constants import places
+from npu_model.sim.timing.constants import places, vector_of
 from npu_model.sim.timing.features import Features, Launch
 from npu_model.sim.timing.sampled import LINE_BYTES
 
@@ -18,17 +19,24 @@ NO_LAUNCH = Launch(0, 0, 0, 0)
 
 
 class Constants(NamedTuple):
-    """Vectors of constants laid end to end, and for each kind of call where its chip's starts."""
+    """Vectors of constants laid end to end, and for each kind of call where its chip's starts.
+
+    A leading axis of `values` holds several settings, which are then all priced at once.
+    """
 
     xp: Any
     values: Any
     start: Any = 0
 
     def at(self, place: Any) -> Any:
-        return self.values[self.start + np.asarray(place, np.int64)]
+        return self.values[..., self.start + np.asarray(place, np.int64)]
 
     def named(self, name: str) -> Any:
-        return self.at(places()[name])
+        return self.values[..., self.start + places()[name]]
+
+
+def constants_of(chip: Chip) -> Constants:
+    return Constants(np, vector_of(chip))
 
 
 class Rule(NamedTuple):
@@ -63,7 +71,9 @@ def rule_of(f: Features, c: Constants) -> Rule:
     per_repeat = xp.where(
         f.in_routine > 0, xp.maximum(repeat * named("register_work_share"), moves), repeat
     )
-    past_l2, memory_load = _memory_traffic(f, c)
+    lost = 1 - still_in_l2(f.all_recent, c)
+    missed = f.miss + f.recent * lost
+    past_l2, memory_load = _memory_traffic(f._replace(miss=missed), c, lost)
     per_byte = xp.where(f.copies_gm > 0, _gm_byte(f, c, past_l2, memory_load), 1 / c.at(f.rate_at))
     hit, miss = named("scalar_gm_hit_cycles"), named("scalar_gm_miss_cycles")
     return Rule(
@@ -72,24 +82,33 @@ def rule_of(f: Features, c: Constants) -> Rule:
         start=c.at(f.start_at) + f.scalar_lines * (hit + past_l2 * (miss - hit)),
         per_repeat=per_repeat,
         per_element=f.steps * c.at(f.element_at) + f.size * per_byte,
-        latency=c.at(f.latency_at) + f.copies_gm * f.miss * named("memory_latency_cycles"),
+        latency=c.at(f.latency_at) + f.copies_gm * missed * named("memory_latency_cycles"),
         signal=f.crosses_cores * named("cross_core_us") * named("clock_mhz"),
     )
 
 
-def _memory_traffic(f: Features, c: Constants) -> tuple[Any, Any]:
+def still_in_l2(size: Any, c: Constants) -> Any:
+    """In a model, the expected share of an operator's inputs. `size` is theirs, over L2's."""
+    return c.named("model_hit_share") / (1 + size / (c.named("model_l2_share") + _TINY))
+
+
+def _memory_traffic(f: Features, c: Constants, lost: Any) -> tuple[Any, Any]:
     """The share of a call's bytes that wait for memory, and memory's bytes for each of those.
 
     Written lines stay in L2 until reads or other writes push them out. Reads and write-backs share
-    the memory, so whichever of the two is larger carries the other's time as well.
+    the memory, so whichever of the two is larger carries the other's time as well. In a model or
+    a loop, L2 is already full of earlier kernels' writes, and new lines push those out.
     """
-    xp = c.xp
-    kept = (c.named("l2_dirty_share") + _TINY) / xp.maximum(f.allocated, _TINY)
+    xp, missed = c.xp, f.missed + f.all_recent * lost
+    allocated = f.allocated + f.all_recent * lost
+    kept = (c.named("l2_dirty_share") + _TINY) / xp.maximum(allocated, _TINY)
     spilled = 1 - xp.minimum(1, xp.minimum(kept, 1 / xp.maximum(f.dirty, _TINY)))
+    pushed = f.in_model * c.named("model_write_back_share") * lost + f.overflow
+    spilled = xp.maximum(spilled, pushed)
     written_back = spilled * f.dirty
-    reads_carry = f.missed >= written_back
+    reads_carry = missed >= written_back
     past_l2 = f.miss + xp.where(reads_carry, 0, f.dirties * spilled)
-    both = (f.missed + written_back) / xp.maximum(xp.maximum(f.missed, written_back), _TINY)
+    both = (missed + written_back) / xp.maximum(xp.maximum(missed, written_back), _TINY)
     return past_l2, xp.where(reads_carry | (f.dirties > 0), xp.maximum(both, 1), 1)
 
 
@@ -99,7 +118,8 @@ def _gm_byte(f: Features, c: Constants, past_l2: Any, memory_load: Any) -> Any:
     to_cycles = named("clock_mhz") / 1e3
     short = xp.maximum(f.requests * LINE_BYTES - 1 - f.waste, 0)
     fetched = 1 + f.waste * named("misaligned_share") + short * named("short_request_share")
-    own_hit = xp.maximum(1 / c.at(f.rate_at), f.requests * c.at(f.request_at))
+    asking = f.requests * c.at(f.request_at) + f.splits * named("split_request_cycles")
+    own_hit = xp.maximum(1 / c.at(f.rate_at), asking)
     # What a core can have in flight to memory goes with the width of its port.
     width = c.at(f.rate_at) / named("gm_to_ub_bytes_per_cycle")
     from_memory = fetched / (width * named("core_memory_bytes_per_cycle"))
@@ -110,9 +130,9 @@ def _gm_byte(f: Features, c: Constants, past_l2: Any, memory_load: Any) -> Any:
     own_miss = xp.maximum(
         own_miss, f.uncached * (1 + f.other_readers) / named("line_bytes_per_cycle")
     )
-    waiting = xp.minimum(past_l2 * (1 + f.other_readers), 1)
+    waiting = xp.minimum(past_l2 * (1 + f.other_readers * named("shared_miss_share")), 1)
     own = (1 - waiting) * own_hit + waiting * own_miss
-    l2 = xp.maximum(
+    l2 = f.l2_load * xp.maximum(
         fetched * to_cycles / named("l2_gb_per_s"), f.requests * named("l2_request_cycles")
     )
     memory = fetched * memory_load * to_cycles / (named("memory_gb_per_s") * named("memory_share"))
@@ -129,10 +149,16 @@ def costs_of(classes: Floats, constants: Constants) -> Costs:
 
 
 def launch_us(launch: Launch, c: Constants) -> Any:
-    """Each core starts, and fetches the library's code for each further kind of call."""
-    code = launch.further_calls * c.named("fetch_us")
-    start = c.named("launch_us") + launch.cores * c.named("launch_per_core_us")
-    return launch.times * (start + launch.uses_cube * c.named("cube_launch_us")) + code
+    """Each core starts. A library operator also fetches its far longer code, and sets up."""
+    named, cores, cube = c.named, launch.cores, launch.uses_cube
+    start = named("launch_us") + cores * named("launch_per_core_us")
+    code = launch.further_calls * named("fetch_us") + cube * named("library_cube_us")
+    code += cores * (1 + cube) * named("library_per_core_us")
+    return launch.times * (start + cube * named("cube_launch_us")) + launch.cold_code * code
+
+
+def total_us(cycles: Any, launch: Launch, c: Constants) -> Any:
+    return cycles * c.at(launch.factor_at) / c.named("clock_mhz") + launch_us(launch, c)
 
 
 class Tally(NamedTuple):
@@ -147,8 +173,7 @@ class Tally(NamedTuple):
     launch: Launch
 
     def time_us(self, constants: Constants) -> Any:
-        cycles = priced(self.classes, self.counts, constants).sum()
-        return cycles / constants.named("clock_mhz") + launch_us(self.launch, constants)
+        return total_us(priced(self.classes, self.counts, constants).sum(), self.launch, constants)
 
 
 def priced(classes: Floats, counts: Any, constants: Constants) -> Any:

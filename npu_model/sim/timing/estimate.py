@@ -10,23 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npu_model.chips import Chip
-from npu_model.chips.catalog import chip_text
+from npu_model.chips.catalog import chip_text, with_l2
 from npu_model.ir.program import Program, as_program
 from npu_model.isa.types import PIPES, UNITS
 from npu_model.reports import Report, Section, size_text
 from npu_model.sim.support import suitable_chip
-from npu_model.sim.timing.costs import Tally
-from npu_model.sim.timing.ranges import likely_range
+from npu_model.sim.timing.advice import Advice, Work, advice_for, use_text, work_of
+from npu_model.sim.timing.costs import Tally, constants_of, still_in_l2
+from npu_model.sim.timing.ranges import Modelled
 from npu_model.sim.timing.run import Run
 from npu_model.sim.timing.sensitivity import Sensitivity, sensitivities
 from npu_model.sim.timing.trace import save_trace
 
 CROSS_CORE = "cross-core"
-CAVEATS = {
-    "calibrated": "the chip's constants are fitted to real timings",
-    "uncalibrated": "the chip's constants come from documents and assumptions alone",
-    "what-if": "a port to a chip that the vendor's kernel does not run on",
-}
 _PIPE_JOBS = {
     "S": "scalar work and issuing",
     "V": "vector",
@@ -36,6 +32,10 @@ _PIPE_JOBS = {
     "MTE3": "copies out of UB",
     "FIX": "copies out of L0C",
 }
+_UNTESTED = (
+    "The scalar unit's costs on this chip are assumed, and published times of such a kernel lie "
+    "as far off as that range.\n"
+)
 _STEPS_SHOWN = 8
 
 
@@ -83,15 +83,41 @@ class Estimate(Report):
     stage_l2_hit_rate: Mapping[str, float]
     buffer_use: Mapping[str, tuple[int, int]]
     _path: Tally
+    _modelled: Modelled
 
     @property
     def range(self) -> tuple[float, float]:
         """Microseconds between which about 80% of timings fell that a calibration had not seen."""
-        return likely_range(self.chip, self.time_us, self.launch_us)
+        return self._modelled.likely_range(self.chip)
 
     @property
     def caveat(self) -> str:
-        return caveat_of(self.program, self.chip)
+        return self._modelled.caveat(self.chip, what_if=self.program.what_if)
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the chip was fitted to timings, and to kernels of this kind."""
+        return self._modelled.is_calibrated(self.chip)
+
+    @property
+    def bandwidth_gb_per_s(self) -> float:
+        """The bytes copied to and from GM, over the time. With L2's help it can pass the peak."""
+        return self._work.size_bytes / self.time_us / 1e3 if self.time_us else 0.0
+
+    @property
+    def cube_use(self) -> float:
+        """The share of the peak of all the chip's cubes that its products reach."""
+        peak = self.chip.cube_cores * self.chip.clock_mhz * self.time_us
+        return self._work.cube_cycles / peak if peak else 0.0
+
+    @functools.cached_property
+    def advice(self) -> tuple[Advice, ...]:
+        """What limits the kernel. Each has a `limit`, such as "small copies", and a `text`."""
+        return tuple(advice_for(self, self._work))
+
+    @functools.cached_property
+    def _work(self) -> Work:
+        return work_of(self.program, self.chip)
 
     @functools.cached_property
     def sensitivities(self) -> tuple[Sensitivity, ...]:
@@ -104,13 +130,17 @@ class Estimate(Report):
 
     def to_dict(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del fields["_path"]
+        del fields["_path"], fields["_modelled"]
         use = {m: {"used_bytes": u, "capacity_bytes": c} for m, (u, c) in self.buffer_use.items()}
         return fields | {
             "program": self.program.name,
             "chip": self.chip.name,
             "what_if": self.program.what_if,
-            "calibrated": self.chip.calibrated,
+            "calibrated": self.calibrated,
+            "l2": self.chip["l2_start"],
+            "bandwidth_gb_per_s": self.bandwidth_gb_per_s,
+            "cube_use": self.cube_use,
+            "advice": [each._asdict() for each in self.advice],
             "range": self.range,
             "sensitivities": [each._asdict() for each in self.sensitivities],
             "critical_path": [step._asdict() for step in self.critical_path],
@@ -124,9 +154,9 @@ class Estimate(Report):
             f"({self.caveat})\n"
             f"Likely range: {self.range[0]:,.1f} to {self.range[1]:,.1f} us. "
             f"Launch: {self.launch_us:.1f} us. {cores} with work: {len(self.core_time_us)}.\n"
-            f"Limiting pipe: {pipe_text(self.limiting_pipe)}.\n"
-            f"The chip constant that matters most: {self.sensitivities[0]}."
-        )
+            f"{_UNTESTED * self._modelled.is_untested(self.chip)}{use_text(self)}\n"
+            f"Limiting pipe: {pipe_text(self.limiting_pipe)}."
+        ) + "".join(f"\nLimit, {each.limit}: {each.text}" for each in self.advice)
         pipes = [
             (pipe_text(pipe), f"{self.pipe_load.get(pipe, 0):.1%}", self._share(time))
             for pipe, time in self.critical_pipe_us.items()
@@ -162,13 +192,12 @@ def pipe_text(pipe: str) -> str:
     return f"{pipe} ({_PIPE_JOBS[pipe]})" if pipe in _PIPE_JOBS else pipe
 
 
-def caveat_of(program: Program, chip: Chip) -> str:
-    state = "calibrated" if chip.calibrated else "uncalibrated"
-    return f"what-if, {state}" if program.what_if else state
-
-
 def estimate(
-    program: Program, *, chip: Chip | str | None = None, extend_loops: bool = True
+    program: Program,
+    *,
+    chip: Chip | str | None = None,
+    extend_loops: bool = True,
+    l2: str | None = None,
 ) -> Estimate:
     """Times a program from its instructions alone. Nothing is executed.
 
@@ -177,6 +206,8 @@ def estimate(
         chip: Another chip of the program's family, or its chip with other constants.
         extend_loops: Whether to extend settled loops instead of expanding them, and to time cores
             with the same work once. The result is within 1% of the full scan.
+        l2: What L2 holds at the launch: "cold" for nothing, "warm" in a loop on the same buffers,
+            or "in_model" after a model's earlier operators. By default each input says.
 
     Raises:
         ValueError: If the program would hang, does not fit the chip, or is too large to time.
@@ -191,10 +222,11 @@ def estimate(
         >>> result.limiting_pipe, round(result.time_us * 1060 / 10**6)
         ('V', 256)
     """
-    chip = suitable_chip(as_program(program), chip)
+    chip = with_l2(suitable_chip(as_program(program), chip), l2)
     run = Run(program, chip, extend_loops=extend_loops)
     steps, load = _explain(run) if run.slowest else ([], {})
     by_pipe, traffic = _totals(steps, "pipe", dict.fromkeys(load, 0.0)), run.profile.traffic
+    found = float(still_in_l2(traffic.recent_bytes() / chip.capacity("L2"), constants_of(chip)))
     return Estimate(
         program=program,
         chip=chip,
@@ -207,10 +239,11 @@ def estimate(
         stage_us=_totals(steps, "stage", dict.fromkeys(program.stages, 0.0)),
         critical_path=tuple(steps),
         bytes_per_path={"->".join(path): round(n) for path, n in traffic.paths.items()},
-        l2_hit_rate=traffic.hit_rate(),
-        stage_l2_hit_rate={stage: traffic.hit_rate(stage) for _, stage in traffic.read},
+        l2_hit_rate=traffic.hit_rate(None, found),
+        stage_l2_hit_rate={stage: traffic.hit_rate(stage, found) for _, stage in traffic.read},
         buffer_use={m: (used, chip.capacity(m)) for m, used in program.buffer_use.items()},
         _path=run.path,
+        _modelled=Modelled(run.time_us, run.scalar_share),
     )
 
 

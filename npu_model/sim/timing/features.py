@@ -20,6 +20,7 @@ from npu_model.sim.timing.sampled import LINE_BYTES, sampled_features
 # Paths with no published rate of their own borrow the nearest one's.
 _TIMED_AS = {("GM", "L0A"): "gm_to_l1", ("GM", "L0B"): "gm_to_l1", ("L1", "GM"): "ub_to_gm"}
 QUARTERS = 4
+_SECTOR_BYTES, _FINEST_START = 128, 16
 
 
 class Features(NamedTuple):
@@ -43,11 +44,14 @@ class Features(NamedTuple):
     scalar_lines: Any = 0  # of GM, for each access
     copies_gm: Any = 0
     miss: Any = 0  # the share of a read that misses L2
+    recent: Any = 0  # the further share that misses unless earlier operators have left it there
     dirties: Any = 0  # the share of a write that goes to bytes not yet written
     requests: Any = 0  # for each byte
     waste: Any = 0  # for each byte, the unwanted ones in lines that a burst crosses
+    splits: Any = 0  # for each byte, the pieces that a burst gains by starting within a line
     other_readers: Any = 0  # cores that read the same bytes at the same moment
     uncached: Any = 0
+    l2_load: Any = 1  # L2's bytes for each of these: the busier direction carries the other
     # The cores still copying in each quarter of the busiest core's traffic.
     first: Any = 1
     second: Any = 1
@@ -57,6 +61,9 @@ class Features(NamedTuple):
     missed: Any = 0
     allocated: Any = 0
     dirty: Any = 0
+    all_recent: Any = 0
+    overflow: Any = 0  # as in `Traffic`
+    in_model: Any = 0
 
 
 class Launch(NamedTuple):
@@ -64,6 +71,9 @@ class Launch(NamedTuple):
     cores: Any
     uses_cube: Any
     further_calls: Any  # kinds of call beyond a load, a cast, an operation and a store
+    # The rest are for a program that stands for one of the library's operators.
+    cold_code: Any = 0  # 1 if other kernels have run since its last launch
+    factor_at: Any = ONE  # of the operator's time over the program's
 
 
 class Profile:
@@ -91,6 +101,14 @@ class Profile:
             "missed": traffic.missed_bytes() / l2,
             "allocated": traffic.missed_bytes(cached_only=True) / l2,
             "dirty": traffic.dirty_bytes / l2,
+            "all_recent": traffic.recent_bytes() / l2,
+            "overflow": traffic.overflow,
+            "in_model": chip["l2_start"] == "in_model",
+        }
+        read, written = sum(traffic.read.values()), sum(traffic.written.values())
+        self._l2_load = {
+            written > read: (read + written) / max(read, written, 1),
+            written <= read: 1,
         }
         kinds: dict[Features, int] = {}
         numbers = [
@@ -107,11 +125,12 @@ class Profile:
         loads, stores = np.zeros((2, len(rows)))
         inside = np.flatnonzero(table.static(lambda op: op.in_routine, rows=rows))
         loads[inside], stores[inside] = register_traffic(table, rows[inside])
-        requests, waste = self._lines(table, rows)
+        requests, waste, splits = self._lines(table, rows)
         depth = table.column((2, "repeats"), rows) * table.static(_is_product, rows=rows)
         sized = {
             "requests": requests,
             "waste": waste,
+            "splits": splits,
             "loads": loads / np.maximum(repeats, 1),
             "stores": stores / np.maximum(repeats, 1),
             "steps": depth / FRACTAL**2,
@@ -122,8 +141,8 @@ class Profile:
         features = features._replace(**{name: values[first] for name, values in sized.items()})
         return np.column_stack([*features, repeats[first], elements[first]]), number[which]
 
-    def _lines(self, table: CallTable, rows: Ints) -> tuple[Floats, Floats]:
-        """For each byte of a copy in GM: the lines asked for, and the bytes wasted on them."""
+    def _lines(self, table: CallTable, rows: Ints) -> tuple[Floats, Floats, Floats]:
+        """For each byte of a copy in GM: its `requests`, `waste` and `splits`."""
         repeats, _, elements = table.extent(0, rows)
         size = table.static(_bytes_in_gm, int, rows)
         merges = table.static(lambda op: getattr(op.instruction.cost, "merges", False), rows=rows)
@@ -138,7 +157,11 @@ class Profile:
         step = np.where(~merged & (bursts > 1), np.gcd(step, pitch), step)
         lines = (length - 1) // step * step / LINE_BYTES + 1
         waste = (lines > 1) * (lines - np.maximum(length / LINE_BYTES, 1)) * LINE_BYTES
-        return (size > 0) * lines / length, (size > 0) * waste / length
+        splits = np.zeros(len(rows))
+        own = np.flatnonzero(table.static(_makes_fractals, rows=rows) & (step < LINE_BYTES))
+        splits[own] = _further_pieces(length[own], step[own])
+        each = (size > 0) / length
+        return each * lines, each * waste, each * splits
 
     def _of_op(self, number: int, op: Op) -> Features:
         at = self._at
@@ -207,15 +230,19 @@ class Profile:
     def _in_gm(self, work: Features, op: Op) -> Features:
         slot, traffic = op.gm_slot or 0, self.traffic
         buffer = op.operands[slot].buffer
+        work = work._replace(l2_load=self._l2_load[op.writes(slot)])
         if op.writes(slot):
             fresh = buffer.size_bytes / max(traffic.written.get(buffer, 0), 1)
             return work._replace(dirties=min(fresh, 1), **self._whole)
-        miss = traffic.misses.get((buffer, op.stage), 0)
-        return work._replace(miss=miss, uncached=buffer.l2 == "bypass", **self._whole)
+        miss, recent = (x.get((buffer, op.stage), 0) for x in (traffic.misses, traffic.recent))
+        return work._replace(
+            miss=miss, recent=recent, uncached=buffer.l2 == "bypass", **self._whole
+        )
 
 
 def profile_of(recording: Recording, chip: Chip) -> Profile:
-    key = f"profile {chip['l2_bytes']} {chip['l2_thrash_ratio']} {chip['group_shares_reads']}"
+    names = ("l2_bytes", "l2_thrash_ratio", "l2_start", "group_shares_reads")
+    key = f"profile {[chip[name] for name in names]}"
     if key not in recording.prepared:
         recording.prepared[key] = Profile(recording, chip)
     profile: Profile = recording.prepared[key]
@@ -236,6 +263,28 @@ def _bytes_in_gm(op: Op) -> int:
     """For each element of a timed copy, what it reads or writes there."""
     slot = op.gm_slot
     return op.operands[slot].dtype.itemsize if op.timed and op.path and slot is not None else 0
+
+
+def _makes_fractals(op: Op) -> bool:
+    return getattr(op.instruction.cost, "request", "") == "nd2nz_request_cycles"
+
+
+def _further_pieces(length: Ints, step: Ints) -> Floats:
+    """For bursts that start on any multiple of `step`, against those that start on a line."""
+    starts = np.arange(0, LINE_BYTES, _FINEST_START)
+    possible = starts % step[:, None] == 0
+    pieces = _pieces(starts, starts + length[:, None])
+    mean: Floats = (pieces * possible).sum(axis=1) / possible.sum(axis=1)
+    return np.maximum(mean - pieces[:, 0], 0)
+
+
+def _pieces(start: Ints, stop: Ints) -> Ints:
+    """A burst is cut into aligned pieces of 128, 256 or 512 bytes; a part of 128 goes alone."""
+    sectors = -(-stop // _SECTOR_BYTES) - start // _SECTOR_BYTES
+    # Each whole piece of a larger size joins two of the next smaller.
+    joined = (np.maximum(stop // n + -start // n, 0) for n in (2 * _SECTOR_BYTES, LINE_BYTES))
+    pieces: Ints = sectors - sum(joined)
+    return pieces
 
 
 def _is_product(op: Op) -> bool:

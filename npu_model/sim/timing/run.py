@@ -2,7 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,15 @@ from npu_model.ir.program import Program
 from npu_model.ir.recording import Recording
 from npu_model.ir.tree import Block, Body, Loop, is_shape
 from npu_model.isa.types import PIPES
-from npu_model.sim.timing.constants import vector_of
-from npu_model.sim.timing.costs import Constants, Costs, Tally, empty_tally, launch_us, summed
+from npu_model.sim.timing.costs import (
+    Costs,
+    Tally,
+    constants_of,
+    empty_tally,
+    launch_us,
+    summed,
+    total_us,
+)
 from npu_model.sim.timing.timeline import Timeline, Timer
 
 
@@ -26,7 +34,7 @@ class Slowest(NamedTuple):
 class Run:
     """Times a program. With `pipes`, it also tallies how long each of those is at work.
 
-    `launched` counts the cores that a launch starts, where some of them get no work.
+    `launch` replaces fields of the program's own `Launch`.
     """
 
     def __init__(
@@ -36,7 +44,7 @@ class Run:
         *,
         extend_loops: bool = True,
         pipes: tuple[str, ...] = (),
-        launched: int = 0,
+        launch: Mapping[str, float] = MappingProxyType({}),
     ) -> None:
         recording = program.recording
         timer = Timer(program, chip, extend_loops=extend_loops)
@@ -55,10 +63,10 @@ class Run:
             cycles |= finishes
             for pipe in pipes:
                 self._add_pipe(timeline, pipe, copies[timeline.table.group])
-        self._launch = self.profile.launch._replace(cores=max(self.profile.launch.cores, launched))
-        self.launch_us = float(launch_us(self._launch, Constants(np, vector_of(chip))))
+        self._launch, constants = self.profile.launch._replace(**launch), constants_of(chip)
+        self.launch_us = float(launch_us(self._launch, constants))
         self.core_time_us = {
-            g: self.launch_us + cycles[timed_as[g]] / chip.clock_mhz for g in groups
+            g: float(total_us(cycles[timed_as[g]], self._launch, constants)) for g in groups
         }
         self.time_us = max(self.core_time_us.values(), default=self.launch_us)
 
@@ -72,6 +80,16 @@ class Run:
         if self.slowest is None:
             return empty_tally(self._launch)
         return self.slowest.timeline.tally(self.path_counts, self._launch)
+
+    @property
+    def scalar_share(self) -> float:
+        """The share of the critical path that goes on scalar work and on issuing calls."""
+        if self.slowest is None:
+            return 0.0
+        (timeline, group), counts = self.slowest, self.path_counts
+        own = counts.busy * (timeline.table.pipe == PIPES.index("S"))
+        cycles = counts.issue @ timeline.costs.issue + own @ timeline.costs.busy
+        return float(cycles / timeline.finishes()[group])
 
     def at_work(self, pipe: str) -> Tally:
         """A profiler's figure: from each call's start to its results, on a mean core."""

@@ -121,7 +121,7 @@ def sensitivities(program: Program, chip: Chip, path: Tally) -> tuple[Sensitivit
         return float(path.time_us(Constants(np, changed)))
 
     # The clock scales nearly everything, and a share is no part that could be built faster.
-    names = (name for name in timing_names(chip) if not name.endswith(("_mhz", "_share")))
+    names = (n for n in timing_names(chip) if not n.endswith(("_mhz", "_share", "_factor")))
     changes = [(name, 2.0 if name.endswith(_RATES) else 0.5) for name in names]
     found = []
     for name, factor in sorted(changes, key=lambda change: along_path(*change))[:_TRIED]:

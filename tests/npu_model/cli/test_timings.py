@@ -1,4 +1,11 @@
+import csv
+import json
+
+import numpy as np
 import pytest
+
+from npu_model import ascendc
+from tests.datasets import ROOT
 
 TABLE = """id,chip,cores,op,dtype,shape,time_us
 small,910B3,2,add,f16,"{""inputs"":[[64],[64]],""out"":[64]}",4.0
@@ -57,3 +64,76 @@ def test_the_table_is_never_overwritten(refused, table):
 def test_a_table_without_chips_needs_one(refused, table):
     table.write_text(TABLE.replace("910B3", ""))
     assert "give --chip" in refused("predict", table)
+
+
+def test_a_kernel_of_ones_own_runs_only_if_the_command_names_it(run_json, table, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    rows = [f'rmsnorm:KERNEL,"{{""rows"":{n},""width"":4096}}",{n / 20}' for n in (4000, 8000)]
+    table.write_text("\n".join(["op,shape,time_us", *rows, 'rmsnorm,"{""height"":1}",1']))
+    assert "--kernel" in run_json("predict --chip 910B3", table)["rows"][0]["reason"]
+    own = "--chip 910B3 --kernel rmsnorm:KERNEL"
+    first, _, bad = run_json(f"predict {own}", table)["rows"]
+    alone = run_json("estimate rmsnorm:KERNEL --chip 910B3 --size rows=4000,width=4096")
+    assert first["predicted_us"] == pytest.approx(alone["time_us"])
+    assert "must be one of" in bad["reason"]
+    fitted = run_json(f"calibrate {own}", table)["rows"]
+    assert [row["ratio_after"] for row in fitted] == pytest.approx([1, 1], abs=0.05)
+
+    table.write_text(
+        'OP Type,Input Shapes,Input Data Types,Task Duration(us)\nMyNorm,"4000,4096",FLOAT16,200'
+    )
+    profiled = run_json("predict --chip 910B3 --l2 cold --kernel MyNorm=rmsnorm:KERNEL", table)
+    assert profiled["rows"][0]["predicted_us"] == pytest.approx(alone["time_us"])
+
+
+@pytest.mark.parametrize("command", ["estimate", "tune --template ar_full_load"])
+def test_l2_is_warm_or_cold_on_request(run_json, command):
+    job = f"{command} softmax --chip 910B3 --size shape=40,4096 --size axis=1 --l2"
+    found = [run_json(job, start) for start in ("warm", "cold")]
+    warm, cold = (each["candidates"][0] if "candidates" in each else each for each in found)
+    assert warm["time_us"] < cold["time_us"]
+
+
+def test_constants_are_named_only_on_request(run, refused):
+    job = "estimate softmax --chip 910B3 --size shape=256,4096 --size axis=1"
+    text = run(job, "--l2", "in-model", "--template", "ar_full_load")[1]
+    assert "910B3, L2 in a model:" in text
+    assert "_cycles" not in text
+    assert "Constants that matter most: " in run(job, "--constants")[1]
+    assert "l2 must be one of" in refused(job, "--l2", "hot")
+
+
+SOURCE = """#include "kernel_operator.h"
+struct Tiling { uint32_t rowLength; };
+extern "C" __global__ __aicore__ void fetch(GM_ADDR inData, Tiling tiling) {
+    AscendC::GlobalTensor<half> rows;
+    rows.SetGlobalBuffer((__gm__ half*)inData + AscendC::GetBlockIdx() * tiling.rowLength);
+    AscendC::LocalTensor<half> row(AscendC::TPosition::VECIN, 0, tiling.rowLength);
+    for (int pass = 0; pass < PASSES; ++pass) {
+        AscendC::DataCopy(row, rows, tiling.rowLength);
+        AscendC::PipeBarrier<PIPE_MTE2>();
+    }
+}
+"""
+
+
+@pytest.mark.slow
+def test_rows_for_a_source_file(run_json, table, tmp_path):
+    (source := tmp_path / "fetch.cpp").write_text(SOURCE)
+
+    def line(length, passes, time_us):
+        params = json.dumps({"tiling": {"rowLength": length}, "define": {"PASSES": passes}})
+        return ["fetch", 8, "f16", json.dumps({"inData": [8, length]}), params, time_us]
+
+    with table.open("w", newline="") as file:
+        header = ["op", "cores", "dtype", "shape", "params", "time_us"]
+        csv.writer(file).writerows(
+            [header, line(512, 3, 4), line(32768, 3, 7), line(512, "f()", 1)]
+        )
+    _, row, bad = run_json("predict --chip 910B3 --kernel", source, table)["rows"]
+    arguments = {"inData": np.zeros((8, 32768), np.float16), "tiling": {"rowLength": 32768}}
+    launch = ascendc.load(source, define={"PASSES": 3}).launch(arguments, 8)
+    assert row["predicted_us"] == pytest.approx(launch.estimate.time_us)
+    assert "the macro PASSES must be" in bad["reason"]
+    fitted = run_json("calibrate --chip 910B3 --kernel", f"fetch={source}:fetch", table)["rows"]
+    assert [each["ratio_after"] for each in fitted] == pytest.approx([1, 1], abs=0.1)

@@ -57,8 +57,11 @@ def test_the_estimate_names_the_constant_that_matters_most():
     result = estimate(program := PROGRAMS["gdr"]())
     name, factor, saving = result.sensitivities[0]
     assert (name, factor) == ("count_form_issue_cycles", 0.5)
-    assert saving == pytest.approx(1 - time_with(program, **{name: 40}) / result.time_us)
-    assert f"halving {name} saves {saving:.0%}" in str(result)
+    assert saving == pytest.approx(
+        1 - time_with(program, **{name: result.chip[name] / 2}) / result.time_us
+    )
+    assert f"halving {name} saves {saving:.0%}" in str(result.sensitivities[0])
+    assert name not in str(result)
 
 
 @pytest.mark.parametrize(

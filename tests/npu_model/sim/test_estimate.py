@@ -86,7 +86,7 @@ def test_a_second_read_hits_l2_and_cores_share_the_memory():
 
 def test_a_full_queue_stalls_the_scalar_unit():
     def late_load(depth):
-        b = Builder(get_chip("310P3", queue_depth=depth))
+        b = Builder(get_chip(documented("310P3"), queue_depth=depth))
         x, ub = b.input("x", 2**15, "float32"), b.buffer("ub", 2**15, "float32")
         for _ in b.repeat(64):
             b.exp(ub, ub, 64, repeats=255)

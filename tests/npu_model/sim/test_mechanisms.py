@@ -108,5 +108,71 @@ def test_a_launch_costs_more_with_cores_and_with_the_cube():
     c = b.buffer("c", 256, "float32", memory="L0C")
     with b.cube_core(0):
         b.mmad(c, *(b.buffer(m, 256, "float16", memory=m) for m in ("L0A", "L0B")), 16, 16, 16)
-    assert (launch_us(1), launch_us(48)) == pytest.approx((1.31, 6.48))
-    assert estimate(b.finish()).launch_us == pytest.approx(1.31 + 3)
+    assert (launch_us(1), launch_us(48)) == pytest.approx((1.02, 1.96))
+    assert estimate(b.finish()).launch_us == pytest.approx(1.02 + 0.3)
+
+
+def test_ten_different_calls_are_quicker_than_a_thousand_of_one():
+    def timed(names):
+        b = Builder("910B3")
+        row = b.buffer("row", 64, "float32")
+        with b.vector_core(0):
+            for name in names:
+                getattr(b, name)(row, row, 1.0 if name.endswith("s") else row, 64)
+        return estimate(b.finish())
+
+    names = ["add", "sub", "mul", "div", "max", "min", "adds", "muls", "maxs", "mins"]
+    ten, thousand = timed(names), timed(["add"] * 1000)
+    assert 1 < ten.launch_us == thousand.launch_us < ten.time_us < 2 < thousand.time_us
+
+
+def copying(size_bytes, weight_bytes=0):
+    """48 cores copy x to y. With weights, x is marked as an activation."""
+    b, size = Builder(CHIP), 8192
+    tiles, count = size_bytes // (48 * 4 * size), size_bytes // 4
+    x = b.input("x", count, "float32", l2="warm" if weight_bytes else "cold")
+    w, y = b.input("w", weight_bytes // 4, "float32"), b.output("y", count, "float32")
+    ub = b.buffer("ub", 3 * size, "float32")
+    for core in range(48):
+        with b.vector_core(core):
+            for tile in b.repeat(tiles):
+                b.data_copy(ub, x[at := (core * tiles + tile) * size], size)
+                b.data_copy(y[at], ub[size], size)
+                if weight_bytes:
+                    b.data_copy(ub[2 * size], w[at], size)
+    return b.finish()
+
+
+def test_a_loop_on_the_same_buffers_runs_from_l2_only_if_they_fit():
+    small, large = copying(size := 48 * 2**20), copying(4 * size)
+    warm, cold = (estimate(small, l2=start) for start in ("warm", "cold"))
+    assert (warm.l2_hit_rate, cold.l2_hit_rate, estimate(large, l2="warm").l2_hit_rate) == (1, 0, 0)
+    # Reads and writes share L2. Those that overflow it share the memory.
+    assert warm.time_us - warm.launch_us == pytest.approx(2 * size / 5200e3, rel=0.02)
+    assert cold.time_us - cold.launch_us == pytest.approx(size / MEMORY, rel=0.02)
+    assert estimate(large, l2="warm").time_us == pytest.approx(8 * size / MEMORY, rel=0.02)
+    with pytest.raises(ValueError, match=r"l2 must be one of.*warm"):
+        estimate(small, l2="hot")
+
+
+def test_in_a_model_smaller_inputs_are_likelier_to_be_in_l2_and_weights_never_are():
+    quarter = CHIP["l2_bytes"] // 4
+    programs = copying(quarter), copying(3 * quarter), copying(quarter, quarter)
+    hits = [estimate(program, l2="in_model").l2_hit_rate for program in programs]
+    assert hits == pytest.approx([0.8 / 2, 0.8 / 4, 0.8 / 2 / 2])
+    assert estimate(programs[2], l2="cold").l2_hit_rate == 0
+
+
+@pytest.mark.parametrize(
+    ("pitch_bytes", "lines", "pieces"),
+    [(8192, 1, 1), (8192 + 256, 1.5, 1.5), (8192 + 128, 1.75, 2.25), (8192 + 64, 1.875, 3.125)],
+)
+def test_a_row_that_starts_within_a_line_goes_into_fractals_in_pieces(pitch_bytes, lines, pieces):
+    b, pitch = Builder(CHIP), pitch_bytes // 2
+    x = b.input("x", 128 * pitch, "float16", l2="warm")
+    panel = b.buffer("panel", 128 * 256, "float16", memory="L1")
+    with b.cube_core(0):
+        for _ in b.repeat(1000):
+            b.data_copy_nd2nz(panel, x, 128, 256, src_pitch=pitch)
+    expected = lines * CHIP["nd2nz_request_cycles"] + (pieces - 1) * CHIP["split_request_cycles"]
+    assert running_us(b.finish()) * CHIP.clock_mhz / 128e3 == pytest.approx(expected, rel=0.01)

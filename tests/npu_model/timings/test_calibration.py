@@ -1,17 +1,21 @@
 import dataclasses
+import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from npu_model import Measurement, calibrate, get_chip, predict, read_table
 from npu_model.chips.catalog import documented
+from npu_model.sim.timing.ranges import Modelled, range_factors
 from npu_model.timings.calibration import calibration_of
 from npu_model.timings.fitting import FARTHEST, fitted_names
 from npu_model.timings.prediction import errors_of
 from tests.datasets import ROOT, data_path
 
 PUBLISHED = {row.id: row for row in read_table(data_path("timings/published.csv"))}
+PROFILED = {row.id: row for row in read_table(data_path("timings/profiles.csv"))}
 
 
 def timed_on(chip, rows):
@@ -43,10 +47,12 @@ def test_every_fitted_constant_is_recovered_from_the_published_programs():
         for n, name in enumerate(names)
     }
     rows = [
-        dataclasses.replace(row, chip="", source="")
+        row
         for row in PUBLISHED.values()
         if row.chip in ("910B1", "A2-24", "A2-20") or row.id in ("p001", "p004", "p011", "p048")
     ]
+    rows += [PROFILED[f"q{n:03}"] for n in (22, 24, 62, 64, 67, 69, 77, 90)]
+    rows = [dataclasses.replace(row, chip="", source="") for row in rows]
     rows.append(
         Measurement(
             op="load", dtype="f16", shape={"x": [999, 4096]}, params={"tile": [64, 16], "passes": 9}
@@ -92,10 +98,31 @@ def test_rows_of_one_program_count_as_one_in_the_fit():
 
 def test_a_source_that_scatters_counts_for_less_than_one_that_does_not():
     steady = launches(range(3, 26, 2), source="steady")
-    scattered = launches(range(2, 34, 2), lambda n: 2 + 3 * (n % 5), source="other")
+    scattered = launches(range(2, 34, 2), lambda n: 0.8 - 0.1 * (n % 5), source="other")
     assert ratio_after_fitting(steady + scattered, steady[4]) == pytest.approx(1, rel=0.1)
     pooled = [dataclasses.replace(row, source="") for row in steady + scattered]
-    assert ratio_after_fitting(pooled, steady[4]) > 1.1
+    assert ratio_after_fitting(pooled, steady[4]) < 0.9
+
+
+def test_each_size_of_kernel_gets_the_range_of_its_own_errors():
+    estimates = [Modelled(time, 0) for time in (5, 500) for _ in range(40)]
+    measured = [*5 * np.linspace(0.5, 2, 40), *500 * np.linspace(0.9, 1.1, 40)]
+    chip = get_chip("310P3", **range_factors(get_chip("310P3"), estimates, measured))
+    assert Modelled(1, 0).likely_range(chip) == pytest.approx((0.6, 1.9), abs=0.03)
+    assert Modelled(1000, 0).likely_range(chip) == pytest.approx((912, 1088), abs=3)
+    assert Modelled(1, 0.9).likely_range(chip) == (0.2, 7.5)
+    assert range_factors(chip, estimates[:19], measured[:19]) == {}
+
+
+def test_timings_of_scalar_bound_kernels_make_such_estimates_calibrated():
+    rows = [
+        Measurement(op="add", dtype="f16", shape={"inputs": [[n], [n]]}, params={"scalar_loop": 1})
+        for n in range(640, 1000, 64)
+    ]
+    mine = calibrate("310P3", timed_on("310P3", rows))
+    before, after = (predict(rows[:1], chip=chip).rows[0] for chip in ("310P3", mine))
+    assert (before.caveat, after.caveat) == ("uncalibrated", "calibrated")
+    assert after.range[1] < 1.1 * after.time_us
 
 
 def test_rows_that_cannot_be_used_are_listed_with_their_reasons():
@@ -110,12 +137,12 @@ def test_rows_that_cannot_be_used_are_listed_with_their_reasons():
         calibrate("910B3", [PUBLISHED["p107"]])
 
 
-@pytest.mark.parametrize("name", ["910B3", "950PR"])
+@pytest.mark.parametrize("name", ["910B3", "950PR", "310P3"])
 def test_the_shipped_constants_are_fitted_and_near_the_documented_ones(name):
     chip, start = get_chip(name), documented(name)
     assert chip.calibrated
     assert not start.calibrated
-    assert not get_chip("310P3").calibrated
+    assert not get_chip("310P1").calibrated
     for constant in fitted_names(start):
         assert 1 / FARTHEST <= chip[constant] / start[constant] <= FARTHEST
 
@@ -124,16 +151,23 @@ def test_the_shipped_constants_are_fitted_and_near_the_documented_ones(name):
 def test_the_shipped_constants_are_what_the_benchmark_fits():
     script = ROOT / "benchmarks" / "calibration.py"
     printed = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
-    for name in ("910B3", "950PR"):
+    for name in ("910B3", "950PR", "310P3"):
         table = printed.stdout.split(f"Constants of the {name}\n")[1].split("\n\n")[0]
         fitted = {line.split()[0]: float(line.split()[2]) for line in table.splitlines()[1:]}
         assert fitted == pytest.approx({key: get_chip(name)[key] for key in fitted}, rel=0.1)
-    left_out = next(
-        line for line in printed.stdout.splitlines() if "model, source left out" in line
-    )
-    overall, _, _, matmul = [float(word[:-1]) for word in left_out.split() if word.endswith("%")][
-        :4
-    ]
-    assert "112 of 112 pairs are ranked rightly" in printed.stdout
-    assert "over 15%: {}" in printed.stdout
-    assert (overall, matmul) == pytest.approx((13.1, 8.8), abs=1), "docs/calibration.md is stale"
+    manual, scores = (ROOT / "docs" / "calibration.md").read_text().lower().replace("*", ""), {}
+    for line in printed.stdout.split("90th percentile\n")[1].split("\n\n")[0].splitlines()[1:]:
+        group, _, held, *cells = re.split(r"\s{2,}", line.strip())
+        ours, *rooflines, _ = ([float(x) for x in cell.split("/")] for cell in cells)
+        scores[group] = ours, np.min(rooflines, axis=0), float(held[:-1])
+        stated = re.search(rf"\| {group.lower().rstrip('*')} \| \d+ \| ([\d.]+) / ", manual)[1]
+        assert float(stated) == pytest.approx(ours[0], abs=1), "docs/calibration.md is stale"
+    targets = {"all": (18, 55), "matmul": (15, 45), "under 10 us": (20, 60), "310P": (20, 53)}
+    for group, target in targets.items():
+        ours, best_roofline, _ = scores[group]
+        assert (np.round(ours) <= np.minimum(target, best_roofline)).all(), group
+    assert 70 <= scores["all"][2] <= 90
+    assert scores["asc-*"][0][0] < 10
+    # All pairs of tilings are right. These set the library's ReLU against another kernel.
+    assert "Wrong: [('q161', 'q162'), ('q164', 'q165'), ('q167', 'q168')]" in printed.stdout
+    assert printed.stdout.count(" yes\n") == 6

@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 import streamk_jax
@@ -7,9 +8,14 @@ from npu_model import Measurement, compare, execute, get_chip, predict, read_tab
 from npu_model.timings.prediction import errors_of, save_predictions
 from streamk_jax.program.build import record
 from streamk_jax.program.product import Loads
+from streamk_jax.program.timed import program_for
 from tests.datasets import data_path
 
-PUBLISHED = {row.id: row for row in read_table(data_path("timings/published.csv"))}
+PUBLISHED = {
+    row.id: row
+    for name in ("published", "profiles")
+    for row in read_table(data_path(f"timings/{name}.csv"))
+}
 MATMUL = Measurement(chip="910B3", op="matmul", dtype="f16", shape={"m": 64, "k": 64, "n": 64})
 
 
@@ -27,12 +33,53 @@ MATMUL = Measurement(chip="910B3", op="matmul", dtype="f16", shape={"m": 64, "k"
         ("p125", "p124"),  # L1 double buffered
         ("p149", "p148"),  # reads that bypass L2
         ("p173", "p171"),  # slices that fit L2
+        ("q021", "q022"),  # unaligned rows of A that are loaded once
     ],
 )
 def test_published_pairs_are_ranked_rightly(quicker, slower):
     first, second = predict([PUBLISHED[quicker], PUBLISHED[slower]]).rows
     assert first.time_us < second.time_us
     assert first.row.time_us < second.row.time_us
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "q045",  # rows of 59 values on the 310P
+        "q009",  # m = 1
+        "q022",  # unaligned K
+        "q019",  # the smallest matmul
+        "q150",  # a user's kernel in a loop
+        "q027",  # the 310P's launch
+        "q061",  # a softmax on its 15 cores
+        "p104",  # one on A2
+    ],
+)
+def test_kinds_of_kernel_that_are_easily_misjudged_are_within_a_third(name):
+    assert predict([PUBLISHED[name]]).rows[0].ratio == pytest.approx(1, abs=1 / 3)
+
+
+@pytest.mark.parametrize("chip", ["910B3", "310P3"])
+@pytest.mark.parametrize(
+    "shape", [(1, 896, 151936), (1000, 1176, 1280), (100, 70000, 64), (50000, 3, 100)]
+)
+def test_the_library_matmul_is_competent_at_awkward_sizes(chip, shape):
+    row = dataclasses.replace(
+        MATMUL, chip=chip, shape=dict(zip("mkn", shape, strict=True)), params={"b_layout": "nk"}
+    )
+    (found,), (m, k, n), chip = predict([row]).rows, shape, get_chip(chip)
+    cube_us = m * k * n / (4096 * chip.cube_cores * chip.clock_mhz)
+    memory_us = 2 * (m * k + k * n + m * n) / chip["memory_gb_per_s"] / 1e3
+    assert found.time_us - found.launch_us < 4 * max(cube_us, memory_us)
+
+
+def test_the_resident_panel_kernel_gives_the_product():
+    params = {"l1_mnk": [32, 16, 32], "l0_k": 16, "split_k": "in core"}
+    row = dataclasses.replace(MATMUL, cores=2, shape={"m": 70, "k": 80, "n": 40}, params=params)
+    program, rng = program_for(row, get_chip("910B3")), np.random.default_rng(0)
+    a, b = (rng.integers(-4, 5, shape).astype(np.float16) for shape in ((70, 80), (80, 40)))
+    sums = execute(program, {"a": a.ravel(), "b": b.ravel()})["sums"]
+    np.testing.assert_array_equal(sums.reshape(70, 40), a @ b)
 
 
 def test_pipe_times_are_those_of_a_mean_core():
@@ -66,6 +113,9 @@ def test_the_whole_table():
         ({"params": {"core_mn": [1, 1]}, "shape": {"m": 9999, "k": 9, "n": 9999}}, "core_mn"),
         ({"op": "gdr", "shape": {"chunk": 128}}, "chunks of 128"),
         ({"op": "add", "shape": {"inputs": [[3], [4]]}}, "broadcast"),
+        ({"l2": "tepid"}, "l2 must be one of"),
+        ({"params": {"b_layout": "zz"}}, "b_layout must be one of"),
+        ({"params": {"split_k": "across cores"}}, "only 'in core'"),
         ({"flaw": "shape is not JSON"}, "shape is not JSON"),
     ],
 )
@@ -76,22 +126,37 @@ def test_a_row_that_cannot_be_modelled_keeps_its_place_and_says_why(changes, rea
     assert good.range[0] < good.time_us < good.range[1]
 
 
-def test_ports_and_the_310p_say_what_they_are():
-    delta_rule = {"seqs": 1, "t": 64, "hk": 1, "hv": 1, "dk": 64, "dv": 64}
-    rows = [MATMUL, PUBLISHED["p072"], Measurement(chip="310P3", op="gdr", shape=delta_rule)]
-    caveats = [each.caveat for each in predict(rows).rows]
-    assert caveats == ["calibrated", "what-if, calibrated", "uncalibrated"]
+def test_only_a_figure_whose_chip_and_kind_were_timed_is_called_calibrated():
+    sizes = {"seqs": 1, "t": 64, "hk": 8, "hv": 8, "dk": 64, "dv": 64}
+    rows = [MATMUL, PUBLISHED["p072"], PUBLISHED["q027"]]
+    rows += [dataclasses.replace(MATMUL, chip="Ascend910_9392")]
+    found = predict([*rows, Measurement(chip="310P3", op="gdr", shape=sizes)])
+    caveats = [each.caveat for each in found.rows]
+    assert caveats == ["calibrated", "what-if, calibrated", "calibrated", *["uncalibrated"] * 2]
+    assert "910_9392 (taken as the A3" in str(found)
+    # The vendor's test gives 1,242 us for this delta rule.
+    assert found.rows[-1].time_us < 1242 / 3 < 1242 < found.rows[-1].range[1]
 
 
-def test_a_launch_pays_for_stated_cores_that_get_no_work():
-    shape = {"inputs": [[8, 1536], [1536]]}
-    few, many = (
-        predict([Measurement(op="add", dtype="f16", shape=shape, cores=n)], chip="910B3").rows[0]
-        for n in (8, 32)
-    )
-    idle_us = 24 * get_chip("910B3")["launch_per_core_us"]
-    assert many.launch_us - few.launch_us == pytest.approx(idle_us)
-    assert many.time_us - few.time_us == pytest.approx(idle_us)
+def test_a_launch_pays_for_stated_cores_and_only_a_library_operator_for_its_code():
+    def launch_us(cores, **fields):
+        row = Measurement(op="add", dtype="f16", shape={"inputs": [[64]]}, cores=cores, **fields)
+        return predict([row], chip="910B3").rows[0].launch_us
+
+    chip, own = get_chip("910B3"), {"tile_elems": 128}
+    assert launch_us(32) - launch_us(8) == pytest.approx(24 * chip["launch_per_core_us"])
+    assert launch_us(32, l2="in_model", params=own) == launch_us(32, l2="warm") == launch_us(32)
+    extra_us = launch_us(32, l2="in_model") - launch_us(32)
+    assert extra_us == pytest.approx(32 * chip["library_per_core_us"])
+
+
+def test_the_report_gives_the_share_of_the_time_that_was_modelled():
+    changes = ({"time_us": 30}, {"op": "conv", "time_us": 70}, {})
+    found = predict([dataclasses.replace(MATMUL, **each) for each in changes])
+    assert found.to_dict()["modelled_share"] == pytest.approx(0.3)
+    assert found.to_dict()["unmodelled_us"] == {"conv": 70}
+    assert "They take 30.0% of the measured time" in str(found)
+    assert predict([MATMUL]).modelled_share is None
 
 
 def test_fetching_ahead_does_the_same_work_and_gives_the_same_bits():
@@ -116,8 +181,8 @@ def test_the_report_explains_its_words_and_the_plot_labels_its_axes_in_plain_tex
     row = Measurement(
         op="add", dtype="f16", shape={"inputs": [[64]]}, time_us=90, pipes_us={"V": 1}
     )
-    found = predict([row], chip="310P3")
-    assert "uncalibrated: the chip's constants come from documents" in str(found)
+    found = predict([row], chip="310P1")
+    assert "uncalibrated: no timing of this chip" in str(found)
     assert "V (vector)" in str(found)
     assert "what-if" not in str(found)
     save_predictions(found, tmp_path / "plot.svg")

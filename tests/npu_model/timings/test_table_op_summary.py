@@ -156,3 +156,28 @@ def test_any_cells_give_a_flaw_or_a_whole_shape(read):
         assert row.flaw or min(row.shape[size] for size in "mkn") > 0
         whole += not row.flaw
     assert 50 < whole < 450
+
+
+def test_a_in_fractals_keeps_its_format(read):
+    row = read(shapes("4,8,16,16;64,32", "128,32", "FRACTAL_NZ;ND"))
+    assert row.params == {"a_layout": "nz", "b_layout": "kn"}
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        ({}, [(15, 13.25)]),
+        ({"Task Start Time(us)": "1700000000000000.000"}, [(15, 12.625)]),
+        ({"Task Start Time(us)": "1700000000000013.000"}, [(8, 12.5), (7, 12.5)]),
+        ({"Task Start Time(us)": "1.7E+15"}, [(8, 12.5), (7, 12.5)]),
+        ({"Task Type": "AI_CORE"}, [(8, 12.5), (7, 12.5)]),
+        ({"Op Name": "another"}, [(8, 12.5), (7, 12.5)]),
+    ],
+)
+def test_an_operators_tasks_on_two_kinds_of_core_are_one_row(tmp_path, second, expected):
+    first = MATMUL | {"Block Dim": "8", "Task Start Time(us)": "1700000000000000.125\t"}
+    other = {"Block Dim": "7", "Task Start Time(us)": "1700000000000000.875"}
+    second = first | other | {"Task Type": "AI_VECTOR_CORE"} | second
+    with (path := tmp_path / "op_summary.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([first, first.values(), second.values()])
+    assert [(row.cores, row.time_us) for row in read_table(path)] == expected

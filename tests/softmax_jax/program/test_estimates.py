@@ -44,3 +44,15 @@ def test_a_tensor_of_over_2_to_the_31_elements_is_estimated(shape):
     result, size = estimate(program_of(shape)), 2 * math.prod(shape)
     assert result.bytes_per_path["UB->GM"] == size
     assert result.time_us > size / result.chip["memory_gb_per_s"] / 1e3
+
+
+@pytest.mark.parametrize("chip", ["910B3", "310P3"])
+@pytest.mark.parametrize(
+    "shape", [(256, 4096), (1009, 1021), (30000, 197), (30000, 64), (64, 255, 2049), (40, 50257)]
+)
+def test_the_ports_come_within_a_few_times_of_the_memorys_rate(chip, shape):
+    result = estimate(program_of(shape, chip))
+    at_peak_us = 4 * math.prod(shape) / result.chip["memory_gb_per_s"] / 1e3
+    # On the 310P, ragged rows take a second pass.
+    most = 8 if chip == "310P3" and shape[-1] % 16 else 5
+    assert result.time_us - result.launch_us < most * at_peak_us

@@ -50,6 +50,7 @@ def test_each_template_is_its_reference(template, shape, types):
     ("template", "shape"),
     [
         ("auto", (2, 300, 21)),
+        ("auto", (70, 421)),
         ("auto", (8, 5, 3)),
         ("ar_recompute", (2, 30001)),
         ("ar_full_load", (5, 9000)),
@@ -59,6 +60,15 @@ def test_templates_run_as_a_what_if(name, template, shape):
     chip, problem = get_chip(name, cube_cores=2), Problem(shape, 1, "float16")
     assert build_program(problem, chip=chip).what_if
     assert_is_the_reference(problem, chip, default_tiling(problem, chip, template=template))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["310P3", "910B3"])
+@pytest.mark.parametrize("r", [1, 2, 7, 64, 65, 128, 129, 200, 256, 257, 512, 513])
+def test_short_rows_in_batches_keep_their_bits(name, r):
+    chip = get_chip(name, cube_cores=1, ub_bytes=2**17)
+    problem = Problem((150, r), 1, *TYPES[(0, 1, 3)[r % 3]])
+    assert_is_the_reference(problem, chip, default_tiling(problem, chip, template="ar_full_load"))
 
 
 @pytest.mark.parametrize("name", ["310P3", "910B3", "950PR"])

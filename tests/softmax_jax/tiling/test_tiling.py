@@ -77,10 +77,20 @@ def test_the_default_leads_then_the_other_templates_then_other_sizes():
 
 
 @pytest.mark.parametrize("chip", ["310P3", "910B4", "A3"])
-@pytest.mark.parametrize("shape", [(300, 10), (2, 50257), (3, 21, 70)])
-def test_other_chips_use_ara_recompute_for_any_axis(chip, shape):
-    listed = KERNEL.tilings(Problem(shape, 1, "float16"), get_chip(chip))
-    assert {tiling.template for tiling in listed} == {"ara_recompute"}
+@pytest.mark.parametrize(
+    ("shape", "template"),
+    [
+        ((3, 10), "ar_full_load"),
+        ((2, 50257), "ar_recompute"),
+        ((3, 21, 70), "ara_full_load"),
+        ((3, 2100, 70), "ara_recompute"),
+    ],
+)
+def test_other_chips_choose_among_the_templates_that_they_can_run(chip, shape, template):
+    listed = [t.template for t in KERNEL.tilings(Problem(shape, 1, "float16"), get_chip(chip))]
+    assert listed[0] == template
+    assert "ara_online" in listed
+    assert "ar_small_r" not in listed
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
