@@ -136,7 +136,7 @@ def _kernels(given: list[str] | None, include: list[Path] | None) -> "Kernels":
     kernels: dict[str, Any] = {}
     for text in given or ():
         op, _, name = text.rpartition("=")
-        file, _, entry = (name, "", "") if Path(name).exists() else name.rpartition(":")
+        file, _, entry = (name, "", "") if Path(name).exists() else name.partition(":")
         if not file or (Path(file).is_file() and not file.endswith(".py")):
             path = Path(file or name)
             source = ascendc.load(path, entry if file and entry else None, include=include or ())

@@ -100,6 +100,7 @@ def run(
         ),
     ] = None,
     as_json: options.AsJson = False,
+    l2: options.L2Start = None,
 ) -> Answer:
     """Run, check and time AscendC source, with no chip and no toolkit.
 
@@ -121,11 +122,14 @@ def run(
     """
     output.check_paths(trace, plot, file, inputs, chip)
     from npu_model import ascendc
+    from npu_model.chips import get_chip
+    from npu_model.chips.catalog import with_l2
     from npu_model.cli import run_operator, run_options
 
     window, saved = run_options.span_of(span, plot), run_options.saved_outputs(save or [])
     macros = run_options.macros(define or [])
-    source = ascendc.load(file, entry, chip=chip, include=include or (), define=macros)
+    modelled = with_l2(get_chip(chip), l2)
+    source = ascendc.load(file, entry, chip=modelled, include=include or (), define=macros)
     source = dataclasses.replace(
         source,
         kind=kind or source.kind,

@@ -56,7 +56,8 @@ def range_factors(
 ) -> dict[str, float]:
     """The range constants that some left-out rows can set. A rare size takes all rows' range."""
     factors = np.array(measured_us) / [each.time_us for each in estimates]
-    classes, found = np.array([each.class_on(chip) for each in estimates]), {}
+    classes = np.array([each.class_on(chip) for each in estimates])
+    found: dict[str, float] = {}
     by_size = factors[classes != SCALAR]
     for name in (_SHORT, _MEDIUM, _LONG, SCALAR):
         own = factors[classes == name]
