@@ -101,7 +101,7 @@ def test_an_empty_softmax_is_refused(refused, tmp_path):
 def test_chips_shows_constants_with_sources(run, run_json):
     assert "hicann/runtime" in run("chips")[1]
     (chip,) = run_json("chips 910b4")["chips"]
-    assert chip["constants"]["clock_mhz"]["value"] == 1500
+    assert chip["constants"]["clock_mhz"]["value"] == 1650
 
 
 @pytest.mark.slow

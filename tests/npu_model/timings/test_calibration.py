@@ -98,10 +98,10 @@ def test_rows_of_one_program_count_as_one_in_the_fit():
 
 def test_a_source_that_scatters_counts_for_less_than_one_that_does_not():
     steady = launches(range(3, 26, 2), source="steady")
-    scattered = launches(range(2, 34, 2), lambda n: 0.8 - 0.1 * (n % 5), source="other")
+    scattered = launches(range(2, 27), lambda n: 1.2 + 0.25 * (n % 5), source="other")
     assert ratio_after_fitting(steady + scattered, steady[4]) == pytest.approx(1, rel=0.1)
     pooled = [dataclasses.replace(row, source="") for row in steady + scattered]
-    assert ratio_after_fitting(pooled, steady[4]) < 0.9
+    assert ratio_after_fitting(pooled, steady[4]) > 1.1
 
 
 def test_each_size_of_kernel_gets_the_range_of_its_own_errors():
