@@ -199,7 +199,7 @@ class Trace:
             op = call.op
             self.names[op.call, op.line] = site.call
             self.written.update(o.buffer for n, o in enumerate(op.operands) if op.writes(n))
-            if _changes_memory(op):
+            if _changes_memory(op, form):
                 self._executed[-1].append(len(self.machine.calls))
                 self.machine.calls.append(call)
         self.templates.append(template)
@@ -237,9 +237,9 @@ def _columns(triples: list[int]) -> Ints:
     return np.array(triples, np.int64).reshape(-1, 3).T
 
 
-def _changes_memory(op: Op) -> bool:
+def _changes_memory(op: Op, form: Form) -> bool:
     """A GetValue of the author's has its value already; one inside another call does not."""
-    is_authors_read = op.instruction is scalar.GET_VALUE and op.listed
+    is_authors_read = op.instruction is scalar.GET_VALUE and form.method == "read_element"
     return op.runs and bool(op.operands) and not is_authors_read
 
 

@@ -257,7 +257,11 @@ void Pool::Reset() {
 
 bool Pipe::InitBuffer(Queue& queue, Field<uint8_t> count, uint32_t size_bytes) {
     int64_t& next = next_in(queue.position());
-    next = queue.initialise(count, size_bytes, next);
+    // The vector cores of a cube each have their own part of its L1.
+    bool shares = core().send_to_cube && memory_of(queue.position()) == Hardware::L1;
+    int64_t share = shares * count * in_blocks(size_bytes), before = core().sub_block_index;
+    next = queue.initialise(count, size_bytes, next + before * share);
+    next += (core().sub_block_count - 1 - before) * share;
     return true;
 }
 

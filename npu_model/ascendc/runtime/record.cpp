@@ -208,6 +208,7 @@ void Record::put_operand(const char* keyword, const Operand& operand) {
 }
 
 Record& Record::tensor(const char* keyword, const Operand& operand) {
+    if (core().has_other_overflow) refuse("a call after SetOverflow has changed the mode");
     if (operand.memory() == Hardware::L1 && !strcmp(keyword, "dst")) l1_dst_ = operand.local;
     put_keyword(keyword, 'o');
     put_operand(keyword, operand);

@@ -309,15 +309,15 @@ A2 = {
     ),
     "from_l1": Case(
         """
-        if (GetBlockIdx()) return;
         TSCM<TPosition::GM> queue;
         pipe.InitBuffer(queue, 1, 64 * 96 * 2);
         auto left = queue.AllocTensor<half>();
         DataCopy(left, a, 64 * 96);
         queue.EnQue(left);
         mm.SetTensorA(queue.DeQue<half>());
-        mm.SetTensorB(b);
-        mm.IterateAll(c);
+        mm.SetTensorB(b[64 * GetBlockIdx()]);
+        mm.SetTail(64, 64);
+        mm.IterateAll(c[64 * GetBlockIdx()]);
         queue.FreeTensor(left);
         """,
         _EVEN,

@@ -17,6 +17,7 @@ _BY_TILES = SET + "while (mm.Iterate()) mm.GetTensorC(c, 0, true);"
 MISUSES = {
     "unknown_order": Case("t.stepN = 2; mm.Init(&t);" + _BY_TILES),
     "padded": Case(config="c.enableStaticPadZeros = true"),
+    "saturating": Case("AscendCUtils::SetOverflow(0);" + WHOLE),
     "no_factors": Case("mm.IterateAll(c);"),
     "not_transposable": Case(SET + "mm.SetTensorB(b, true); mm.IterateAll(c);"),
     "not_awaited": Case(
@@ -63,6 +64,7 @@ def test_the_result_is_numpys_and_has_no_hazard(run, key, name, chip):
     [
         ("unknown_order", ascendc.NotModelledError, "order of Matmul's tiles with stepN above 1"),
         ("padded", ascendc.NotModelledError, "Matmul with enableStaticPadZeros"),
+        ("saturating", ascendc.NotModelledError, "a call after SetOverflow"),
         ("no_factors", ascendc.KernelError, "needs SetTensorA and SetTensorB"),
     ],
 )

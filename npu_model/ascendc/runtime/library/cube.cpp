@@ -180,9 +180,13 @@ void load_panel(const Operand& panel, const Factor& f, int64_t row, int64_t colu
         }
         return;
     }
+    // Values that the copy has no type for move in pairs.
+    bool in_halves = on_310p() && size_of(src.type) == 1, in_pairs = in_halves || f.is_int4;
+    if (in_halves && (columns | f.pitch) % 2) refuse("Matmul on the 310P of odd rows of int8_t");
+    if (in_halves) src = src.as(kHalf), dst = dst.as(kHalf);
     Record copy("copy_matrix");
     copy.tensor("dst", dst).tensor("src", src).number("rows", rows);
-    copy.number("columns", columns >> f.is_int4).number("src_pitch", f.pitch >> f.is_int4).emit();
+    copy.number("columns", columns >> in_pairs).number("src_pitch", f.pitch >> in_pairs).emit();
 }
 
 Panel& panel_with(const Product& p, int i, int64_t side, int64_t width, int64_t first_k,
@@ -216,6 +220,9 @@ Panel& panel_with(const Product& p, int i, int64_t side, int64_t width, int64_t 
 // `in_l1` starts at the step, and its pitch is the rows of its strips.
 void load_step(const Operand& dst, const Factor& in_l1, int64_t width, int64_t depth) {
     Operand src = in_l1.start;
+    if (on_310p() && size_of(src.type) == 1 && in_l1.k_is_rows) {
+        refuse("Matmul on the 310P of int8_t whose rows do not run along k");
+    }
     if (!(in_l1.is_int4 && in_l1.k_is_rows)) {
         Record load("load_matrix");
         load.tensor("dst", dst.as(src.type)).tensor("src", src).number("side", width);

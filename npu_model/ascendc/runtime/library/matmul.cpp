@@ -36,11 +36,13 @@ void copy_on_cube(Record& copy, const LocalRegion& dst) {
     int partner = core().sub_block_index;
     message("post_message", partner, "MTE3");
     OnCubeCore scope;
-    struct Users {
-        int bits = 0;
+    struct LastCopies {
+        int64_t addresses[2] = {-1, -1};
     };
-    if ((per_core<Users>().bits |= 1 << partner) == 3)
-        refuse("TSCM on both vector cores of a cube");
+    auto& addresses = per_core<LastCopies>().addresses;
+    if ((addresses[partner] = dst.address) == addresses[!partner]) {
+        refuse("one place in TSCM for both vector cores of a cube");
+    }
     placed_by_author(dst.position, dst.address, dst.size_bytes);
     message("await_message", partner);
     order("MTE1", "MTE2");

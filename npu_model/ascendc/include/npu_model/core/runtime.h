@@ -34,6 +34,7 @@ struct Core {
     int number;            // 3 * group + unit, as the executor counts cores
     // Set once a vector core has its cube core as a server, which makes its copies to L1 for it.
     void (*send_to_cube)(Record& copy, const LocalRegion& dst) = nullptr;
+    bool has_other_overflow = false;  // than the chip's default, which is the only one modelled
 };
 
 // The core that is running. Cores take turns, so state that each has needs `per_core`.

@@ -66,10 +66,13 @@ public:
         SetBufferSpace(info.l1Size, info.l0CSize, info.ubSize);
     }
 
-    int32_t SetAType(TPosition, CubeFormat, DataType type, bool = false) {
+    int32_t SetAType(TPosition position, CubeFormat, DataType type, bool = false) {
+        in_l1_.m = position == TPosition::TSCM;
         return bits_ = bits_of(type), 0;
     }
-    int32_t SetBType(TPosition, CubeFormat, DataType, bool = false) { return 0; }
+    int32_t SetBType(TPosition position, CubeFormat, DataType, bool = false) {
+        return in_l1_.n = position == TPosition::TSCM, 0;
+    }
     int32_t SetBiasType(TPosition, CubeFormat, DataType) { return 0; }
     int32_t SetCType(TPosition position, CubeFormat, DataType type) {
         return ub_bits_ = position == TPosition::GM ? 0 : bits_of(type), 0;
@@ -171,6 +174,9 @@ protected:
     std::vector<int64_t> shares(int64_t Sizes::* axis, int64_t step) const {
         if (single_.*axis > 0) return {single_.*axis};
         int64_t size = shape_.*axis, most = or_else(most_.*axis, size);
+        // A kernel copies such a factor to L1 whole, if it fits.
+        if (in_l1_.*axis > 0 && size <= most && size * shape_.k * bits_ / 8 <= l1_ / 2)
+            return {size};
         step = or_else(alignment_.*axis, step);
         std::vector<int64_t> found;
         for (int64_t parts = 1; parts <= cores_; ++parts) {
@@ -245,7 +251,7 @@ protected:
     }
 
     TCubeTiling t_;
-    Sizes shape_, base_, single_, most_, least_, alignment_, parts_;
+    Sizes shape_, base_, single_, most_, least_, alignment_, parts_, in_l1_;
     int64_t cores_ = 1, bits_ = 16, ub_bits_ = 0;  // the last is of C, if it goes to UB
     int64_t l1_ = capacity(npu_model::Hardware::L1), l0c_ = capacity(npu_model::Hardware::L0C);
     int64_t ub_ = capacity(npu_model::Hardware::UB);

@@ -138,6 +138,11 @@ struct AscendCUtils {
         if (kSets) SetVectorMask<T, MaskMode::NORMAL>(count);
     }
     static void ResetMask() { AscendC::ResetMask(); }
+    // 0 saturates, as the 310P does by default, and 1 overflows to infinity, as the others do.
+    static void SetOverflow(uint64_t overflows) {
+        bool is_310p = npu_model::chip().family == npu_model::Family::k310P;
+        npu_model::core().has_other_overflow = (overflows != 0) == is_310p;
+    }
 };
 
 }  // namespace AscendC
