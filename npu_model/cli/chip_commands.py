@@ -89,7 +89,7 @@ def predict(
     rows = read_table(table)
     if chip is None and rows and not any(row.chip for row in rows):
         raise ValueError(f"{table} names no chip; give --chip, such as --chip 910B3")
-    result = prediction.predict(rows, chip=chip, kernels=_kernels(kernel, include), l2=l2)
+    result = prediction.predict(rows, chip=chip, kernels=_kernels(kernel, include, chip), l2=l2)
     if plot:
         from npu_model.timings.prediction import save_predictions
 
@@ -121,14 +121,14 @@ def calibrate(
     from npu_model.chips.files import save_chip
     from npu_model.timings.calibration import calibration_of
 
-    result = calibration_of(chip, table, kernels=_kernels(kernel, include), l2=l2)
+    result = calibration_of(chip, table, kernels=_kernels(kernel, include, chip), l2=l2)
     if out:
         save_chip(result.chip, out)
     notes = [f"Saved as {out}." if out else "Nothing was saved; give --out FILE to keep the chip."]
     return answer(result, result.to_dict, as_json=as_json, notes=notes)
 
 
-def _kernels(given: list[str] | None, include: list[Path] | None) -> "Kernels":
+def _kernels(given: list[str] | None, include: list[Path] | None, chip: str | None) -> "Kernels":
     """Each --kernel, under every op that may stand for it."""
     from npu_model import ascendc
     from npu_model.cli.job import load_kernel
@@ -137,9 +137,10 @@ def _kernels(given: list[str] | None, include: list[Path] | None) -> "Kernels":
     for text in given or ():
         op, _, name = text.rpartition("=")
         file, _, entry = (name, "", "") if Path(name).exists() else name.partition(":")
-        if not file or (Path(file).is_file() and not file.endswith(".py")):
-            path = Path(file or name)
-            source = ascendc.load(path, entry if file and entry else None, include=include or ())
+        path = Path(file)
+        if not entry or (path / "op_kernel").is_dir() or (path.is_file() and path.suffix != ".py"):
+            options: dict[str, Any] = {"chip": chip or "910B3", "include": include or ()}
+            source = ascendc.load(path, entry or None, **options)
             kernels |= dict.fromkeys([op] if op else [name, path.name, path.stem], source)
         else:
             kernel = load_kernel(name)

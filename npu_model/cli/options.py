@@ -109,8 +109,8 @@ OwnKernels = Annotated[
     typer.Option(
         "--kernel",
         metavar="[OP=]KERNEL",
-        help="A kernel of your own, as module:NAME or as an AscendC FILE[:ENTRY], for the rows "
-        "whose op is OP, or is KERNEL or its name. Give it once for each kernel.",
+        help="A kernel of your own, as module:NAME or as an AscendC file or folder, PATH[:ENTRY], "
+        "for the rows whose op is OP, or is KERNEL or its name. Give it once for each kernel.",
     ),
 ]
 KernelHeaders = Annotated[

@@ -137,3 +137,13 @@ def test_rows_for_a_source_file(run_json, table, tmp_path):
     assert "the macro PASSES must be" in bad["reason"]
     fitted = run_json("calibrate --chip 910B3 --kernel", f"fetch={source}:fetch", table)["rows"]
     assert [each["ratio_after"] for each in fitted] == pytest.approx([1, 1], abs=0.1)
+
+
+@pytest.mark.slow
+def test_a_profiles_rows_for_an_operators_folder(run_json, table):
+    header = "OP Type,Input Shapes,Input Data Types,Output Shapes,Output Data Types"
+    table.write_text(f"{header}\nScaleAdd,4096;4096,FLOAT;FLOAT,4096,FLOAT")
+    folder, x = ROOT / "examples/ascendc/scale_add", np.zeros(4096, np.float32)
+    found = run_json("predict --chip 910B3 --l2 cold --kernel", f"ScaleAdd={folder}", table)
+    launch = ascendc.load(folder).call({"x": x, "bias": +x, "y": ascendc.empty(4096, x.dtype)})
+    assert found["rows"][0]["predicted_us"] == pytest.approx(launch.estimate.time_us), found
