@@ -52,7 +52,7 @@ def _contents(files: Sequence[Path]) -> Iterator[str]:
 
 
 def _our_headers(names: Sequence[Path]) -> list[Path]:
-    return follow(filter(Path.is_file, names), [toolchain.INCLUDE]).files
+    return follow(names, [toolchain.INCLUDE]).files
 
 
 def _header() -> Path:

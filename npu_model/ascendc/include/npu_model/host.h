@@ -33,6 +33,8 @@
 using std::map;
 using std::string;
 using std::vector;
+#define FMK_FUNC_HOST_VISIBILITY
+#define FMK_FUNC_DEV_VISIBILITY
 namespace optiling {}
 namespace AscendC::tiling {}
 
