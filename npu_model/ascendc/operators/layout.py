@@ -84,16 +84,21 @@ class Layout:
         marks = re.findall(r"arch\d\d|(?<=_)apt(?=\.)", str(path.relative_to(base)))
         return bool(marks) and not set(marks) & set(_ARCHITECTURES[self.family])
 
+    def _cmake(self, *folders: str) -> str:
+        files = (self.folder / folder / "CMakeLists.txt" for folder in folders)
+        texts = (file.read_text(errors="replace") for file in files if file.is_file())
+        return re.sub(r"#.*", "", "\n".join(texts))
+
     def _build_rule(self) -> str:
         """The arguments of the CMake call that builds the kernel for this chip, if there is one."""
-        cmake = self.folder / "op_kernel/CMakeLists.txt"
-        text = re.sub(r"#.*", "", cmake.read_text(errors="replace")) if cmake.is_file() else ""
-        rules: list[str] = re.findall(r"add_kernel_sources\(([^)]*)\)", text)
+        rules: list[str] = re.findall(r"add_kernel_sources\(([^)]*)\)", self._cmake("op_kernel"))
         return next((rule for rule in rules if set(rule.split()) & set(SOC_NAMES[self.family])), "")
 
     @property
     def auto_sync(self) -> bool:
-        return not re.search(r"AUTO_SYNC\s+false", self._build_rule(), re.IGNORECASE)
+        text = self._cmake("op_kernel", "op_host", ".")
+        is_off = "--cce-auto-sync=off" in text and not re.search("--cce-auto-sync(?!=off)", text)
+        return not (is_off or re.search(r"AUTO_SYNC\s+false", self._build_rule(), re.IGNORECASE))
 
     def kernel_file(self, entry: str | None) -> Path:
         kernels = self.folder / "op_kernel"
@@ -123,13 +128,12 @@ class Layout:
     @functools.cached_property
     def _dependencies(self) -> list[Path]:
         """The operators that the folder's CMake files name as its dependencies."""
-        found = []
-        for cmake in (self.folder / "CMakeLists.txt", self.folder / "op_host/CMakeLists.txt"):
-            text = cmake.read_text(errors="replace") if cmake.is_file() else ""
-            for names in re.findall(r"DEPENDENCIES((?:\s+[a-z]\w*)+)", text):
-                for name in names.split():
-                    found += [path for path in self._operators(name) if path.is_dir()][:1]
-        return found
+        lists = re.findall(r"DEPENDENCIES((?:\s+[a-z]\w*)+)", self._cmake(".", "op_host"))
+        found = (
+            next(filter(Path.is_dir, self._operators(name)), None)
+            for name in "".join(lists).split()
+        )
+        return [path for path in found if path]
 
     @staticmethod
     def _host_files(folder: Path) -> list[Path]:

@@ -1,15 +1,25 @@
 """Lists of tensors as arguments. A generated kernel takes the tensors one by one, lays each list
 out as include/npu_model/operators/tensor_list.h describes, and calls the author's kernel."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+
+from npu_model.ascendc.arguments import Empty
 
 NAMESPACE = "npu_model_lists"
 
 
 def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(hasattr(item, "dtype") for item in value)
+
+
+def distinct(tensor: Any) -> Any:
+    """The same contents as another object, which a launch gives memory of its own."""
+    return copy.copy(tensor) if isinstance(tensor, Empty) else np.asarray(tensor).view()
 
 
 def flattened(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from npu_model.arguments import whole_number
 from npu_model.ascendc import toolchain
-from npu_model.ascendc.arguments import empty
+from npu_model.ascendc.arguments import Empty, empty
 from npu_model.ascendc.child import Output
 from npu_model.ascendc.errors import KernelError, NotModelledError
 from npu_model.ascendc.launch import Launch
@@ -82,7 +82,7 @@ class OperatorSource(Source):
         Args:
             tensors: Inputs and outputs by their names in the OpDef: an array, `empty(...)` for an
                 output, or a list of either for a DYNAMIC one. Optional ones may be left out. An
-                output that has an input's name is that input, written in place.
+                output is written in place if it has an input's name, or is given an input's array.
             attributes: Attributes by name. Optional ones have the OpDef's defaults.
             formats: Formats such as "NHWC" by name, where the OpDef allows several.
             output: A file for what the kernel prints; by default this process's standard output.
@@ -90,11 +90,7 @@ class OperatorSource(Source):
         Raises:
             KernelError: Also if the tiling function fails. The message holds what it logged.
         """
-        for name, given in {
-            "tensors": tensors,
-            "attributes": attributes,
-            "formats": formats,
-        }.items():
+        for name, given in (("tensors", tensors), ("attributes", attributes), ("formats", formats)):
             if not isinstance(given, Mapping):
                 raise TypeError(f"{name} must map names to values; got a {type(given).__name__}")
         host = self._host_program
@@ -113,9 +109,8 @@ class OperatorSource(Source):
                 source, f"sizeof(::{tiling.struct}) == {tiling.struct_bytes}", problem
             )
         launch = _launched(source, survey, arguments, tiling.block_dim, output)
-        names = [each.parameter.name for each in operands] + list(
-            self.parameters[len(operands) : -2]
-        )
+        names = [each.parameter.name for each in operands]
+        names += self.parameters[len(operands) : -2]
         outputs = {
             name: launch.outputs.get(own, arguments[own])
             for place, (name, own) in enumerate(zip(names, self.parameters, strict=False))
@@ -182,13 +177,15 @@ class OperatorSource(Source):
         """Raises `CompileError` unless the kernel compiles, for its first types and tiling key."""
         tensors = self._first_signature()
         survey = self._survey(self._macros(tensors))
-        first = next(_instances(survey, tensors), None)
+        first = next(self._instances(survey, tensors), None)
         self._for(tensors, first.key if first else None)[0].check_syntax()
 
     def _arguments(self, op_def: OpDef, operands: list[Operand], tiling: Tiling) -> dict[str, Any]:
         """The kernel's, in the order in which the framework passes them."""
+        written = operands[len(op_def.inputs) :]
+        in_place = {id(t) for each in written for t in each.tensors if not isinstance(t, Empty)}
         # An output comes last, so one that has an input's name gives both their memory.
-        named = {each.parameter.name: _argument(each, tiling) for each in operands}
+        named = {each.parameter.name: _argument(each, tiling, in_place) for each in operands}
         values = [named[each.parameter.name] for each in operands]
         if len(self.parameters) == len(values) + 3:
             values.append(empty(_SHAPE_WORDS * len(op_def.outputs), "uint64"))
@@ -274,17 +271,27 @@ class OperatorSource(Source):
     def _macros(self, tensors: Signature, key: int | None = None) -> dict[str, str]:
         """The framework's macros, unless the caller defines them."""
         keyed = {} if key is None else {"TILING_KEY_VAR": f"{key}UL"}
-        return signature.macros(tensors) | dict(self.define) | keyed
+        typed = signature.macros(tensors)
+        if not self.layout:
+            # Outside an operator's folder no framework would override the source's own macros.
+            own = re.findall(r"#\s*define\s+(\w+)", self.includes.text())
+            typed = {name: typed[name] for name in typed if "DTYPE" in name and name not in own}
+        return typed | dict(self.define) | keyed
+
+    def _instances(self, survey: Survey, tensors: Signature) -> Iterator[Instance]:
+        if survey.templates.parameters and "<" not in (self.entry or ""):
+            return survey.templates.instances(signature.by_number(tensors))
+        return (Instance(key, (), None, None) for key in survey.keys() or [])
 
     def _only_key(self, tensors: Signature) -> int:
         """The tiling key where the caller gives none."""
         stated = self.define.get("TILING_KEY_VAR", "").rstrip("uUlL")
-        if self.tiling_key or stated.isdigit() or "<" in (self.entry or ""):
+        if self.tiling_key or stated.isdigit():
             return self.tiling_key or int(stated or 0)
         survey = self._survey(self._macros(tensors))
         found = {
             each.key: each
-            for each in itertools.islice(_instances(survey, tensors), _MOST_LISTED + 1)
+            for each in itertools.islice(self._instances(survey, tensors), _MOST_LISTED + 1)
         }
         if len(found) > 1 or (survey.keys() is None and not found):
             listed = [
@@ -338,14 +345,9 @@ class OperatorSource(Source):
         return source, survey
 
 
-def _instances(survey: Survey, tensors: Signature) -> Iterator[Instance]:
-    if survey.templates.parameters:
-        return survey.templates.instances(signature.by_number(tensors))
-    return (Instance(key, (), None, None) for key in survey.keys() or [])
-
-
-def _argument(operand: Operand, tiling: Tiling) -> Any:
-    tensors = operand.tensors
+def _argument(operand: Operand, tiling: Tiling, in_place: set[int]) -> Any:
+    # One object is one tensor to `launch`. Here that holds only for an array given as an output.
+    tensors = [each if id(each) in in_place else lists.distinct(each) for each in operand.tensors]
     if operand.initial is not None and tiling.clears_outputs:
         tensors = [np.full(each.shape, operand.initial, each.dtype) for each in tensors]
     return tensors if operand.parameter.option == DYNAMIC else tensors[0] if tensors else None

@@ -107,6 +107,8 @@ class Survey:
         text = tiling_data.definitions(self.host, self.generated_structs())
         if re.search(r"alignas\(8\) \w+ \w+;", text):  # It may hold one of the library's structs.
             text = f'#include "kernel_tiling/kernel_tiling.h"\n{text}'
+        if not any(uses("GET_TILING_DATA", self.kernel)):
+            return text
         read = (
             f"GET_TILING_DATA_WITH_STRUCT(NPU_MODEL_TILING, name, address)\n"
             f"#define NPU_MODEL_TILING {self.default_struct}"

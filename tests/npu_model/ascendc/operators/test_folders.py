@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 import shutil
 import struct
 
@@ -11,6 +12,7 @@ import pytest
 from npu_model import ascendc
 from npu_model.cli import main
 from tests.datasets import ROOT
+from tests.test_docs import blocks
 
 EXAMPLE = ROOT / "examples/ascendc/scale_add"
 X, BIAS = np.random.default_rng(0).normal(size=(2, 3, 333)).astype(np.float32)
@@ -156,3 +158,33 @@ def test_the_command_takes_a_tiling_file(tmp_path, monkeypatch):
     options = ["--block-dim", "2", "--tiling-key", "1", "--save", "y=y.npy"]
     assert main(["run", str(EXAMPLE), *(f"--arg={each}" for each in given), *options]) == 0
     np.testing.assert_array_equal(np.load("y.npy"), X / 4)
+
+
+@pytest.mark.parametrize(
+    ("cmake", "finds"),
+    [
+        ("add_ops_compile_options(ALL OPTIONS --cce-auto-sync=off)", True),
+        ("add_kernel_sources(COMPUTE_UNITS ascend910b AUTO_SYNC false)", True),
+        ("add_kernel_sources(COMPUTE_UNITS ascend950 AUTO_SYNC false)", False),
+    ],
+)
+@pytest.mark.slow
+def test_a_build_without_automatic_barriers_is_checked_as_such(tmp_path, cmake, finds):
+    folder = edited(tmp_path, "op_kernel/scale_add.cpp", "PipeBarrier<PIPE_V>();", "")
+    (folder / "op_kernel/CMakeLists.txt").write_text(cmake)
+    launch = ascendc.load(folder).launch(by_hand(FIELDS) | {"bias": BIAS}, 2, tiling_key=2)
+    assert bool(launch.hazards.errors) == finds
+
+
+@pytest.mark.slow
+def test_the_manuals_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    page, namespace = ROOT / "docs/ascendc-operators.md", {}
+    for block in blocks(page, "py"):
+        exec(block, namespace)
+    np.save("x.npy", namespace["x"])
+    for command in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        assert main(shlex.split(command)[1:]) == 0
+        np.testing.assert_array_equal(np.load("y.npy"), namespace["x"] / 2)
+        (tmp_path / "y.npy").unlink()

@@ -104,7 +104,11 @@ FILES = {
             return ge::GRAPH_SUCCESS;
         });""",
 }
-XS = [np.arange(6, dtype=np.int32).reshape(2, 3), np.array(9, np.int32), np.int32([4, 5])]
+XS = [
+    np.arange(6, dtype=np.int32).reshape(2, 3),
+    np.array(9, np.int32),
+    *np.int32([[4, 5], [6, 7]]),
+]
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +127,7 @@ def source(folder):
 
 def tensors(factor):
     ys = [ascendc.empty(x.shape, x.dtype) for x in XS]
+    ys[3] = ys[2]  # One `empty` may describe several outputs.
     given = {"x": XS, "y": ys, "factor": np.int64([factor]), "calls": np.int32([20])}
     return given | {"sum": ascendc.empty(1, "int32")}
 
