@@ -69,21 +69,43 @@ def _header() -> Path:
     return toolchain.cached("host-header", key, make) / "first.h"
 
 
-def _link(objects: Sequence[Path], stubs: Sequence[str], program: Path) -> list[str]:
-    """Returns the symbols that are undefined; there is a program only if there are none."""
+def _linked(objects: Sequence[Path], stubs: Sequence[str]) -> tuple[Path, list[str]]:
+    """The program, which exists only if the list of undefined symbols is empty."""
     # Sources for other chips are left out, but the rest still names their functions.
     text = "namespace npu_model { void missing(const char*, bool); }\n" + "".join(
         f'void stub{n}() asm("{name}"); void stub{n}() {{ npu_model::missing("{name}", true); }}\n'
         f'int check{n} = (npu_model::missing("{name}", false), 0);\n'
         for n, name in enumerate(stubs)
     )
-    source = ["-x", "c++", "-"] if stubs else []
-    options = ("-no-pie", "-pthread", "-Wl,--gc-sections,--no-demangle", "-o", program)
-    done = toolchain.try_compiler([*objects, *source, *options], text)
-    undefined = sorted(set(_UNDEFINED.findall(done.stderr)))
-    if done.returncode and not undefined:
-        raise toolchain.first_error(done.stderr)
-    return undefined
+
+    def make(folder: Path) -> None:
+        source = ["-x", "c++", "-"] if stubs else []
+        options = ("-no-pie", "-pthread", "-Wl,--gc-sections,--no-demangle", "-o", folder / "host")
+        done = toolchain.try_compiler([*objects, *source, *options], text)
+        undefined = set(_UNDEFINED.findall(done.stderr)) - set(stubs)
+        if done.returncode and not undefined:
+            raise toolchain.first_error(done.stderr)
+        (folder / "undefined").write_text(" ".join(sorted(undefined)))
+
+    folder = toolchain.cached("host", [*map(str, objects), text], make)
+    return folder / "host", (folder / "undefined").read_text().split()
+
+
+def _defines(source: Path, symbols: Sequence[str]) -> bool:
+    """Whether a source seems to define one of the mangled symbols."""
+    text = code_of(source)
+    for symbol in symbols:
+        # A mangled name holds each of its scopes after its length, and then its parameters' types.
+        names, rest = [], re.sub(r"^_Z(T[VI])?N?K?", "", symbol)
+        while length := re.match(r"\d+", rest):
+            end = length.end() + int(length[0])
+            names.append(rest[length.end() : end])
+            rest = rest[end:]
+        *scopes, name = names or [symbol]
+        defined = rf"\b{name}(::|\s*\([^;{{}}]*\)[\w\s]*{{|\s*=)"
+        if re.search(defined, text) and all(scope in text for scope in scopes):
+            return True
+    return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,37 +156,25 @@ class Host:
             toolchain.cached("host-main", [str(_header()), *_contents([source])], make) / "main.o"
         )
 
-    def _shared_objects(self, own: Sequence[Path]) -> Iterator[Path]:
-        """Of the sources beside the headers that are included, those that compile."""
-        sources = list(own)
-        for source in sources:
-            for header in self.includes([source]).files:
-                for beside in self.layout.sources_beside(header):
-                    if beside not in sources:
-                        with contextlib.suppress(CompileError, NotModelledError):
-                            yield self._object(beside)
-                            sources.append(beside)
-
-    def _program(self, sources: Sequence[Path]) -> Path:
-        if not sources:
+    def _program(self, own: Sequence[Path]) -> Path:
+        """What the sources leave undefined is looked for in the library, and else stood in for."""
+        if not own:
             raise ValueError(
                 f"{self.layout.folder} has no host code in op_host; give the tiling to launch"
             )
-        objects = [*map(self._object, sources), self._main()]
-        files = self.includes(sources).files
-        shared = [path for header in files for path in self.layout.sources_beside(header)]
-
-        def make(folder: Path) -> None:
-            stubs: list[str] = []
-            if _link(objects, stubs, folder / "host"):
-                objects.extend(self._shared_objects(sources))
-                # Some linkers stop at twenty errors.
-                while more := [
-                    name for name in _link(objects, stubs, folder / "host") if name not in stubs
-                ]:
-                    stubs += more
-
-        return toolchain.cached("host", [*map(str, objects), *_contents(shared)], make) / "host"
+        sources, objects = list(own), [*map(self._object, own), self._main()]
+        stubs: list[str] = []
+        while True:
+            program, undefined = _linked(objects, stubs)
+            if not undefined:
+                return program
+            spare = self.layout.shared_sources(self.includes(sources).files)
+            found = [path for path in spare if path not in sources and _defines(path, undefined)]
+            sources += found
+            for path in found:
+                with contextlib.suppress(CompileError, NotModelledError):
+                    objects.append(self._object(path))
+            stubs = [] if found else stubs + undefined
 
     def _run(self, program: Path, request: bytes, what: str) -> Any:
         numbers = {

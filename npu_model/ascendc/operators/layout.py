@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from npu_model.ascendc.operators.text import code_of
@@ -173,9 +173,13 @@ class Layout:
             chosen = older if has_tiling else files
         return list(dict.fromkeys(chosen))
 
-    def sources_beside(self, header: Path) -> list[Path]:
-        """The sources that may define what a shared header declares."""
-        places = [header.with_suffix(suffix) for suffix in _SUFFIXES]
-        if self.library and self.library / "common" in header.parents:
-            places += (self.library / "common/src").rglob(f"{header.stem}.cpp")
-        return [path for path in places if path.is_file() and "op_kernel" not in path.parts[-3:]]
+    def shared_sources(self, headers: Sequence[Path]) -> list[Path]:
+        """The library's sources that may define what these headers declare."""
+        places = [path for operator in self._dependencies for path in self._host_files(operator)]
+        for folder in dict.fromkeys(header.parent for header in headers):
+            if "op_host" in folder.parts[-3:]:
+                places += sorted(folder.glob("*.cpp"))
+        if self.library:
+            names = {header.stem for header in headers}
+            places += [path for path in _sources(self.library / "common/src") if path.stem in names]
+        return [path for path in dict.fromkeys(places) if not self._is_for_others(path)]

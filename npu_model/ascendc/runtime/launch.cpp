@@ -148,6 +148,7 @@ Kind kind_of(KernelMetaType type) {
     switch (type) {
         case KERNEL_TYPE_AIV_ONLY:
         case KERNEL_TYPE_MIX_AIV_1_0:
+        case KERNEL_TYPE_MIX_VECTOR_CORE:
             return Kind::kVector;
         case KERNEL_TYPE_AIC_ONLY:
         case KERNEL_TYPE_MIX_AIC_1_0:

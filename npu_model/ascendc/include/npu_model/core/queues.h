@@ -182,7 +182,7 @@ public:
         push(tensor, kFrom, kTo);
         return true;
     }
-    template <class T>
+    template <class T = uint8_t>
     LocalTensor<T> DeQue() {
         LocalTensor<T> tensor;
         pop(tensor);
