@@ -75,7 +75,9 @@ class Layout:
                 places.append(self.library / "common/inc/op_kernel" / rest)
         if rest:
             for operator in self._operators(first):
-                places += [operator / "op_kernel" / rest, operator / rest]
+                # Without the dots, "log/log.h" is the vendor's and not the operator log's.
+                places += [operator / "op_kernel" / rest] * name.startswith("../")
+                places.append(operator / rest)
         return next((Path(os.path.normpath(place)) for place in places if place.is_file()), None)
 
     def _is_for_others(self, path: Path) -> bool:
