@@ -132,7 +132,8 @@ class Source:
 
     def check_syntax(self) -> None:
         """Raises `CompileError` unless the source compiles. Nothing is built or run."""
-        used = f"auto npu_model_entry = &{self._entry};\n" if self.entry else ""
+        taken = "::npu_model::request::arguments"
+        used = f"auto npu_model_entry = {taken}(&{self._entry});\n" if self.entry else ""
         toolchain.check_syntax(self._rewritten.text + used, self.chip.family, self.flags)
 
     @functools.cached_property

@@ -14,7 +14,7 @@ HELPERS = """
 #include "tiling/platform/platform_ascendc.h"
 using namespace AscendC;
 template <class T> T max(T a, T b) { return -1; }
-__global__ __aicore__ void helpers(GM_ADDR out, int refused) {
+__global__ __aicore__ void div(GM_ADDR out, int refused) {
     if (refused) SetCtrlSpr<60, 60>(1);
     uint64_t ub, l1, l0c;
     using platform_ascendc::CoreMemType;

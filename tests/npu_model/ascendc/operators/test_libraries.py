@@ -20,6 +20,7 @@ FILES = {
                    1000 * all->GetListFloat(3)->GetData()[0] +
                    10000 * ((const int64_t*)all->GetListListInt(4)->Get(1)->GetData())[0];
         }""",
+    "math/log/op_kernel/log.h": "#error this is not the vendor's log/log.h",
     "math/base/op_kernel/data.h": "namespace ns { struct Data { int32_t count; float shift; }; }",
     "index/shift/op_kernel/keys.h": """
         #include "ascendc/host_api/tiling/template_argument.h"
@@ -60,6 +61,7 @@ FILES = {
         }""",
     "index/shift/op_kernel/shift_apt.cpp": "__global__ void shift() { MicroAPI::MaskReg r; }",
     "index/shift/op_host/shift_def.cpp": """
+        #include "log/log.h"
         #include "register/op_def_registry.h"
         namespace ops {
         class Shift : public OpDef {

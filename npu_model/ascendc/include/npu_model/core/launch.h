@@ -121,8 +121,9 @@ void give(T& argument, const Struct& filled) {
     }
 }
 
-template <class Kernel, class Arguments>
-[[noreturn]] void run(Kernel kernel, Arguments& values) {
+// The pointer's form picks a kernel called `div` or `abs` from among the C library's overloads.
+template <class... Parameters, class Arguments>
+[[noreturn]] void run(void (*kernel)(Parameters...), Arguments& values) {
     launch(blocks(), [&] { std::apply(kernel, values); });
     finish();
 }
