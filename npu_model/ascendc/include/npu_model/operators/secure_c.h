@@ -22,7 +22,8 @@ inline errno_t memset_s(void* destination, size_t room, int byte, size_t size) {
 inline errno_t strcpy_s(char* destination, size_t room, const char* source) {
     return memcpy_s(destination, room, source, source ? std::strlen(source) + 1 : 0);
 }
-inline int vsnprintf_s(char* destination, size_t room, size_t most, const char* format, va_list values) {
+inline int vsnprintf_s(char* destination, size_t room, size_t most, const char* format,
+                       va_list values) {
     room = most < room ? most + 1 : room;
     int length = std::vsnprintf(destination, room, format, values);
     return static_cast<size_t>(length) < room ? length : -1;
