@@ -73,7 +73,8 @@ def chunk_gated_delta_rule(
         output_final_state: Whether to return the final states.
         use_qk_l2norm_in_kernel: First divide q and k by `sqrt(sum of squares + 1e-6)`.
         use_gate_in_kernel: First replace g by `-exp(A_log) softplus(g + dt_bias)`.
-        A_log: Needed for that: the logarithm of each value head's rate of decay.
+        A_log: Needed for that: the logarithm of each value head's rate of decay. For per-channel
+            decay it may also be [1, 1, Hv, 1].
         dt_bias: Optional for that. For per-channel decay it is [Hv, Dk] or [Hv * Dk].
         use_beta_sigmoid_in_kernel: First replace beta by its sigmoid.
         allow_neg_eigval: Double that sigmoid, so that beta goes from 0 to 2.

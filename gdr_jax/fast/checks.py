@@ -86,6 +86,8 @@ def check_gates(
         if not given:
             raise ValueError(f"use_gate_in_kernel=True needs {name}; got None")
     a_log, shape = float_array("A_log", a_log), tokens.g.shape[2:]
+    if tokens.per_channel and a_log.shape == (1, 1, shape[0], 1):  # as Kimi Linear stores it
+        a_log = a_log.ravel()
     require_shape("A_log", a_log, Hv=shape[0])
     if dt_bias is None:
         return Gates(a_log, None, beta_limit)

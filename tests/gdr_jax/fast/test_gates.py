@@ -30,7 +30,7 @@ def gated_oracle(case, limit):
     return found | {
         "g": d_raw,
         "beta": found["beta"] * limit * opened * (1 - opened),
-        "A_log": (found["g"] * g).sum((0, 1, *range(3, x.ndim))),
+        "A_log": (found["g"] * g).sum((0, 1, *range(3, x.ndim))).reshape(case["A_log"].shape),
         "dt_bias": d_raw.sum((0, 1)).reshape(case["dt_bias"].shape),
     }
 
@@ -51,7 +51,11 @@ def test_activations_are_applied_and_differentiated_whatever_padding_holds(
     rule, channels, limit, packing
 ):
     random, case = np.random.default_rng(0), random_case(rows=1, length=11)
-    shapes = {"g": (1, 11, 4, *channels), "beta": (1, 11, 4), "A_log": 4}
+    shapes = {
+        "g": (1, 11, 4, *channels),
+        "beta": (1, 11, 4),
+        "A_log": (1, 1, 4, 1) if channels else 4,
+    }
     shapes["dt_bias"] = np.prod((4, *channels))
     case |= {name: np.float32(random.normal(size=shape)) for name, shape in shapes.items()}
     case["g"][:, 9:] = case["beta"][:, 9:] = np.nan

@@ -35,9 +35,10 @@ def tokens_of(inputs, part):
 def in_pieces(rule, inputs, cuts, **options):
     """The joined outputs, and the state after each piece."""
     outputs, states = [], [inputs["initial_state"]]
+    run = jax.jit(functools.partial(rule, **options, output_final_state=True))
     for part in map(slice, [0, *cuts], [*cuts, None]):
         piece = tokens_of(inputs, part) | {"initial_state": states[-1]}
-        out, state = rule(**piece, **options, output_final_state=True)
+        out, state = run(**piece)
         outputs.append(out)
         states.append(state)
     return np.concatenate(outputs, 1), np.stack(states[1:], 1)
@@ -97,7 +98,9 @@ def test_checking_a_draft_gives_the_bits_of_decoding_it(decay):
     inputs = arguments(decay(random_case(rows=5, length=8, heads=3, value_heads=3)))
     flags = {"use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
     flags |= {"use_gate_in_kernel": True, "A_log": np.float32([-2, 0, 1])}
-    at_once = recurrent_gated_delta_rule(**inputs, **flags, output_all_states=True)
+    at_once = jax.jit(lambda x: recurrent_gated_delta_rule(**x, **flags, output_all_states=True))(
+        inputs
+    )
     one_by_one = in_pieces(recurrent_gated_delta_rule, inputs, range(1, 8), **flags)
     jax.tree.map(np.testing.assert_array_equal, at_once, one_by_one)
 
