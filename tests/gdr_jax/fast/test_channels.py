@@ -124,10 +124,9 @@ def test_forward_mode_gives_the_slope_of_the_recurrence():
 @slow
 def test_accuracy_holds_at_a_model_size():
     sizes = {"rows": 1, "length": 1000, "heads": 1, "value_heads": 1}
-    for correlation, steady, beta in itertools.product((0, 0.9), (True, False), (0.02, 2)):
-        case = random_case(
-            **sizes, key_dim=128, value_dim=128, correlation=correlation, beta=(0, beta)
-        )
+    betas = ((0, 0.02), (0, 2), (1.9, 2))
+    for correlation, steady, beta in itertools.product((0, 0.9), (True, False), betas):
+        case = random_case(**sizes, key_dim=128, value_dim=128, correlation=correlation, beta=beta)
         case = by_channel(case, steady=steady)
         expected = oracle.gated_delta_rule(**case)
         for rule in (chunk_gated_delta_rule, recurrent_gated_delta_rule, accelerator_rule):
