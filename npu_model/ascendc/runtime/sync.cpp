@@ -158,13 +158,16 @@ void await_signal(int block, int event) {
     if (!has_come) abandon_core();
 }
 
+// The vendor's sample relies on these two to order a core's own pipes, on the first and last too.
 void signal_next_block() {
+    if (core().has_vector) pipe_barrier(PIPE_ALL);
     if (core().block_index + 1 < core().block_count * core().sub_block_count) {
         post_signal(core().block_index, kToNextBlock);
     }
 }
 
 void await_previous_block() {
+    if (core().has_vector) pipe_barrier(PIPE_ALL);
     if (core().block_index) await_signal(core().block_index - 1, kToNextBlock);
 }
 

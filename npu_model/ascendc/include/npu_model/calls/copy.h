@@ -107,7 +107,7 @@ inline Record data_copy(const Operand& dst, const Operand& src) {
 inline void copy_count(const Operand& dst, const Operand& src, uint32_t count) {
     int64_t block = kBlockBytes / element_bytes(src), dropped = count % block;
     if (dropped) {
-        report(Severity::kError, "alignment", "round the count up, or use DataCopyPad",
+        report(Severity::kError, "misaligned", "round the count up, or use DataCopyPad",
                "DataCopy moves whole 32-byte blocks, so it drops the last %d of %u elements",
                static_cast<int>(dropped), count);
     }

@@ -100,7 +100,7 @@ inline Record& masked(Record& record, const char* keyword, const Mask& mask, boo
         held.set_words(mask.count, 0);
     } else if (sets_mask) {
         if (mask.count > full) {
-            report(Severity::kWarning, "limit", "use more repeats, or the form with a count",
+            report(Severity::kWarning, "truncated", "use more repeats, or the form with a count",
                    "a mask of %lld is more than the %d lanes of a repeat; the rest are left out",
                    static_cast<long long>(mask.count), static_cast<int>(full));
         }

@@ -294,6 +294,8 @@ inline void load_windows(const Operand& dst, const Operand& src, int packing,
     record.numbers("window",
                    {filter(3) + 256 * given.filterSizeH, filter(2) + 256 * given.filterSizeW});
     if (image.padding[0] || image.padding[1] || image.padding[2] || image.padding[3]) {
+        if (packing > 1 && settings.pad_value.bits)
+            refuse("LoadData that pads int4b_t with a value");
         if (!settings.pad_value.is_set) fail("this LoadData needs SetLoadDataPaddingValue first");
         record.scalar("value", dst.type, &settings.pad_value.bits, element_bytes(dst));
     }
