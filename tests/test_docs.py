@@ -12,6 +12,7 @@ from tests.datasets import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LONG_TO_COMPILE = (
+    *("layer-checkpoints", "layer-serving"),
     *("gated-delta-rule", "training", "layer", "devices"),
     *("hardware-model", "matmul", "precision", "emulate", "ascendc"),
 )

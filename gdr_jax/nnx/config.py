@@ -1,21 +1,36 @@
-"""The layer's sizes, under the names that a checkpoint's config.json gives them."""
+"""The layer's sizes, and the choices in which the model families differ."""
 
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
 from typing import Any
 
 from npu_model.arguments import one_of, whole_number
+from npu_model.kernel.operands import true_or_false
 
 # Far above any model's, and low enough that a damaged file cannot ask for endless work.
 MOST_CHANNELS = 2**20
 MOST_TAPS = 64
 
 
+def real_number(name: str, value: Any, *, sign: int) -> float:
+    """`value` as a float, if it is finite and on the side of 0 that `sign` gives."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    if not 0 < sign * float(value) < math.inf:
+        side = "above" if sign > 0 else "below"
+        raise ValueError(f"{name} must be {side} 0 and finite; got {value!r}")
+    return float(value)
+
+
+def gate_activation(name: str, value: Any) -> str:
+    """The output gate's activation under its one name here; "swish" is "silu"."""
+    return "sigmoid" if one_of(name, value, ("silu", "swish", "sigmoid")) == "sigmoid" else "silu"
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The sizes of a Gated DeltaNet layer, under the names of a model's config.json.
+    """The sizes and options of a Gated DeltaNet layer. The defaults give Qwen3.5's.
 
     Attributes:
         hidden_size: The width of the layer's input and output.
@@ -25,6 +40,16 @@ class Config:
         linear_value_head_dim: Dv.
         linear_conv_kernel_dim: The taps of the short convolution.
         rms_norm_eps: Added to the mean square in the output's norm.
+        output_gate_type: The output gate's activation, "silu" or "sigmoid".
+        linear_allow_neg_eigval: Doubles beta, so that a token can flip the state's sign.
+        use_gate: False leaves the output gate out.
+        use_short_conv: False leaves the convolution out, but not its activation.
+        conv_bias: Whether the convolution adds a bias.
+        per_channel_decay: One decay for each key channel of a head (Kimi Delta Attention).
+        decay_lower_bound: If given, `g = bound sigmoid(exp(A_log) (a + dt_bias))`.
+        decay_rank: If given, the decay's projection is a product of two matrices of this rank.
+        output_gate_rank: The same for the output gate's projection.
+        output_gate_bias: Whether the output gate's projection adds a bias.
 
     Example:
         >>> Config(1024, 16, 16, 128, 128).linear_conv_kernel_dim  # Qwen3.5-0.8B
@@ -39,42 +64,48 @@ class Config:
     _: dataclasses.KW_ONLY
     linear_conv_kernel_dim: int = 4
     rms_norm_eps: float = 1e-6
+    output_gate_type: str = "silu"
+    linear_allow_neg_eigval: bool = False
+    use_gate: bool = True
+    use_short_conv: bool = True
+    conv_bias: bool = False
+    per_channel_decay: bool = False
+    decay_lower_bound: float | None = None
+    decay_rank: int | None = None
+    output_gate_rank: int | None = None
+    output_gate_bias: bool = False
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in dataclasses.fields(self) if field.type is int):
-            most = MOST_TAPS if name == "linear_conv_kernel_dim" else MOST_CHANNELS
-            size = whole_number(name, getattr(self, name), least=1, most=most)
-            object.__setattr__(self, name, size)
+        for name in FIELDS:
+            object.__setattr__(self, name, check_field(name, getattr(self, name)))
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError(
                 f"linear_num_value_heads must be a multiple of linear_num_key_heads "
                 f"({self.linear_num_key_heads}); got {self.linear_num_value_heads}"
             )
-        epsilon = self.rms_norm_eps
-        if isinstance(epsilon, bool) or not isinstance(epsilon, numbers.Real):
-            raise TypeError(f"rms_norm_eps must be a number; got {epsilon!r}")
-        if not 0 < epsilon < math.inf:
-            raise ValueError(f"rms_norm_eps must be above 0 and finite; got {epsilon!r}")
-        object.__setattr__(self, "rms_norm_eps", float(epsilon))
+        for name, needed in _NEEDS.items():
+            if getattr(self, name) and not getattr(self, needed):
+                raise ValueError(f"{name}={getattr(self, name)} needs {needed}=True; got False")
 
 
-def as_config(config: Config | Mapping[str, Any]) -> Config:
-    """A `Config` from itself or from the contents of a config.json."""
-    if isinstance(config, Config):
-        return config
-    if not isinstance(config, Mapping):
-        raise TypeError(
-            f"config must be a Config or a dict like config.json; got {type(config).__name__}"
-        )
-    nested, fields = config.get("text_config"), dataclasses.fields(Config)
-    settings = nested if isinstance(nested, Mapping) else config
-    required = (field.name for field in fields if field.default is dataclasses.MISSING)
-    if missing := [name for name in required if name not in settings]:
-        raise ValueError(f"config lacks {', '.join(missing)}, which a Gated DeltaNet layer needs")
-    one_of("hidden_act", settings.get("hidden_act", "silu"), ("silu", "swish"))
-    return Config(**{f.name: _whole(settings[f.name]) for f in fields if f.name in settings})
+FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+_NEEDS = {
+    "conv_bias": "use_short_conv",
+    "output_gate_rank": "use_gate",
+    "output_gate_bias": "use_gate",
+}
 
 
-def _whole(value: Any) -> Any:
-    """JSON has one kind of number, so some tools write 16 as 16.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def check_field(field: str, value: Any, name: str | None = None) -> Any:
+    """`value` as the field of `Config` holds it. An error calls it `name`, if that is given."""
+    name = name or field
+    if value is None and FIELDS[field].default is None:
+        return None
+    if field == "output_gate_type":
+        return gate_activation(name, value)
+    if field in ("rms_norm_eps", "decay_lower_bound"):
+        return real_number(name, value, sign=1 if field == "rms_norm_eps" else -1)
+    if FIELDS[field].type is bool:
+        return true_or_false(name, value)
+    most = MOST_TAPS if field == "linear_conv_kernel_dim" else MOST_CHANNELS
+    return whole_number(name, value, least=1, most=most)

@@ -1,34 +1,34 @@
 """The layer: its parameters and its arguments' checks. The arithmetic is in `forward.py`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import contextlib
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.typing import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gdr_jax.fast import checks
-from gdr_jax.nnx.config import Config, as_config
-from gdr_jax.nnx.forward import Cache, Settings, Weights, apply_layer, check_cache, empty_cache
-from npu_model.arguments import whole_number
+from gdr_jax.fast.packing import ids_from_offsets, orderly_offsets
+from gdr_jax.fast.tokens import Tokens
+from gdr_jax.nnx.cache import Cache, check_cache, empty_cache
+from gdr_jax.nnx.config import MOST_CHANNELS, Config, real_number
+from gdr_jax.nnx.families import as_config
+from gdr_jax.nnx.forward import Adapters, Settings, apply_layer, working_type
+from gdr_jax.nnx.parameters import initial_a_log, initial_dt_bias, initial_taps, list_parameters
+from gdr_jax.nnx.rounded import static_layout
+from gdr_jax.nnx.tensors import Origin
+from npu_model.arguments import one_of, whole_number
+from npu_model.kernel.operands import true_or_false
 from npu_model.numerics import Arithmetic
 
-# At first exp(A_log) is uniform in one range and softplus(dt_bias) log-uniform in the other, so
-# that heads remember from one token to a thousand.
-INITIAL_RATES = (1, 16)
-INITIAL_STEPS = (0.001, 0.1)
-
-
-@dataclass(frozen=True)
-class Origin:
-    """How a checkpoint names and lays out the layer's tensors."""
-
-    prefix: str = ""
-    family: str = "qwen3_5"
+Offsets = Int[ArrayLike, " N+1"] | Sequence[int]
+_LECUN_NORMAL = nnx.initializers.lecun_normal()
 
 
 def float_type(name: str, dtype: Any) -> np.dtype[Any]:
@@ -42,8 +42,25 @@ def float_type(name: str, dtype: Any) -> np.dtype[Any]:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
+def _initial_value(name: str, init: Any, key: Array, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Drawn in float32: a 16-bit draw has few values, and 0 is one of them."""
+    if not callable(init):
+        raise TypeError(f"{name} must be a function of (key, shape, dtype); got {init!r}")
+    drawn = init(key, shape, np.float32)
+    annotated = isinstance(drawn, nnx.VariableMetadata)  # by nnx.with_partitioning
+    value = jnp.asarray(drawn.raw_value if annotated else drawn, dtype)
+    if value.shape != shape:
+        raise ValueError(f"{name} must return shape {list(shape)}; got {list(value.shape)}")
+    return dataclasses.replace(drawn, raw_value=value) if annotated else value
+
+
+def _check_offsets(cu_seqlens: Any, x: Array) -> Array:
+    offsets = checks.check_offsets(cu_seqlens, Tokens(x, x, x, x, x))
+    return orderly_offsets(offsets, x.shape[1])
+
+
 class GatedDeltaNet(nnx.Module):
-    """The linear-attention layer of Qwen3.5 and Qwen3-Next.
+    """The linear-attention layer of Qwen3.5 and, through its config, of other delta-rule models.
 
         q, k, v = silu(convolution(x W_q, x W_k, x W_v)), with q and k at unit length
         o = gated_delta_rule(q, k, v, g=-exp(A_log) softplus(x W_a + dt_bias), beta=sigmoid(x W_b))
@@ -53,12 +70,18 @@ class GatedDeltaNet(nnx.Module):
         config: A `Config`, or the contents of a model's config.json.
         dtype: Of the projections and the result. None takes the wider of x's and the kernels'.
             The convolution, the gates, the state and the norm are worked in float32 or wider.
+            With float16 so are the projections, which could overflow it.
         param_dtype: Of the parameters.
         precision: Of the matrix products on a GPU or TPU. None is the highest.
         arithmetic: If given, such as `npu_model.EXACT`, the rule is `gdr_jax.reference`: the
             310P's kernel with all its roundings, which gradients pass straight through.
-        implementation: Of the rule, as in `chunk_gated_delta_rule`. A single token always takes
-            the recurrent rule.
+        implementation, chunk_size: Of the rule, as in `chunk_gated_delta_rule`. A single token
+            always takes the recurrent rule.
+        hidden_axis, heads_axis: The mesh axes, or logical ones, that shard the parameters over
+            the hidden size and over the heads. They become each one's `out_sharding` metadata.
+        sow_intermediates: Sow the rule's inputs as the `nnx.Intermediate`s q, k, v, g and beta.
+        kernel_init, out_kernel_init, conv_init, A_log_init, dt_bias_init, scale_init, bias_init:
+            Flax initialisers. None is the usual one, and for the output `kernel_init`.
         rngs: For the initial values.
 
     Example:
@@ -70,6 +93,8 @@ class GatedDeltaNet(nnx.Module):
     Yang, Kautz and Hatamizadeh, "Gated Delta Networks", 2024.
     """
 
+    q_kernel: nnx.Param[Array]  # `list_parameters` names the others
+
     def __init__(
         self,
         config: Config | Mapping[str, Any],
@@ -79,54 +104,71 @@ class GatedDeltaNet(nnx.Module):
         precision: jax.lax.Precision | str | None = None,
         arithmetic: Arithmetic | None = None,
         implementation: str | None = None,
+        chunk_size: int | None = None,
+        hidden_axis: str | None = None,
+        heads_axis: str | None = None,
+        sow_intermediates: bool = False,
+        kernel_init: Initializer | None = None,
+        out_kernel_init: Initializer | None = None,
+        conv_init: Initializer | None = None,
+        A_log_init: Initializer | None = None,
+        dt_bias_init: Initializer | None = None,
+        scale_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        self.config = config = as_config(config)
         if not (arithmetic is None or isinstance(arithmetic, Arithmetic)):
             raise TypeError(f"arithmetic must be an Arithmetic or None; got {arithmetic!r}")
-        if arithmetic is not None and implementation is not None:
-            raise ValueError("expected at most one of arithmetic and implementation; got both")
-        self.config = config = as_config(config)
+        for name, option in (("implementation", implementation), ("chunk_size", chunk_size)):
+            if arithmetic is not None and option is not None:
+                raise ValueError(f"expected at most one of arithmetic and {name}; got both")
+        if arithmetic is not None and config.per_channel_decay:
+            raise ValueError("arithmetic needs per_channel_decay=False, as the 310P's kernel does")
         self.dtype = None if dtype is None else float_type("dtype", dtype)
         self.precision = checks.check_precision(precision)
         self.arithmetic = arithmetic
         self.implementation = checks.check_implementation(implementation)
-        self._origin = Origin()
-        param_dtype = float_type("param_dtype", param_dtype)
+        self.chunk_size = chunk_size
+        if chunk_size is not None:
+            self.chunk_size = whole_number("chunk_size", chunk_size, least=1)
+        self.sow_intermediates = true_or_false("sow_intermediates", sow_intermediates)
+        self._origin, self._lora_scale = Origin(), 0.0
+        initializers = {
+            "kernel": kernel_init or _LECUN_NORMAL,
+            "out_kernel": out_kernel_init or kernel_init or _LECUN_NORMAL,
+            "conv": conv_init or initial_taps,
+            "A_log": A_log_init or initial_a_log,
+            "dt_bias": dt_bias_init or initial_dt_bias,
+            "scale": scale_init,
+            "bias": bias_init,
+        }
+        axes = {"hidden": hidden_axis, "heads": heads_axis}
+        self._create_parameters(initializers, axes, float_type("param_dtype", param_dtype), rngs)
 
-        def parameter(value: Array) -> nnx.Param[Array]:
-            # Drawn in float32: a 16-bit draw has few values, and 0 is one of them.
-            return nnx.Param(value.astype(param_dtype))
-
-        def uniform(shape: tuple[int, ...], low: float, high: float) -> Array:
-            return jax.random.uniform(rngs.params(), shape, np.float32, low, high)
-
-        def kernel(inputs: int, outputs: int) -> nnx.Param[Array]:
-            draw = nnx.initializers.lecun_normal()
-            return parameter(draw(rngs.params(), (inputs, outputs), np.float32))
-
-        def convolution(channels: int) -> nnx.Param[Array]:
-            taps = config.linear_conv_kernel_dim
-            return parameter(uniform((taps, channels), -(taps**-0.5), taps**-0.5))
-
-        hidden, heads = config.hidden_size, config.linear_num_value_heads
-        keys = config.linear_num_key_heads * config.linear_key_head_dim
-        values = heads * config.linear_value_head_dim
-        # One array for each part, so that each can be sharded over its own heads.
-        self.q_kernel, self.k_kernel = kernel(hidden, keys), kernel(hidden, keys)
-        self.v_kernel, self.z_kernel = kernel(hidden, values), kernel(hidden, values)
-        self.a_kernel, self.b_kernel = kernel(hidden, heads), kernel(hidden, heads)
-        self.q_conv, self.k_conv, self.v_conv = map(convolution, (keys, keys, values))
-        self.A_log = parameter(jnp.log(uniform((heads,), *INITIAL_RATES)))
-        steps = jnp.exp(uniform((heads,), *np.log(INITIAL_STEPS).tolist()))
-        self.dt_bias = parameter(jnp.log(jnp.expm1(steps)))
-        self.norm_scale = parameter(jnp.ones(config.linear_value_head_dim))
-        self.out_kernel = kernel(values, hidden)
+    def _create_parameters(
+        self, initializers: Mapping[str, Any], axes: Mapping[Any, Any], dtype: Any, rngs: nnx.Rngs
+    ) -> None:
+        for name, axis in axes.items():
+            if not (axis is None or isinstance(axis, str)):
+                raise TypeError(f"{name}_axis must be an axis name or None; got {axis!r}")
+        for name, (shape, own_axes, kind) in list_parameters(self.config).items():
+            if initializers[kind] is None:  # takes no key, which would shift the later draws
+                value = jnp.full(shape, 1 if kind == "scale" else 0, dtype)
+            else:
+                key = rngs.params()
+                value = _initial_value(f"{kind}_init", initializers[kind], key, shape, dtype)
+            metadata: dict[str, Any] = {}
+            if any(axes.values()) and not isinstance(value, nnx.VariableMetadata):
+                metadata["out_sharding"] = tuple(map(axes.get, own_axes))
+            setattr(self, name, nnx.Param(value, **metadata))
 
     def __call__(
         self,
         x: Float[ArrayLike, "B T hidden"],
         *,
         segment_ids: Int[ArrayLike, "B T"] | None = None,
+        cu_seqlens: Offsets | None = None,
         sequence_axis: str | None = None,
     ) -> Float[Array, "B T hidden"]:
         """Runs whole sequences.
@@ -136,19 +178,34 @@ class GatedDeltaNet(nnx.Module):
             segment_ids: 0 marks padding, which is skipped and has zero outputs. A token whose id
                 differs from the last non-zero one starts a new document. May be traced, unless
                 the layer has an `arithmetic`.
+            cu_seqlens: In place of those, for B = 1: the offsets of the documents, from 0. Tokens
+                past the last offset are padding.
             sequence_axis: Inside `jax.shard_map`, the mesh axis over which T is split.
         """
         tokens = self._check_input(x)
+        if cu_seqlens is not None:
+            if segment_ids is not None or sequence_axis is not None:
+                raise ValueError("cu_seqlens cannot be used with segment_ids or sequence_axis")
+            # Known offsets give known ids, which an arithmetic needs.
+            with jax.ensure_compile_time_eval() if self.arithmetic else contextlib.nullcontext():
+                segment_ids = ids_from_offsets(_check_offsets(cu_seqlens, tokens), tokens.shape[1])
         if segment_ids is not None:
             segment_ids = checks.check_segment_ids(segment_ids, tokens)
-        return self._run(tokens, self.init_cache(len(tokens)), segment_ids, sequence_axis)[0]
+        cache = self.init_cache(tokens.shape[0])
+        return self._run(tokens, cache, segment_ids, None, sequence_axis, all_states=False)[0]
 
-    def init_cache(self, batch: int) -> Cache:
-        """The cache of `batch` empty sequences. It keeps its shapes and type as they grow."""
-        rows = whole_number("batch", batch, least=0)
-        return empty_cache(
-            self.config, rows, self.q_kernel.dtype if self.dtype is None else self.dtype
-        )
+    def init_cache(self, batch: int, dtype: DTypeLike | None = None) -> Cache:
+        """The cache of `batch` empty sequences. It keeps its shapes and type as they grow.
+
+        Args:
+            batch: The number of sequences.
+            dtype: None is the type that the layer works in, float32 or wider. With bfloat16 or
+                float16, the cache is rounded at the end of each call.
+        """
+        if not jax.export.is_symbolic_dim(batch):
+            batch = whole_number("batch", batch, least=0)
+        own = working_type(self.q_kernel.dtype if self.dtype is None else self.dtype)
+        return empty_cache(self.config, batch, own if dtype is None else float_type("dtype", dtype))
 
     def extend(
         self,
@@ -156,6 +213,8 @@ class GatedDeltaNet(nnx.Module):
         cache: Cache,
         *,
         mask: Bool[ArrayLike, "B T"] | None = None,
+        cu_seqlens: Offsets | None = None,
+        output_all_states: bool = False,
         sequence_axis: str | None = None,
     ) -> tuple[Float[Array, "B T hidden"], Cache]:
         """Continues sequences by any number of tokens: prefill, continuation and decoding.
@@ -164,32 +223,133 @@ class GatedDeltaNet(nnx.Module):
             x: The new tokens.
             cache: From `init_cache` or the last call. It is not changed.
             mask: False or 0 marks tokens to skip. They have zero outputs and leave no trace.
+            cu_seqlens: For B = 1, the offsets of the new tokens of N sequences, from 0. The cache
+                then has N rows. May be traced.
+            output_all_states: Return the cache after every token, for speculative decoding. Each
+                of its arrays starts with the axes [B, T].
             sequence_axis: Inside `jax.shard_map`, the mesh axis over which T is split.
 
         Returns:
             The new tokens' outputs, and the cache after them.
         """
-        tokens = self._check_input(x)
-        check_cache(cache, self.config, len(tokens))
+        tokens, offsets = self._check_input(x), None
+        all_states = true_or_false("output_all_states", output_all_states)
+        if self.arithmetic is not None and (all_states or cu_seqlens is not None):
+            raise ValueError("with an arithmetic, extend takes no output_all_states or cu_seqlens")
+        if cu_seqlens is None:
+            check_cache(cache, self.config, tokens.shape[0], "B")
+        elif mask is not None or sequence_axis is not None:
+            raise ValueError("cu_seqlens cannot be used with mask or sequence_axis")
+        else:
+            offsets = _check_offsets(cu_seqlens, tokens)
+            check_cache(cache, self.config, offsets.shape[0] - 1, "N")
         if mask is not None:
             mask = checks.check_segment_ids(mask, tokens, name="mask").astype(bool)
-        return self._run(tokens, cache, mask, sequence_axis)
+        return self._run(tokens, cache, mask, offsets, sequence_axis, all_states=all_states)
+
+    def add_lora(
+        self,
+        rank: int,
+        *,
+        alpha: float | None = None,
+        kernels: Collection[str] | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        """Adds `alpha / rank * lora_a lora_b` to kernels, as the `nnx.LoRA`s `self.lora[name]`.
+
+        They start at zero, in float32. Train them with `wrt=nnx.LoRAParam`.
+
+        Args:
+            rank: Of each adapter.
+            alpha: None is `rank`.
+            kernels: The parameters to adapt. None is those of q, k, v, z and the output.
+            rngs: For the initial values.
+        """
+        if hasattr(self, "lora"):
+            raise ValueError("the layer has adapters already; call merge_lora first")
+        rank = whole_number("rank", rank, least=1, most=MOST_CHANNELS)
+        scale = 1.0 if alpha is None else real_number("alpha", alpha, sign=1) / rank
+        known = [name for name, x in list_parameters(self.config).items() if "kernel" in x.kind]
+        if kernels is None:
+            kernels = [x for x in known if x.endswith("_kernel") and x[:2] not in ("a_", "b_")]
+        if isinstance(kernels, str) or not kernels:
+            raise ValueError(f"kernels must be a list of one or more names; got {kernels!r}")
+        adapters = {}
+        for name in kernels:
+            kernel = getattr(self, one_of("each of kernels", name, known))
+            options: dict[str, Any] = {}
+            if (axes := kernel.get_metadata().get("out_sharding")) is not None:
+                rows, columns = (*axes, None, None)[:2]
+                options["a_metadata"] = kernel.get_metadata() | {"out_sharding": (rows, None)}
+                options["b_metadata"] = kernel.get_metadata() | {"out_sharding": (None, columns)}
+            adapters[name] = nnx.LoRA(kernel.shape[0], rank, kernel.shape[1], rngs=rngs, **options)
+        self.lora, self._lora_scale = nnx.Dict(adapters), scale
+
+    def merge_lora(self) -> None:
+        """Adds the adapters into their kernels, in the kernels' types, and removes them."""
+        if not hasattr(self, "lora"):
+            raise ValueError("the layer has no adapters; add_lora makes them")
+        merged = self._merged_parameters()
+        for name in self.lora:
+            getattr(self, name)[...] = merged[name]
+        del self.lora
+        self._lora_scale = 0.0
+
+    def _parameters(self) -> dict[str, Array]:
+        return {name: getattr(self, name)[...] for name in list_parameters(self.config)}
+
+    def _adapters(self) -> Adapters:
+        adapters = getattr(self, "lora", {}).items()
+        return {name: (x.lora_a[...], self._lora_scale * x.lora_b[...]) for name, x in adapters}
+
+    def _merged_parameters(self) -> dict[str, Array]:
+        parameters = self._parameters()
+        for name, (first, second) in self._adapters().items():
+            kernel, wide = parameters[name], working_type(parameters[name].dtype)
+            change = jnp.matmul(first, second, precision="highest").astype(wide)
+            parameters[name] = (kernel.astype(wide) + change).astype(kernel.dtype)
+        return parameters
 
     def _check_input(self, x: Any) -> Array:
-        """x in the type of the projections."""
         array = checks.float_array("x", x)
         checks.require_shape("x", array, B=None, T=None, hidden_size=self.config.hidden_size)
-        with jax.numpy_dtype_promotion("standard"):
-            widest = jnp.promote_types(array.dtype, self.q_kernel.dtype)
-        return array.astype(widest if self.dtype is None else self.dtype)
+        return array
 
     def _run(
-        self, x: Array, cache: Cache, segment_ids: Any, sequence_axis: str | None
+        self,
+        x: Array,
+        cache: Cache,
+        segment_ids: Any,
+        offsets: Array | None,
+        sequence_axis: str | None,
+        *,
+        all_states: bool,
     ) -> tuple[Array, Cache]:
-        weights = Weights(*(getattr(self, name)[...] for name in Weights._fields))
-        axis = checks.check_sequence_axis(sequence_axis)
-        settings = Settings(self.config, self.precision, self.arithmetic, self.implementation, axis)
-        return apply_layer(weights, x, cache, segment_ids, settings)
+        with jax.numpy_dtype_promotion("standard"):
+            widest = jnp.promote_types(x.dtype, self.q_kernel.dtype)
+        rounded_and_packed = self.arithmetic is not None and segment_ids is not None
+        settings = Settings(
+            config=self.config,
+            dtype=np.dtype(widest if self.dtype is None else self.dtype),
+            precision=self.precision,
+            arithmetic=self.arithmetic,
+            implementation=self.implementation,
+            chunk_size=self.chunk_size,
+            sequence_axis=checks.check_sequence_axis(sequence_axis),
+            all_states=all_states,
+            intermediates=self.sow_intermediates,
+            layout=static_layout(segment_ids) if rounded_and_packed else None,
+        )
+        if 0 in x.shape:
+            if all_states:
+                cache = Cache(*(jnp.zeros(x.shape[:2] + y.shape[1:], y.dtype) for y in cache))
+            return x.astype(settings.dtype), cache
+        y, cache, seen = apply_layer(
+            self._parameters(), self._adapters(), x, cache, segment_ids, offsets, settings
+        )
+        for name, value in seen._asdict().items() if seen else ():
+            self.sow(nnx.Intermediate, name, value)
+        return y, cache
 
 
 def linen_layer(
@@ -201,12 +361,14 @@ def linen_layer(
     arithmetic: Arithmetic | None = None,
     implementation: str | None = None,
     name: str | None = None,
+    **options: Any,
 ) -> nnx.bridge.ToLinen:
     """`GatedDeltaNet` as a Linen module, with parameters of the same names.
 
     Args:
         config, dtype, param_dtype, precision, arithmetic, implementation: As for `GatedDeltaNet`.
         name: The module's name within its parent.
+        options: Any other arguments of `GatedDeltaNet`, such as `kernel_init`.
 
     Example:
         >>> module, x = linen_layer(Config(8, 1, 2, 4, 4)), jnp.ones((3, 1, 8))
@@ -222,5 +384,6 @@ def linen_layer(
         precision=precision,
         arithmetic=arithmetic,
         implementation=implementation,
+        **options,
     )
     return module

@@ -1,6 +1,7 @@
 """Layers, inputs and checkpoint folders for the tests. They share sizes to compile less."""
 
 import json
+from functools import cache
 
 import jax
 import numpy as np
@@ -28,6 +29,15 @@ def inputs(rows=2, length=70, seed=0):
     return np.random.default_rng(seed).standard_normal((rows, length, 24), np.float32)
 
 
+def used_cache(layer, rows=2):
+    random = np.random.default_rng(3)
+    return jax.tree.map(lambda x: random.standard_normal(x.shape, "f"), layer.init_cache(rows))
+
+
+def take(tree, *index):
+    return jax.tree.map(lambda x: np.asarray(x)[index], tree)
+
+
 def assert_close(actual, expected, tolerance=TOLERANCE):
     errors = jax.tree.map(relative_rms, actual, expected)
     assert all(error <= tolerance for error in jax.tree.leaves(errors)), errors
@@ -50,6 +60,18 @@ def vectors(family):
         if name.startswith("param.")
     }
     return data, ({"text_config": config} if family == "qwen3_5" else config), tensors
+
+
+@cache
+def recorded():
+    return load_arrays("qwen-layer/families.npz")
+
+
+def saved(model):
+    """Its config.json, and its first layer's tensors."""
+    start = f"{model}/tensors/"
+    tensors = {n.removeprefix(start): x for n, x in recorded().items() if n.startswith(start)}
+    return json.loads(recorded()[f"{model}/config"].tobytes()), tensors
 
 
 def write_folder(folder, config, tensors):

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from gdr_jax.nnx import export_layer, load_layer
 from npu_model import EXACT
 from tests.gdr_jax.fast.meshes import collectives, make_mesh, place, spec
 from tests.gdr_jax.fast.sharded_calls import IDS
-from tests.gdr_jax.nnx.layers import assert_close, inputs, new_layer
+from tests.gdr_jax.nnx.layers import assert_close, inputs, new_layer, recorded, saved, write_folder
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,21 @@ def test_a_prefill_split_finer_than_the_convolution_leaves_the_same_cache():
     for given in (mask, None):
         results = layer.extend(place(mesh, x, "bt"), cache, mask=given)
         assert_close(results, layer.extend(x, cache, mask=given))
+
+
+def test_a_per_channel_layer_loads_sharded_takes_adapters_serves_and_exports(tmp_path):
+    config, tensors = saved("kda")
+    x, mesh = recorded()["x"][[0, 0], :3], make_mesh("explicit", b=2, h=2)
+    with jax.set_mesh(mesh):
+        folder = write_folder(tmp_path, config, tensors)
+        layer = load_layer(folder, 0, hidden_axis="b", heads_axis="h")
+        assert layer.out_kernel.sharding.spec == jax.P("h", "b")
+        layer.add_lora(2, kernels=["v_kernel", "out_kernel"], rngs=nnx.Rngs(1))
+        y, caches = layer.extend(place(mesh, x, "b"), layer.init_cache(2), output_all_states=True)
+        exported = export_layer(layer)
+    assert_close(np.asarray(y)[1], recorded()["kda/y"][0, :3])
+    assert jax.typeof(caches.state).sharding.spec[:3] == ("b", None, "h")
+    assert_close(exported, tensors, 0)
 
 
 def test_a_rounded_layer_shards_rows_and_refuses_to_split_them():

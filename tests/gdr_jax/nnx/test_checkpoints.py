@@ -128,7 +128,7 @@ def test_files_as_people_keep_them_load_alike(folder, encoding):
     [
         ("dt_bias", None, f"lacks {PREFIX}dt_bias"),
         ("in_proj_qkv.weight", None, f"lacks {PREFIX}in_proj_qkv.weight"),
-        ("conv1d.weight", np.zeros((96, 4, 1)), "conv1d.weight must have shape [96, 1, 4] to"),
+        ("conv1d.weight", np.zeros((96, 2, 2)), "conv1d.weight must have shape [96, 1, 4] to"),
         ("out_proj.weight", np.zeros((32, 24)), "[24, 32] to match config.json; got [32, 24]"),
         ("in_proj_z.weight", np.zeros((32, 24), np.int8), "in_proj_z.weight must have type F32"),
         ("out_proj.weight_scale_inv", np.ones(1), f"holds {PREFIX}out_proj.weight_scale_inv"),

@@ -6,7 +6,7 @@ import pytest
 
 from gdr_jax import reference
 from gdr_jax.fast.tokens import Tokens
-from gdr_jax.nnx.forward import rounded_rule
+from gdr_jax.nnx.rounded import rounded_rule
 from npu_model import EXACT, FLOAT32
 from tests.gdr_jax.nnx.layers import assert_close, inputs, new_layer, results_and_gradients
 from tests.gdr_jax.oracle import relative_rms
