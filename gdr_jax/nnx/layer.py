@@ -202,10 +202,10 @@ class GatedDeltaNet(nnx.Module):
             dtype: None is the type that the layer works in, float32 or wider. With bfloat16 or
                 float16, the cache is rounded at the end of each call.
         """
-        if not jax.export.is_symbolic_dim(batch):
-            batch = whole_number("batch", batch, least=0)
+        symbolic = jax.export.is_symbolic_dim(batch)
+        rows: Any = batch if symbolic else whole_number("batch", batch, least=0)
         own = working_type(self.q_kernel.dtype if self.dtype is None else self.dtype)
-        return empty_cache(self.config, batch, own if dtype is None else float_type("dtype", dtype))
+        return empty_cache(self.config, rows, own if dtype is None else float_type("dtype", dtype))
 
     def extend(
         self,

@@ -25,7 +25,8 @@ class Scaled(NamedTuple):
 
     def value(self) -> Array:
         """Infinite where the type cannot hold it."""
-        return times_power_of_two(self.mantissa, self.exponent)
+        value: Array = times_power_of_two(self.mantissa, self.exponent)
+        return value
 
 
 def as_scaled(x: Array) -> Scaled:
