@@ -22,9 +22,10 @@ _CALLED = re.compile(r"(\w+)\s*(<[^(){};]*>)?\s*\(")
 _NOT_A_NAME = ("__attribute__", "__mix__", "__launch_bounds__", "decltype", "template")
 _USES_CUBE = re.compile(r"\b(?:Mmad\w*|Matmul\w*|MatmulImpl)\s*[(<]|\bhas_cube\b")
 _USES_VECTOR = re.compile(r"\b(?:VECIN|VECOUT|VECCALC|has_vector|Matmul)\b|\bTBuf\s*<\s*>")
+_ARGUMENTS = r"(?:<(?:[^<>]|<[^<>]*>)*>)?"
 _DEFINED = re.compile(
     r"\b(?:class|struct)\s+(\w+)\b(?!\s*[,>=])|\busing\s+(\w+)\s*=|\btypedef\b[^;]*\b(\w+)\s*$"
-    r"|\b(\w+)\s*(?:<[^(){};]*>)?\s*::\s*~?\w+\s*\(|\b(\w+)\s*(?:<[^(){};:]*>)?\s*\("
+    rf"|\b(\w+)\s*{_ARGUMENTS}\s*::\s*~?\w+\s*\(|\b(\w+)\s*{_ARGUMENTS}\s*\("
 )
 _TASK_TYPE = re.compile(r"default_task_type\s*\(\s*(?:\w*::)*KERNEL_TYPE_(\w+)")
 _KIND_OF_TASK_TYPE = {"AIC_ONLY": "cube", "MIX_AIC_1_0": "cube"} | {
@@ -32,6 +33,7 @@ _KIND_OF_TASK_TYPE = {"AIC_ONLY": "cube", "MIX_AIC_1_0": "cube"} | {
     "MIX_AIC_1_2": "mix_1_2",
 }
 _KIND_OF_MIX = {"0,1": "vector", "1,0": "cube", "1,1": "mix_1_1", "1,2": "mix_1_2"}
+_NO_NAME = re.compile(r"const\s+\w+|.*(?:\.\.\.|::)\s*\w+|.*\b(?:char|short|int|long|const)", re.S)
 _BRACKETS = {"(": 1, "<": 1, "[": 1, "{": 1, ")": -1, ">": -1, "]": -1, "}": -1}
 
 
@@ -139,7 +141,8 @@ def _start_of_callee(code: str, at: int) -> int:
     depth, has_name = 0, False
     while at:
         letter = code[at - 1]
-        if has_name and not depth and not (letter.isalnum() or letter in "_:"):
+        goes_on = letter.isalnum() or letter in "_:" or code[at - 1 : at + 2] == ">::"
+        if has_name and not depth and not goes_on:
             break
         depth -= _BRACKETS.get(letter, 0)
         has_name |= not depth and (letter.isalnum() or letter in "_(")
@@ -211,7 +214,7 @@ def _parameters(text: str) -> Iterator[tuple[str, str]]:
     for part in parts:
         part = re.sub(r"\[\[.*?\]\]|__attribute__\s*\(\(.*?\)\)|=.*", "", part, flags=re.S).strip()
         found = re.fullmatch(r"(.*[\s*&>])(\w+)", part, re.DOTALL)
-        if found and found[1].strip() != "const" and not found[1].strip().endswith(("...", "::")):
+        if found and not _NO_NAME.fullmatch(part):
             yield found[2], " ".join(found[1].split())
         elif part not in ("", "void"):
             yield "", part

@@ -1,6 +1,7 @@
 """Answers the program's messages from its start to its end, and gathers its launches."""
 
 import dataclasses
+import re
 import struct
 from typing import Any
 
@@ -24,6 +25,9 @@ from npu_model.sim.hazards.findings import ERROR, WARNING, Hazard, Location
 
 MAX_ROUND_TRIPS = 100_000
 MAX_LAUNCHES = 1000
+
+# An `empty` is an output, unless its parameter is named like this.
+_WORKSPACE = re.compile(r"work|scratch|te?mp|^ws$", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -230,9 +234,7 @@ class _Session:
         is_argument = number in self._request.names
         if buffer in launch.given:
             role = "input_output" if buffer in launch.trace.written else "input"
-        elif buffer in launch.copied_back or (
-            is_argument and "workspace" not in buffer.name.lower()
-        ):
+        elif buffer in launch.copied_back or (is_argument and not _WORKSPACE.search(buffer.name)):
             role = "output"
         if is_argument and (array := self._request.arrays[number]).dtype in DTYPES:
             shape, dtype = array.shape, array.dtype
