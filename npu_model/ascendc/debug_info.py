@@ -68,7 +68,7 @@ def _tables(program: Path) -> tuple[_Ranges, _Ranges]:
         ]
         dwarf = elf.get_dwarf_info()
         units = (unit for unit in dwarf.iter_CUs() if _is_authors_unit(unit))
-        lines = [each for unit in units for each in _lines(dwarf.line_program_for_CU(unit))]
+        lines = [each for unit in units for each in _lines(unit, dwarf.line_program_for_CU(unit))]
     return sorted(functions), sorted(lines)
 
 
@@ -78,11 +78,12 @@ def _is_authors_unit(unit: Any) -> bool:
     return name is not None and b"ziglang" not in name.value
 
 
-def _lines(table: Any) -> Iterator[tuple[int, int, tuple[str, int]]]:
+def _lines(unit: Any, table: Any) -> Iterator[tuple[int, int, tuple[str, int]]]:
     folders, files = list(table["include_directory"]), list(table["file_entry"])
     if table["version"] < 5:  # It counts from 1.
         folders, files = [b"", *folders], [*files[:1], *files]
-    names = [os.fsdecode(os.path.join(folders[each.dir_index], each.name)) for each in files]
+    root = getattr(unit.get_top_DIE().attributes.get("DW_AT_comp_dir"), "value", b"")
+    names = [os.fsdecode(os.path.join(root, folders[each.dir_index], each.name)) for each in files]
     states = [entry.state for entry in table.get_entries() if entry.state]
     for state, following in itertools.pairwise(states):
         if not state.end_sequence and state.address < following.address:
