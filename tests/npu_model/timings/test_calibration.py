@@ -51,7 +51,7 @@ def test_every_fitted_constant_is_recovered_from_the_published_programs():
         for row in PUBLISHED.values()
         if row.chip in ("910B1", "A2-24", "A2-20") or row.id in ("p001", "p004", "p011", "p048")
     ]
-    rows += [PROFILED[f"q{n:03}"] for n in (22, 24, 62, 64, 67, 69, 77, 90)]
+    rows += [PROFILED[f"q{n:03}"] for n in (19, 22, 24, 62, 64, 67, 69, 77, 90, 148, 150, 153)]
     rows = [dataclasses.replace(row, chip="", source="") for row in rows]
     rows.append(
         Measurement(
