@@ -108,13 +108,20 @@ def _of_pipes(result: "Estimate", work: Work) -> Iterator[Advice]:
     copying = sum(on_path.get(pipe, 0) for pipe in _GM_PIPES) / running
     small = list(_of_copies(work)) if copying >= 1 / 3 and not _memory_is_busy(result) else []
     yield from small
-    in_turn = sum(loads.values()) <= 1.1 and loads[busiest] < _SATURATED
-    if scalar < 0.5 and (in_turn or loads[busiest] < _BUSY):
-        if sum(load >= 0.03 for load in loads.values()) > 1 or copying >= 1 / 3:
+    # Loads into L0 overlap the cube even in a kernel that fetches from GM in turn.
+    in_turn = sum(load for pipe, load in loads.items() if pipe != "MTE1") <= 1.1
+    most = f"the busiest, {busiest}, works {loads[busiest]:.0%} of the time"
+    if scalar < 0.5 and loads[busiest] < (_SATURATED if in_turn else _BUSY):
+        if not in_turn:
+            yield Advice(
+                "partial overlap",
+                f"the pipes often wait for one another, and {most}. Give every queue two buffers, "
+                "and issue the next tile's loads before this tile's work.",
+            )
+        elif sum(load >= 0.03 for load in loads.values()) > 1 or copying >= 1 / 3:
             yield Advice(
                 "missing double buffer",
-                f"the pipes wait for one another, and the busiest, {busiest}, works "
-                f"{loads[busiest]:.0%} of the time. Work in several tiles, with two buffers in "
+                f"the pipes work in turn, and {most}. Work in several tiles, with two buffers in "
                 "each queue and no barrier over all pipes.",
             )
         elif scalar < 1 / 3 and waiting < 0.25:

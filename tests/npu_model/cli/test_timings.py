@@ -147,3 +147,12 @@ def test_a_profiles_rows_for_an_operators_folder(run_json, table):
     found = run_json("predict --chip 910B3 --l2 cold --kernel", f"ScaleAdd={folder}", table)
     launch = ascendc.load(folder).call({"x": x, "bias": +x, "y": ascendc.empty(4096, x.dtype)})
     assert found["rows"][0]["predicted_us"] == pytest.approx(launch.estimate.time_us), found
+
+
+@pytest.mark.slow
+def test_run_takes_the_state_of_l2(run_json, tmp_path):
+    (source := tmp_path / "fetch.cpp").write_text(SOURCE)
+    np.save(data := tmp_path / "x.npy", np.zeros(4096, np.float16))
+    command = "run -D PASSES=3 --arg tiling.rowLength=4096 --arg", f"inData={data}", source, "--l2"
+    found = [run_json(*command, start)["launches"][0]["estimate"] for start in ("warm", "cold")]
+    assert [each["l2_hit_rate"] for each in found] == pytest.approx([1, 2 / 3])

@@ -67,3 +67,4 @@ def test_bandwidth_and_cube_use_are_the_work_over_the_time():
     at_peak_us = 2560 * 2048 * 2048 / (4096 * 20 * 1800)
     assert product.cube_use == pytest.approx(at_peak_us / product.time_us)
     assert f"Cube use: {product.cube_use:.0%} of the chip's peak" in str(product)
+    assert "missing double buffer" not in str(product)
