@@ -22,7 +22,7 @@ from npu_model import emulate, get_chip  # noqa: E402
 HEAD_WIDTH = 64
 TYPES = ("float16", "bfloat16", "float32")
 TIMED_LAYERS = 2
-COMPILED_LAYERS = (2, 8, 32)
+COMPILED_LAYERS = (2, 32)
 
 
 class Block(nn.Module):

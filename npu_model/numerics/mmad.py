@@ -19,6 +19,8 @@ Rounder = Callable[[Array], Array]
 
 # Values of k in one step of the cube: a fractal is 32 bytes deep.
 STEP_DEPTHS = {"16-bit": 16, "float32": 8, "hf32": 8, "8-bit": 32, "4-bit": 64}
+# From this many multiplications on, a faster sum is worth the time to compile a second one.
+_LARGE_PRODUCT = 2**21
 
 
 # A step adds the products of [..., M, depth] and [..., depth, N] to [..., M, N]. Jitted, it is
@@ -36,8 +38,10 @@ def _step16(c: Array, a: Array, b: Array, *, keep: bool, depth: int) -> Array:
     # Products of fp32 values are exact in float64, so a fused multiply-add changes nothing.
     products = [lax.mul(*pair) for pair in _outer_operands(c, a, b)]
     for start in range(0, len(products), depth):
-        total = lax.add(functools.reduce(lax.add, products[start:][:depth]), c.astype(np.float64))
-        c = _nearest_fp32(total) if keep else from_float64(total, keep_subnormals=False)
+        # A loop's carry is rounded by being stored, so only a second step here needs a guard.
+        wide = (pin(c) if start and not keep else c).astype(np.float64)
+        total = lax.add(functools.reduce(lax.add, products[start:][:depth]), wide)
+        c = _nearest_fp32(total) if keep else total.astype(np.float32)
     return c
 
 
@@ -90,18 +94,44 @@ def ordered(
         total = ordered(rule, depth, start, a, b, keep=False, exact_products=True)
         return lax.select(tiny & (total == marker), c, total)
     if rule == "step16":
-        a, b = (to_float64(x, keep_subnormals=keep) for x in (a, b))
-        # Two steps of 8 in one pass over the accumulator take a third of the time.
-        width = 16 if depth < min(16, a.shape[-1]) else depth
-        steps = functools.partial(_step16, keep=keep, depth=depth)
-        if not keep:
-            return _in_steps(steps, width, c, a, b)
-        total = _in_steps(steps, width, to_float64(c, keep_subnormals=True), a, b)
-        return from_float64(total, keep_subnormals=True)
+        if keep and a.size * b.shape[-1] >= _LARGE_PRODUCT:
+            return _step16_flushing_where_safe(depth, c, a, b)
+        return _step16_sum(depth, c, a, b, keep=keep)
     step = _tree16 if rule == "tree16" else _serial_of_exact_products if exact_products else _serial
     # The serial order has no steps, and XLA vectorises longer ones better.
     depth = 16 if rule == "serial" else depth
     return _in_steps(functools.partial(step, keep=keep), depth, c, a, b)
+
+
+def _step16_sum(depth: int, c: Array, a: Array, b: Array, *, keep: bool) -> Array:
+    a, b = (to_float64(x, keep_subnormals=keep) for x in (a, b))
+    # Two steps of 8 in one pass over the accumulator take a third of the time.
+    width = 16 if depth < min(16, a.shape[-1]) else depth
+    steps = functools.partial(_step16, keep=keep, depth=depth)
+    if not keep:
+        return pin(_in_steps(steps, width, pin(c), a, b))
+    total = _in_steps(steps, width, to_float64(c, keep_subnormals=True), a, b)
+    return from_float64(total, keep_subnormals=True)
+
+
+def _step16_flushing_where_safe(depth: int, c: Array, a: Array, b: Array) -> Array:
+    """Keeps subnormals, but takes the faster flushing sum if all terms are multiples of 2**-126."""
+
+    def least_exponent(x: Array) -> Array:
+        """Biased, of the values other than 0. It is at most one too low."""
+        sizes = lax.bitcast_convert_type(x, np.uint32) & ~guarded.SIGN
+        return (sizes - np.uint32(1)).min() >> np.uint32(23)
+
+    # A value with the biased exponent e is a multiple of 2**(e - 150).
+    left, right, start = map(least_exponent, (a, b, c))
+    at_risk = (left + right < 174) | (jnp.minimum(left, right) < 1) | (start < 24)
+
+    def redone(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.zeros_like(state[0]), _step16_sum(depth, state[1], a, b, keep=True)
+
+    # A loop of no or one round. Under vmap, a `cond` would always run both sums.
+    first = jnp.where(at_risk, c, _step16_sum(depth, c, a, b, keep=False))
+    return lax.while_loop(lambda state: state[0], redone, (at_risk, first))[1]
 
 
 def rounded_by(rounder: Rounder, rule: str, depth: int, c: Array, a: Array, b: Array) -> Array:

@@ -1,6 +1,7 @@
 import functools
 import math
 
+import jax
 import numpy as np
 import pytest
 
@@ -126,3 +127,22 @@ def test_tree_sum_adds_neighbours(run):
     x = np.random.default_rng(0).standard_normal((64, 37), np.float32)
     sums = run(lambda x: [EXACT.tree_sum(x, 0), EXACT.tree_sum(x), EXACT.tree_sum(x[:, :0])], x)
     assert_same_bits(sums, [tree(x), tree(x.T), np.zeros(64, np.float32)])
+
+
+def test_a_large_product_keeps_subnormals_whichever_sum_it_takes():
+    a, b, c = np.random.default_rng(0).standard_normal((3, 128, 128), np.float32)
+    sizes = [
+        (1, 1, 1),
+        (2**-70, 2**-65, 0),
+        (2**-140, 2**100, 0),
+        (0, 1, 2**-140),
+        (2**63, 2**63, 0),
+    ]
+    a, b, c = (x * np.float32(sizes)[:, at, None, None] for at, x in enumerate((a, b, c)))
+    expected = c
+    with np.errstate(over="ignore"):
+        for k in range(0, 128, 8):
+            products = np.float64(a[..., k : k + 8]) @ np.float64(b[:, k : k + 8])
+            expected = np.float32(expected + products) + np.float32(0)
+    product = functools.partial(Arithmetic(subnormals="keep").matmul_add, operands="float32")
+    assert_same_bits(jax.vmap(product)(c, a, b), expected)
