@@ -163,6 +163,7 @@ def two_layers(x, w):
         return (x @ w).T
 
 
+@slow
 def test_a_changed_operand_has_its_blocks_along_k():
     changed = emulate(two_layers, arithmetic=change_sites({"second.[ab]": "mxfp8_e4m3"}))
     a, b = round_to_format(matmul(A, B), "mxfp8_e4m3"), round_to_format(B, "mxfp8_e4m3", axis=0)

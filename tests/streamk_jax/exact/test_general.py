@@ -17,6 +17,7 @@ A, B = np.float16(RNG.standard_normal((6, 100))), np.float16(RNG.standard_normal
 slow = pytest.mark.slow
 
 
+@slow
 def test_it_drops_into_a_flax_layer():
     layer = nnx.Linear(
         100, 5, use_bias=False, dtype=jnp.float16, dot_general=dot_general, rngs=nnx.Rngs(0)
