@@ -23,8 +23,16 @@ void add_scalar(Record& record, const char* keyword, Type type, double value) {
     }
 }
 
-void add_option(Record& record, Type type, const Option& option) {
-    if (option.round_mode) record.text("round_mode", option.round_mode);
+// The 950 wants a mode for these casts, where the others round to nearest by default.
+bool needs_mode(Type to, Type from) {
+    bool to_bytes = from == kHalf && size_of(to) == 1;
+    return chip().family == Family::k950 && (to_bytes || (to != from && from == bits_of(to)));
+}
+
+void add_option(Record& record, Type result, Type type, const Option& option) {
+    const char* mode = option.round_mode;
+    if (mode && !std::strcmp(mode, "none") && needs_mode(result, type)) mode = "rint";
+    if (mode) record.text("round_mode", mode);
     if (option.scalar) add_scalar(record, "s", type, *option.scalar);
 }
 
@@ -93,7 +101,7 @@ void Work::call(const char* method, const std::vector<Operand>& operands, int64_
     if (dry_ || !count) return;
     Record record(method);
     for (size_t i = 0; i < operands.size(); ++i) record.tensor(kKeywords[i], operands[i]);
-    add_option(record, operands.back().type, option);
+    add_option(record, operands[0].type, operands.back().type, option);
     record.number("count", count).emit();
     barrier("V");
 }
@@ -110,7 +118,7 @@ void Work::repeated(const char* method, const std::vector<Matrix>& operands, int
             steps[i] =
                 along_row ? gaps[i] * ceil_div(lanes, block_lanes(m.start.type)) : pitch_blocks(m);
         }
-        add_option(made, operands.back().start.type, option);
+        add_option(made, operands[0].start.type, operands.back().start.type, option);
         made.number("count", lanes).number("repeats", repeats);
         return made.numbers("block_strides", gaps, count).numbers("repeat_strides", steps, count);
     };
