@@ -29,10 +29,11 @@ def places_of(program: Path, addresses: Sequence[int]) -> list[list[Place]]:
             "pip install 'npu-model[ziglang]'"
         )
     functions, lines = _tables(program)
-    return [
-        [(_demangled(_entry(functions, address, "")), *_entry(lines, address, ("??", 0)))]
-        for address in addresses
-    ]
+    places = []
+    for address in addresses:
+        file, line = _entry(lines, address, ("??", 0))
+        places.append([(_demangled(_entry(functions, address, "")), file, line)])
+    return places
 
 
 def _by_addr2line(tool: str, program: Path, addresses: Sequence[int]) -> Iterator[list[Place]]:
