@@ -13,7 +13,7 @@ from pathlib import Path
 from command_speed import IMPORT, seconds
 from timing import print_table, processor_name
 
-ROUNDS = 3
+ROUNDS = 2
 
 # Adds two vectors on 40 cores, with 16 calls for each tile.
 ADD = """
