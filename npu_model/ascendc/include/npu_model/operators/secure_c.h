@@ -22,6 +22,10 @@ inline errno_t memset_s(void* destination, size_t room, int byte, size_t size) {
 inline errno_t strcpy_s(char* destination, size_t room, const char* source) {
     return memcpy_s(destination, room, source, source ? std::strlen(source) + 1 : 0);
 }
+inline errno_t strcat_s(char* destination, size_t room, const char* source) {
+    size_t used = destination ? strnlen(destination, room) : room;
+    return used < room ? strcpy_s(destination + used, room - used, source) : -1;
+}
 inline int vsnprintf_s(char* destination, size_t room, size_t most, const char* format,
                        va_list values) {
     room = most < room ? most + 1 : room;
