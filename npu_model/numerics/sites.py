@@ -239,7 +239,11 @@ def _rounded_from_float64(
 ) -> Array:
     """It takes no site's name, so that like sites share a trace."""
     cast = _cast_for(arithmetic, change or Rounding("float32"), operation.format)
-    rounder, wide = functools.partial(cast, words=words), list(map(to_wide, xs))
+    wide = list(map(to_wide, xs))
+
+    def rounder(x: Array) -> Array:
+        return cast(x, words)
+
     if operation.method == "matmul_add":
         depth = mmad.STEP_DEPTHS[dict(operation.options)["operands"]]
         return from_wide(mmad.rounded_by(rounder, arithmetic.mmad, depth, *wide), arithmetic.dtype)
