@@ -11,6 +11,7 @@ from npu_model.tile import Program
 from npu_model.timings.measurement import Measurement, sizes, type_of, with_vector_only_cores
 from softmax_jax.definition import Problem
 from softmax_jax.program import build_program
+from softmax_jax.tiling.host import library_tiling
 
 
 def program_for(row: Measurement, chip: Chip) -> Program:
@@ -23,4 +24,5 @@ def program_for(row: Measurement, chip: Chip) -> Program:
         chip = get_chip(chip, vector_cores=row.cores)
     else:
         chip = with_vector_only_cores(chip)
-    return build_program(Problem((*outer, last), 1, *types), chip=chip)
+    problem = Problem((*outer, last), 1, *types)
+    return build_program(problem, chip=chip, tiling=library_tiling(problem, chip))

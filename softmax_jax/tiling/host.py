@@ -23,8 +23,8 @@ def default_tiling(
 ) -> Tiling:
     """The tiling that the vendor's host code picks.
 
-    That code is for the 950. On other chips, as a what-if, the choice is the same but for AR small
-    R, which needs a transposing copy.
+    That code is for the 950. On other chips the choice is ARA Recompute for any axis, as a
+    what-if. Along the last axis, `template="ar_full_load"` is far faster there.
 
     Args:
         problem: The sizes.
@@ -44,8 +44,22 @@ def default_tiling(
     """
     chip = get_chip(chip)
     _check_shape(problem)
-    forced = one_of("template", template, ("auto", *TEMPLATES)) != "auto"
-    for name in [template] if forced else _candidates(problem, chip):
+    if one_of("template", template, ("auto", *TEMPLATES)) != "auto":
+        return _first_that_fits(problem, [template], chip)
+    # The template sets the bits of `softmax(x, chip=chip)`, so this choice must never change.
+    if chip.family != "950":
+        return _first_that_fits(problem, ["ara_recompute"], chip)
+    return library_tiling(problem, chip)
+
+
+def library_tiling(problem: Problem, chip: Chip) -> Tiling:
+    """The vendor's rule on any chip, among the templates that the chip can run."""
+    _check_shape(problem)
+    return _first_that_fits(problem, _candidates(problem, chip), chip)
+
+
+def _first_that_fits(problem: Problem, names: list[str], chip: Chip) -> Tiling:
+    for name in names:
         if not (obstacle := _obstacle(problem, name, chip)):
             return _vendor_tiling(problem, name, chip)
     raise ValueError(obstacle)

@@ -4,6 +4,7 @@ import pytest
 
 from npu_model import estimate, get_chip
 from softmax_jax import Problem, build_program, default_tiling
+from softmax_jax.tiling.host import library_tiling
 
 
 def program_of(shape, chip="950PR", template="auto"):
@@ -51,7 +52,8 @@ def test_a_tensor_of_over_2_to_the_31_elements_is_estimated(shape):
     "shape", [(256, 4096), (1009, 1021), (30000, 197), (30000, 64), (64, 255, 2049), (40, 50257)]
 )
 def test_the_ports_come_within_a_few_times_of_the_memorys_rate(chip, shape):
-    result = estimate(program_of(shape, chip))
+    template = library_tiling(Problem(shape, 1, "float16"), get_chip(chip)).template
+    result = estimate(program_of(shape, chip, template))
     at_peak_us = 4 * math.prod(shape) / result.chip["memory_gb_per_s"] / 1e3
     # On the 310P, ragged rows take a second pass.
     most = 8 if chip == "310P3" and shape[-1] % 16 else 5

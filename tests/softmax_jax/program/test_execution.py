@@ -51,6 +51,8 @@ def test_each_template_is_its_reference(template, shape, types):
     [
         ("auto", (2, 300, 21)),
         ("auto", (70, 421)),
+        ("ar_full_load", (70, 421)),
+        ("ara_full_load", (2, 30, 21)),
         ("auto", (8, 5, 3)),
         ("ar_recompute", (2, 30001)),
         ("ar_full_load", (5, 9000)),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from npu_model import get_chip
 from softmax_jax import KERNEL, Problem, default_tiling
-from softmax_jax.tiling.host import check_tiling
+from softmax_jax.tiling.host import check_tiling, library_tiling
 from tests.softmax_jax.recorded import TYPES, chip_of, recorded
 
 CHIP = get_chip("950PR")
@@ -87,9 +87,11 @@ def test_the_default_leads_then_the_other_templates_then_other_sizes():
     ],
 )
 def test_other_chips_choose_among_the_templates_that_they_can_run(chip, shape, template):
-    listed = [t.template for t in KERNEL.tilings(Problem(shape, 1, "float16"), get_chip(chip))]
-    assert listed[0] == template
-    assert "ara_online" in listed
+    problem, chip = Problem(shape, 1, "float16"), get_chip(chip)
+    listed = [t.template for t in KERNEL.tilings(problem, chip)]
+    assert listed[0] == "ara_recompute"
+    assert library_tiling(problem, chip).template == template
+    assert {template, "ara_online"} <= set(listed)
     assert "ar_small_r" not in listed
 
 
