@@ -69,10 +69,13 @@ class MemoryMap:
         """Where an operand's memory starts, whether that counts from its group's, and its size."""
         if slot >= len(op.operands):
             return 0, False, 0
-        buffer = op.operands[slot].buffer
+        return self.place_of(op.operands[slot].buffer, op.unit)
+
+    def place_of(self, buffer: Buffer, unit: int) -> tuple[int, bool, int]:
+        """The same for a buffer, as one of a group's cores sees it."""
         if buffer in self.shared:
             return self.shared[buffer], False, buffer.size_bytes
         region: object = buffer if buffer.role == "private" else buffer.memory
-        if region in _OF_A_VECTOR_CORE and op.unit == VECTOR_UNITS[1]:
+        if region in _OF_A_VECTOR_CORE and unit == VECTOR_UNITS[1]:
             region = f"second {region}"
         return self._offsets[region], True, self._sizes[region]

@@ -19,8 +19,7 @@ from npu_model.ir.expansion import Placement
 from npu_model.ir.recording import Recording
 from npu_model.ir.table import CallTable
 from npu_model.ir.tensor import Buffer
-from npu_model.ir.tree import Body, Call, Op, Operand
-from npu_model.isa import scalar
+from npu_model.ir.tree import Body, Call, Op
 from npu_model.isa.types import BLOCK_BYTES, REGISTER_BYTES, UNITS, VECTOR_REGISTERS
 from npu_model.sim.execute import interpreter
 from npu_model.sim.execute.executor import (
@@ -193,8 +192,7 @@ class Machine:
         """
         if (buffer, core) not in self._regions:
             group, unit = divmod(core, UNITS)
-            op = Op(scalar.GET_VALUE, "S", unit, operands=(Operand(buffer, buffer.dtype),))
-            base, is_own, size = self._layout.place(op, 0)
+            base, is_own, size = self._layout.place_of(buffer, unit)
             start = base + is_own * group * self._layout.group_bytes
             self._regions[buffer, core] = slice(start, start + size)
         return self._bytes()[self._regions[buffer, core]]
