@@ -29,6 +29,7 @@ def first_difference(wrong, right):
     return next(name for name in STAGES if not np.array_equal(wrong[name], right[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DUMPS)
 def test_a_kernel_fault_equals_the_dump_of_the_faulty_kernel(name):
     inputs, arrays = load_golden(DUMPS[name])

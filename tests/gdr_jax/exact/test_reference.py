@@ -104,6 +104,7 @@ def central_difference(inputs, name, direction, step=1e-6):
     return (loss(1) - loss(-1)) / (2 * step)
 
 
+@pytest.mark.slow
 def test_float64_gradients_are_the_recurrences_without_the_x64_flag():
     inputs = random_inputs(TAIL)
     arrays, lengths = widened(inputs)
@@ -115,9 +116,10 @@ def test_float64_gradients_are_the_recurrences_without_the_x64_flag():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "problem",
-    [Problem((128,), 1, 1, 16, 16), pytest.param(MIXED, marks=pytest.mark.slow)],
+    [Problem((128,), 1, 1, 16, 16), MIXED],
     ids=["cube", "mixed"],
 )
 def test_gradients_pass_through_the_roundings(problem):

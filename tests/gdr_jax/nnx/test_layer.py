@@ -53,6 +53,7 @@ def each_alone(layer, x, d_y, ids):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_documents_run_as_if_alone_whatever_the_padding_holds(layer, layout):
     x, d_y, ids = inputs(), inputs(seed=1), ids_of(layout)

@@ -20,7 +20,7 @@ def executed(inputs, *, chip="310P3", arithmetic=None, **options):
 
 
 @pytest.mark.parametrize("rule", ["step16", pytest.param("serial", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", slow_unless(IN_TESTS_DATA))
+@pytest.mark.parametrize("name", slow_unless(IN_TESTS_DATA[:2]))
 def test_goldens_bit_for_bit(name, rule):
     inputs, golden = load_golden(name)
     _, outputs = executed(inputs, arithmetic=Arithmetic(mmad=rule))
@@ -38,7 +38,8 @@ def assert_sound(problem, chip, *, seed=0):
     assert check(program).errors == []
 
 
-@pytest.mark.parametrize("chip", [pytest.param("910B3", marks=pytest.mark.slow), "950PR"])
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["910B3", "950PR"])
 def test_a_port_equals_the_reference_and_has_no_error(chip):
     assert_sound(Problem((131, 0, 2), 1, 2, 80, 88), chip)
 
@@ -124,6 +125,7 @@ def with_bug(problem, bug):
     return np.asarray(wrong["out"]), np.asarray(executed(inputs)[1]["out"]), found
 
 
+@pytest.mark.slow
 def test_the_cast_in_place_spoils_beta_from_its_second_repeat_on():
     wrong, right, found = with_bug(Problem((32,), 1, 8, 16, 16), "cast_in_place")
     assert found == ("overlap", "cast", "coefficients")

@@ -70,6 +70,7 @@ def issued(counts):
     return {call: count for call, count in counts.items() if not call.startswith(other)}
 
 
+@pytest.mark.slow
 def test_batching_removes_the_scalar_reads_of_the_coefficients():
     stages = ("coefficients", "k_beta")
     assert scalar_gm_reads(one_chunk("vector-only"), stages) == 128

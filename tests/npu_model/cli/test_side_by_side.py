@@ -16,6 +16,7 @@ def test_templates_are_set_side_by_side(run_json):
     assert all(each["tiling"]["template"] == name for name, each in result["variants"].items())
 
 
+@pytest.mark.slow
 def test_replay_and_check_take_several_templates(run_json):
     options = "softmax --template ara_recompute,ara-online"
     replays = run_json(f"replay {options} --execute")["variants"]

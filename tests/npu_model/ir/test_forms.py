@@ -142,6 +142,7 @@ def test_a_scalar_read_costs_the_same_in_a_loop_and_out_of_one():
     assert copying(Unrolling) == pytest.approx(copying(Builder), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_delta_rule_takes_the_same_time_unrolled(monkeypatch):
     problem = gdr_jax.Problem((100,), 1, 1, 128, 128)
     looped = gdr_jax.build_program(problem, chip="310P3")

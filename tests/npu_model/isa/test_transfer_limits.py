@@ -184,8 +184,9 @@ def test_strips_may_interleave_but_not_overlap(strip, row, overlaps):
 @pytest.mark.parametrize(("free", "fits"), [(1024, True), (992, False)])
 def test_nd_to_nz_from_ub_needs_room_for_its_result(free, fits):
     b, dst, src = ends("950PR", "L1 UB", "float16")
-    b.buffer("last", 32, "int8", at=b.chip.ub_bytes - free - 32)
+    last = b.buffer("last", 16, "float16", at=b.chip.ub_bytes - free - 32)
     with b.vector_core(0):
+        b.duplicate(last, 0.0, 16)
         b.data_copy_nd2nz(dst, src, **MATRIX)
     assert ("over-capacity" not in kinds(b)) == fits
 

@@ -26,10 +26,8 @@ def time_with(program, **constants):
     return estimate(program, chip=get_chip(program.chip, **constants)).time_us
 
 
-@pytest.mark.parametrize(
-    "kernel",
-    ["softmax", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gdr", "fused"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["softmax", "gdr", "fused"])
 def test_gradients_match_finite_differences(kernel):
     program = PROGRAMS[kernel]()
     constants = {name: float(program.chip[name]) for name in timing_names(program.chip)}
@@ -44,6 +42,7 @@ def test_gradients_match_finite_differences(kernel):
         assert (1 - lower / time) / 0.001 == pytest.approx(elasticity[name], abs=0.01), name
 
 
+@pytest.mark.slow
 def test_vmap_and_jit_follow_the_path_as_it_changes():
     program, rates = double_buffered(200, size=8192, work=8, recorded=True)[0], [2.0, 16.0, 99.0]
     sweep = jax.value_and_grad(lambda r: modelled_time(program, {"core_memory_bytes_per_cycle": r}))

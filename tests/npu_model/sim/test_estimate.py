@@ -135,6 +135,7 @@ def write_nest(b, ub, gm, nest, budget):
         b.data_copy(*((ub, gm) if what == "load" else (gm, ub)), 64 * size)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(nests=st.lists(NEST, min_size=1, max_size=4), count=st.integers(1, 200))
 @example(nests=[DOUBT_THAT_THE_OUTER_LOOP_REPEATS], count=14)
