@@ -71,7 +71,7 @@ class MemoryMap:
             return 0, False, 0
         return self.place_of(op.operands[slot].buffer, op.unit)
 
-    def place_of(self, buffer: Buffer, unit: int) -> tuple[int, bool, int]:
+    def place_of(self, buffer: Buffer, unit: int | None) -> tuple[int, bool, int]:
         """The same for a buffer, as one of a group's cores sees it."""
         if buffer in self.shared:
             return self.shared[buffer], False, buffer.size_bytes

@@ -1,7 +1,7 @@
 """What an estimate says about the kernel, in plain words: its use of the chip, and its limits."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from npu_model.ir.table import condensed
 from npu_model.reports import size_text
 from npu_model.sim.timing.costs import constants_of
 from npu_model.sim.timing.features import Features, profile_of
-
-if TYPE_CHECKING:
-    from npu_model.sim.timing.estimate import Estimate
 
 _GM_PIPES = ("MTE2", "MTE3", "FIX")
 # The vendor's manual: a copy needs about 16 KiB to reach the full rate, in rows of whole lines.
@@ -38,6 +35,21 @@ class Work(NamedTuple):
     wasted_bytes: float
 
 
+class Figures(NamedTuple):
+    """The attributes of an `Estimate` that advice rests on."""
+
+    program: Program
+    chip: Chip
+    time_us: float
+    launch_us: float
+    core_time_us: Mapping[str, float]
+    critical_pipe_us: Mapping[str, float]
+    pipe_load: Mapping[str, float]
+    l2_hit_rate: float
+    bandwidth_gb_per_s: float
+    cube_use: float
+
+
 def work_of(program: Program, chip: Chip) -> Work:
     profile, total = profile_of(program.recording, chip), np.zeros(len(Work._fields))
     for table in condensed(program.recording):
@@ -51,7 +63,7 @@ def work_of(program: Program, chip: Chip) -> Work:
     return Work._make(total.tolist())
 
 
-def use_text(result: "Estimate") -> str:
+def use_text(result: Figures) -> str:
     peak, parts = result.chip["memory_gb_per_s"], []
     if rate := result.bandwidth_gb_per_s:
         hits = f", as L2 serves {result.l2_hit_rate:.0%} of reads" * (result.l2_hit_rate >= 0.005)
@@ -61,7 +73,7 @@ def use_text(result: "Estimate") -> str:
     return " ".join(parts) or "It uses neither GM nor the cube."
 
 
-def advice_for(result: "Estimate", work: Work) -> Iterator[Advice]:
+def advice_for(result: Figures, work: Work) -> Iterator[Advice]:
     """The limits, in the order in which they are worth attacking."""
     if result.launch_us >= result.time_us / 2:
         share = result.launch_us / result.time_us if result.time_us else 1
@@ -74,13 +86,13 @@ def advice_for(result: "Estimate", work: Work) -> Iterator[Advice]:
     yield from pipes
 
 
-def _memory_is_busy(result: "Estimate") -> bool:
+def _memory_is_busy(result: Figures) -> bool:
     traffic = profile_of(result.program.recording, result.chip).traffic
     moved = sum(traffic.read.values()) * (1 - result.l2_hit_rate) + traffic.dirty_bytes
     return bool(moved / result.time_us / 1e3 >= _NEAR_PEAK * result.chip["memory_gb_per_s"])
 
 
-def _of_cores(result: "Estimate", work: Work) -> Iterator[Advice]:
+def _of_cores(result: Figures, work: Work) -> Iterator[Advice]:
     chip, times = result.chip, np.array(list(result.core_time_us.values())) - result.launch_us
     if times.mean() < _EVEN * times.max():
         yield Advice(
@@ -93,7 +105,7 @@ def _of_cores(result: "Estimate", work: Work) -> Iterator[Advice]:
         yield Advice("idle cores", f"{used} of {most} have work. Cut the work into more parts.")
 
 
-def _of_pipes(result: "Estimate", work: Work) -> Iterator[Advice]:
+def _of_pipes(result: Figures, work: Work) -> Iterator[Advice]:
     on_path, running = result.critical_pipe_us, result.time_us - result.launch_us
     loads = {pipe: load for pipe, load in result.pipe_load.items() if pipe != "S"}
     busiest, scalar = max(loads, key=loads.__getitem__), on_path["S"] / running

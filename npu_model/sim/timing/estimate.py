@@ -15,7 +15,7 @@ from npu_model.ir.program import Program, as_program
 from npu_model.isa.types import PIPES, UNITS
 from npu_model.reports import Report, Section, size_text
 from npu_model.sim.support import suitable_chip
-from npu_model.sim.timing.advice import Advice, Work, advice_for, use_text, work_of
+from npu_model.sim.timing.advice import Advice, Figures, Work, advice_for, use_text, work_of
 from npu_model.sim.timing.costs import Tally, constants_of, still_in_l2
 from npu_model.sim.timing.ranges import Modelled
 from npu_model.sim.timing.run import Run
@@ -113,7 +113,11 @@ class Estimate(Report):
     @functools.cached_property
     def advice(self) -> tuple[Advice, ...]:
         """What limits the kernel. Each has a `limit`, such as "small copies", and a `text`."""
-        return tuple(advice_for(self, self._work))
+        return tuple(advice_for(self._figures, self._work))
+
+    @property
+    def _figures(self) -> Figures:
+        return Figures._make(getattr(self, name) for name in Figures._fields)
 
     @functools.cached_property
     def _work(self) -> Work:
@@ -154,7 +158,7 @@ class Estimate(Report):
             f"({self.caveat})\n"
             f"Likely range: {self.range[0]:,.1f} to {self.range[1]:,.1f} us. "
             f"Launch: {self.launch_us:.1f} us. {cores} with work: {len(self.core_time_us)}.\n"
-            f"{_UNTESTED * self._modelled.is_untested(self.chip)}{use_text(self)}\n"
+            f"{_UNTESTED * self._modelled.is_untested(self.chip)}{use_text(self._figures)}\n"
             f"Limiting pipe: {pipe_text(self.limiting_pipe)}."
         ) + "".join(f"\nLimit, {each.limit}: {each.text}" for each in self.advice)
         pipes = [
