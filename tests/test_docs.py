@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LONG_TO_COMPILE = (
     *("layer-checkpoints", "layer-serving"),
     *("gated-delta-rule", "training", "layer", "devices"),
-    *("hardware-model", "matmul", "precision", "emulate", "ascendc"),
+    *("hardware-model", "matmul", "precision", "emulate", "ascendc", "softmax", "accelerators"),
 )
 
 

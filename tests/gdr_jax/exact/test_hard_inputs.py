@@ -23,6 +23,7 @@ def scalar_rule(v, *, g, beta, state=0):
     return out[:133, 0, 0], final[:, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_equal_running_sums_keep_the_causal_mask():
     out, _ = scalar_rule(1, g=0, beta=0.5)
     np.testing.assert_allclose(out, 1 - 0.5 ** np.arange(1, 134), rtol=FP16_ROUNDING)

@@ -22,9 +22,8 @@ from tests.gdr_jax.fast.cases import (
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    "packing", ["cu_seqlens", *(pytest.param(p, marks=slow) for p in (None, "segment_ids"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", ["cu_seqlens", None, "segment_ids"])
 def test_many_tiles_and_spans_match_the_recurrence(packing, monkeypatch):
     monkeypatch.setattr(chunked, "CPU_TILE_STATE_BYTES", (2**13, 1))
     case = long_case(packing)

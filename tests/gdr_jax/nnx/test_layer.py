@@ -130,6 +130,7 @@ def test_other_lengths_of_convolution_pack_and_decode(taps):
     assert_close(packed[:, 3:], run_in_parts(layer, x[:, 3:], [1] * 9)[0])
 
 
+@pytest.mark.slow
 def test_initial_values_are_sound_in_bfloat16():
     layer = new_layer(Config(8, 1, 4096, 4, 1), param_dtype=jnp.bfloat16)
     assert {x.dtype for x in jax.tree.leaves(layer)} == {np.dtype(jnp.bfloat16)}

@@ -133,6 +133,7 @@ def test_the_cast_in_place_spoils_beta_from_its_second_repeat_on():
     assert spoiled.tolist() == [False] * 8 + [True] * 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "bug", "finding"),
     [

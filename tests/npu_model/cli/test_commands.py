@@ -109,7 +109,8 @@ def test_self_check(run_json):
     assert run_json("self-check")["ok"]
 
 
-@pytest.mark.parametrize("chip", [pytest.param("310P3", marks=pytest.mark.slow), "910B3"])
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["310P3", "910B3"])
 def test_a_kernel_from_outside_the_packages(run_json, monkeypatch, chip):
     monkeypatch.chdir(ROOT / "examples")
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -23,10 +23,8 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name != "bug_scratch")) for name in BUGS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BUGS)
 def test_a_real_bug_is_named_from_its_outputs(name):
     inputs, dump = load_golden(name)
     found = diagnose(KERNEL, inputs, (dump["out"], dump["final_state"]))

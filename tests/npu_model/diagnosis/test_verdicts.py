@@ -49,6 +49,7 @@ def test_the_reference_is_bit_equal_however_it_is_passed():
         assert (found.verdict, found.stage, found.place, found.fault) == ("bit-equal", *[None] * 3)
 
 
+@pytest.mark.slow
 def test_other_correct_implementations_are_rounding():
     diagnoser, inputs = softmax_call()
     e = np.exp(np.float32(inputs["x"]))
@@ -251,6 +252,7 @@ def test_a_quiet_row_or_column_is_judged_by_its_own_error(axis):
     assert found.extent[("row", "column")[axis]] == ("37", "21")[axis]
 
 
+@pytest.mark.slow
 def test_a_lost_partial_is_laid_to_its_core():
     diagnoser, inputs = matmul_call()
     partials = np.array(intermediates(MATMUL, inputs, tiling=TILING)["partials"])

@@ -123,7 +123,7 @@ def assert_same_results(programs, inputs):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 60))]
 )
 def test_random_programs(seed):
     looped, flat = (record(builder, seed) for builder in (Builder, Unrolling))

@@ -77,6 +77,7 @@ def test_bad_constants_are_refused(constants, message):
         modelled_time(double_buffered(2)[0], constants)
 
 
+@pytest.mark.slow
 def test_a_stream_of_copies_pays_its_latency_once():
     b = Builder("910B1")
     x, ub = b.input("x", (1000, 100, 64), "float16"), b.buffer("ub", 64, "float16")
@@ -90,6 +91,7 @@ def test_a_stream_of_copies_pays_its_latency_once():
     assert cycles == pytest.approx([100_000, 1], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "pieces"), [(300, 100), (3, 5000), (40, 2)])
 def test_a_latency_at_the_end_of_an_inner_loop_is_paid_once_for_each_outer_turn(rows, pieces):
     b = Builder("910B1")

@@ -73,6 +73,7 @@ def test_short_rows_in_batches_keep_their_bits(name, r):
     assert_is_the_reference(problem, chip, default_tiling(problem, chip, template="ar_full_load"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["310P3", "910B3", "950PR"])
 @pytest.mark.parametrize("types", TYPES[:2])
 def test_every_listed_tiling_fits_its_chip(name, types):
