@@ -122,4 +122,5 @@ class ClashJudge:
             "core writes to the same line, so one of the two can be lost"
         )
         fix = "give each core whole lines, or gather the values in UB and copy them out"
-        return Hazard("shared-cache-line", ERROR, message, fix, calls, clash.bytes)
+        line = clash.bytes._replace(stop=clash.bytes.start + CACHE_LINE_BYTES)
+        return Hazard("shared-cache-line", ERROR, message, fix, calls, line)

@@ -172,7 +172,9 @@ def _hazards(recording: Recording, accesses: Accesses, found: Conflicts) -> Iter
         start = max(earlier.start[n], later.start[n]) - later.base[n]
         stop = min(earlier.stop[n], later.stop[n]) - later.base[n]
         where = Bytes(buffer.memory, buffer.name, int(start), int(stop))
-        own = (accesses.op == later.op[n]) & (accesses.core == later.core[n])
+        # By line, since one call in the source can be several ops once its loop is unrolled.
+        alike = np.array([(op.call, op.line) == (ops[1].call, ops[1].line) for op in recording.ops])
+        own = alike[accesses.op] & (accesses.core == later.core[n])
         again = bool(same_core[n] and (accesses.row[own] <= earlier.row[n]).any())
         writes = bool(earlier.writes[n]), bool(later.writes[n])
         yield from race(recording.chip, ops, (first, second), writes, where, count, again=again)
