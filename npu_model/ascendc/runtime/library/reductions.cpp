@@ -119,7 +119,11 @@ void top_k(const TopK& t, const AscendC::TopKInfo& info, const Operand& scratch)
             sort_row(work, scores, indices, info.inner);
             work.call("muls", {values.from(i).start, scores}, t.k, sign);
             uint8_t finished = 0;
-            if (given(t.finished) && !work.dry()) read_element(at(t.finished, row), &finished, 1);
+            if (given(t.finished) && !work.dry()) {
+                order("V", "S");
+                read_element(at(t.finished, row), &finished, 1);
+                order("S", "V");
+            }
             if (finished) work.call("duplicate", {indices}, t.k, double(info.n));
             work.move(places.from(i).start, indices, t.k);
         }
