@@ -7,7 +7,11 @@ import argparse
 import functools
 import itertools
 import math
+import os
 from pathlib import Path
+
+# The fit has several optima that are nearly as good, and the last bits of a sum choose among them.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
 from scipy.optimize import minimize

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import re
 import subprocess
 import sys
@@ -150,7 +151,14 @@ def test_the_shipped_constants_are_fitted_and_near_the_documented_ones(name):
 @pytest.mark.slow
 def test_the_shipped_constants_are_what_the_benchmark_fits():
     script = ROOT / "benchmarks" / "calibration.py"
-    printed = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    # AVX2 on every processor, since other sums can end the fit at another optimum.
+    avx2 = {
+        "OPENBLAS_CORETYPE": "Haswell",
+        "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    }
+    printed = subprocess.run(
+        [sys.executable, script], env=os.environ | avx2, capture_output=True, text=True, check=True
+    )
     for name in ("910B3", "950PR", "310P3"):
         table = printed.stdout.split(f"Constants of the {name}\n")[1].split("\n\n")[0]
         fitted = {line.split()[0]: float(line.split()[2]) for line in table.splitlines()[1:]}
