@@ -86,7 +86,12 @@ def _forward(operands: Operands, options: Options) -> Results:
 def _forward_for_rule(
     operands: Operands, options: Options
 ) -> tuple[Results, tuple[Operands, Saved]]:
-    results, saved = _forward_and_saved(operands, options)
+    # A derivative rule hides the loops from partial evaluation. That would hoist every window's
+    # masks out of them, into temporaries as large as a result.
+    forward = partial(_forward_and_saved, options=options)
+    opaque = jax.custom_jvp(lambda operands: forward(operands))
+    opaque.defjvp(partial(jax.jvp, forward))
+    results, saved = opaque(operands)
     return results, (operands, saved)
 
 
