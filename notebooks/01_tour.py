@@ -4,8 +4,8 @@
 # **Question.** The gated delta rule is three lines of maths. What does the Ascend 310P's kernel for
 # it return, bit for bit, how far is that from the truth, and where does its time go?
 #
-# No chip takes part. Bits are exact under [stated assumptions](../docs/numerics.md), and times come
-# from [a model](../docs/hardware-model.md).
+# No chip takes part. Bits are exact under [stated assumptions](../docs/precision/numerics.md),
+# and times come from [a model](../docs/kernels/hardware-model.md).
 
 # %%
 import matplotlib.pyplot as plt

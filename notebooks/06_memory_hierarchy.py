@@ -6,7 +6,7 @@
 # overwrote its own data. What did the move buy, what does a partial chunk cost, and can that bug be
 # found without running anything?
 #
-# Times are [modelled](../docs/hardware-model.md).
+# Times are [modelled](../docs/kernels/hardware-model.md).
 
 # %%
 import matplotlib.pyplot as plt

@@ -9,7 +9,7 @@ from npu_model.isa.table import ROWS
 from npu_model.isa.types import DTYPES, FAMILIES
 from npu_model.tile import Builder
 
-PAGE = Path(__file__).parents[1] / "docs" / "calls.md"
+PAGE = Path(__file__).parents[1] / "docs/kernels/call-table.md"
 HEAD = """# Calls by chip and type
 
 This page is generated from the instruction table by `python -m tests.call_table`. It lists the

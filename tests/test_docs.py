@@ -10,12 +10,7 @@ from npu_model.cli import main
 from tests import call_table
 from tests.datasets import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LONG_TO_COMPILE = (
-    *("layer-checkpoints", "layer-serving"),
-    *("gated-delta-rule", "training", "layer", "devices"),
-    *("hardware-model", "matmul", "precision", "emulate", "ascendc", "softmax", "accelerators"),
-)
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -27,9 +22,13 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def pages_with(language):
     return [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in LONG_TO_COMPILE))
+        pytest.param(page, id=name_of(page), marks=[pytest.mark.slow] * (page.parent != ROOT))
         for page in PAGES
         if blocks(page, language)
     ]
@@ -58,7 +57,7 @@ def test_commands_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys)
             assert line.strip() == "..." or " ".join(wanted) in " ".join(printed), line
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (target := page.parent / (path or page.name)).exists(), path

@@ -1,4 +1,4 @@
-"""Which of the layer's results are the same bits, as docs/layer-serving.md lists them."""
+"""Which of the layer's results are the same bits, as docs/training/layer.md lists them."""
 
 import chex
 import jax

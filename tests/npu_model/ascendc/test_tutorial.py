@@ -17,7 +17,7 @@ def side_of(diff, signs):
 @pytest.mark.slow
 def test_each_step_gives_what_the_page_shows(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs" / "ascendc-tutorial.md").read_text()
+    page = (ROOT / "docs/kernels/tutorial.md").read_text()
     source, namespace, codes = Path("silu.asc"), {}, []
     for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
         if language == "cpp":

@@ -163,13 +163,13 @@ def test_the_shipped_constants_are_what_the_benchmark_fits():
         table = printed.stdout.split(f"Constants of the {name}\n")[1].split("\n\n")[0]
         fitted = {line.split()[0]: float(line.split()[2]) for line in table.splitlines()[1:]}
         assert fitted == pytest.approx({key: get_chip(name)[key] for key in fitted}, rel=0.1)
-    manual, scores = (ROOT / "docs" / "calibration.md").read_text().lower().replace("*", ""), {}
+    manual, scores = (ROOT / "docs/kernels/calibration.md").read_text().lower().replace("*", ""), {}
     for line in printed.stdout.split("90th percentile\n")[1].split("\n\n")[0].splitlines()[1:]:
         group, _, held, *cells = re.split(r"\s{2,}", line.strip())
         ours, *rooflines, _ = ([float(x) for x in cell.split("/")] for cell in cells)
         scores[group] = ours, np.min(rooflines, axis=0), float(held[:-1])
         stated = re.search(rf"\| {group.lower().rstrip('*')} \| \d+ \| ([\d.]+) / ", manual)[1]
-        assert float(stated) == pytest.approx(ours[0], abs=1), "docs/calibration.md is stale"
+        assert float(stated) == pytest.approx(ours[0], abs=1), "the manual is stale"
     targets = {"all": (18, 55), "matmul": (15, 45), "under 10 us": (20, 60), "310P": (20, 53)}
     for group, target in targets.items():
         ours, best_roofline, _ = scores[group]

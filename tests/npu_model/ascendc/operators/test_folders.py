@@ -180,7 +180,7 @@ def test_a_build_without_automatic_barriers_is_checked_as_such(tmp_path, cmake, 
 def test_the_manuals_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    page, namespace = ROOT / "docs/ascendc-operators.md", {}
+    page, namespace = ROOT / "docs/kernels/operators.md", {}
     for block in blocks(page, "py"):
         exec(block, namespace)
     np.save("x.npy", namespace["x"])
