@@ -24,7 +24,7 @@ from npu_model.reports import Section, render
 from npu_model.sim.timing.ranges import range_factors
 from npu_model.timings.calibration import calibration_of
 from npu_model.timings.measurement import chip_named
-from npu_model.timings.prediction import errors_of
+from npu_model.timings.prediction_report import errors_of
 from npu_model.timings.table import read_table
 
 ROOT = Path(__file__).parent.parent
@@ -250,7 +250,7 @@ def main():
         if abs(after[row.id] - 1) > 0.25
     }
     sections = [
-        *(fit.sections()[0] for fit in fits.values()),
+        *(fit.sections(full=True)[-1] for fit in fits.values()),
         error_table(rows, methods, in_range(fits.values())),
         Section(f"Fitted to all, asc-* rows over 25%: {far}"),
         Section(f"Fitted to all, {misranked(rows, after)}"),

@@ -14,11 +14,12 @@ from npu_model.files import PathLike, atomic_writer, picture_format
 from npu_model.ir.arrays import Bools, Floats, Ints, ragged_range
 from npu_model.ir.table import core_name
 from npu_model.isa.types import PIPES, VECTOR_UNITS
+from npu_model.reports import wrapped
 from npu_model.sim.hazards.operands import operands_of
 from npu_model.sim.hazards.segments import conflicts, segments_of
 from npu_model.sim.memory_map import MemoryMap
 from npu_model.sim.timing.clocks import DONE, ISSUED, LEFT
-from npu_model.sim.timing.estimate import Estimate
+from npu_model.sim.timing.estimate import Estimate, caveat_text
 from npu_model.sim.timing.timeline import Timeline, Timer
 from npu_model.sim.timing.trace import stage_spans
 
@@ -58,8 +59,8 @@ def plot_timeline(estimate: Estimate, *, span_us: tuple[float, float] | None = N
     program = estimate.program
     figure = Figure(figsize=(15, 9), layout="constrained")
     figure.suptitle(
-        f"{program.name} on the {estimate.chip.name} ({estimate.caveat}): "
-        f"{estimate.time_us:,.1f} us, of which {estimate.launch_us:,.1f} us is the launch"
+        f"{program.name} on the {estimate.chip.name}: {estimate.time_us:,.1f} us, of which "
+        f"{estimate.launch_us:,.1f} us is the launch\n{wrapped(caveat_text(estimate), columns=140)}"
     )
     if not estimate.core_time_us:
         figure.text(0.5, 0.5, "The program has no instructions.", ha="center")

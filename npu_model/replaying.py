@@ -22,14 +22,14 @@ from npu_model.precision import (
     stage_errors,
 )
 from npu_model.progress import progress_bar
-from npu_model.reports import Report, Section, as_plain, fields_text, size_text
+from npu_model.reports import Report, Section, as_plain, job_text, wrapped
 from npu_model.sim.execute import executor
-from npu_model.sim.timing.estimate import Estimate, estimate
+from npu_model.sim.timing.estimate import Estimate, buffers_text, estimate, time_lines
 
 # Intermediates take about 50 bytes for each input value, so they are kept only up to this many.
 MAX_VALUES_BY_STAGE = 2**25
 MAX_VALUES = 2**28
-SITES_SHOWN = 4
+SITES_SHOWN, STAGES_SHOWN = 4, 9
 # The quick budget covers only casts. It is used if it is this close to the measured error.
 EXPLAINED_WITHIN = 0.1
 
@@ -43,7 +43,7 @@ class Replay(Report):
         output_nrmse: Each output's `rms(error) / rms(truth)`.
         stage_nrmse: The same for the reference's intermediates, against the algorithm in float64.
             Empty if the kernel has none, or the inputs are over 2**25 values.
-        estimate: The modelled run. Print it for the critical path and the copies.
+        estimate: The modelled run. Print it to see where the time goes.
         differing: If the program was executed: how many values of each output differ from the
             reference's in their bits. Otherwise None.
     """
@@ -116,32 +116,39 @@ class Replay(Report):
             "estimate": self.estimate.to_dict(),
         }
 
-    def sections(self) -> list[Section]:
-        head = (
-            f"{self.estimate.program.name}: {fields_text(self.problem)}\n"
-            f"Tiling: {fields_text(self.tiling)}\nOutputs are from {_outputs_source(self)}."
-        )
+    def sections(self, full: bool = False) -> list[Section]:
+        """The answer, then the tables: every row if `full`, and else what fits a screen."""
         outputs = ", ".join(f"{name} {error:.2e}" for name, error in self.output_nrmse.items())
-        stages = [(n, f"{e:.2e}", self.kernel.stages[n]) for n, e in self.stage_nrmse.items()]
-        missing = [Section(f"No error budget: {self._budget}.")] if self.budget is None else []
-        headline, pipes, *_ = self.estimate.sections()
-        buffers = ", ".join(
-            f"{memory} {size_text(used)} ({used / capacity:.0%})"
-            for memory, (used, capacity) in self.estimate.buffer_use.items()
-            if used
+        loads = [f"{pipe} {load:.0%}" for pipe, load in self.estimate.pipe_load.items()]
+        error = wrapped(
+            f"Error against float64, by output: {outputs} (nrmse: rms error / rms value).",
+            f"Outputs are from {outputs_source(self)}.",
         )
-        return [
-            Section(head),
-            Section(f"Error against float64, by output: {outputs} (nrmse: rms error / rms value)"),
-            Section("Error by stage of the algorithm", ("stage", "nrmse", "what"), stages),
-            *(missing if self.budget is None else self.budget.sections(SITES_SHOWN)),
-            headline,
-            pipes,
-            Section(f"Buffer use: {buffers or 'none'}"),
-        ]
+        time = wrapped(
+            *time_lines(self.estimate),
+            f"Share of the time that each pipe is busy: {', '.join(loads) or 'none'}.",
+            buffers_text(self.estimate),
+        )
+        if self.budget is None:
+            causes = [Section(wrapped(f"No error budget: {self._budget}."))]
+        else:
+            causes = self.budget.sections(len(self.budget.shares) if full else SITES_SHOWN)
+        job = job_text(self.estimate.program.name, self.problem, self.tiling)
+        return [Section(error), Section(time), *causes, self._stages(full), Section(job)]
+
+    def _stages(self, full: bool) -> Section:
+        errors, title = self.stage_nrmse, "Error by stage of the algorithm"
+        shown = list(errors)
+        if not full and len(errors) > STAGES_SHOWN:
+            shown = sorted(errors, key=lambda x: np.nan_to_num(errors[x], nan=np.inf))[
+                -STAGES_SHOWN:
+            ]
+            title += f" (the {STAGES_SHOWN} largest of {len(errors)}, in running order)"
+        rows = [(x, f"{errors[x]:.2e}", self.kernel.stages[x]) for x in errors if x in shown]
+        return Section(title, ("stage", "nrmse", "what it is"), rows, wraps=True)
 
 
-def _outputs_source(result: Replay) -> str:
+def outputs_source(result: Replay) -> str:
     """Where the outputs are from, in words."""
     if result.differing is None:
         return "the reference"
@@ -217,36 +224,3 @@ def replay(
     errors = {name: nrmse(x, truth[name]) for name, x in outputs.items()}
     found = outputs, errors, by_stage, timing, differing
     return Replay(kernel, problem, tiling, arithmetic, *found, arguments)
-
-
-def estimates_side_by_side(named: Mapping[str, Estimate]) -> list[Section]:
-    """Tables that compare several estimates of one problem, stage by stage."""
-    estimates = list(named.values())
-    stages = dict.fromkeys(stage for each in estimates for stage in each.stage_us)
-    times = {stage or "-": [each.stage_us.get(stage, 0) for each in estimates] for stage in stages}
-    times["launch"] = [each.launch_us for each in estimates]
-    times["total"] = [each.time_us for each in estimates]
-    rows = [
-        (stage, *(f"{us:,.1f}" for us in row), f"{row[0] / row[-1]:,.2f}" if row[-1] else "-")
-        for stage, row in times.items()
-    ]
-    title = f"Modelled us on the {estimates[0].chip.name}, on the critical path"
-    summary = [
-        (name, each.limiting_pipe, f"{each.program.counts().total():,}", each.caveat)
-        for name, each in named.items()
-    ]
-    return [
-        Section(title, ("stage", *named, "first / last"), rows),
-        Section("Each variant", ("variant", "limiting pipe", "calls", "model"), summary),
-    ]
-
-
-def replays_side_by_side(named: Mapping[str, Replay]) -> list[Section]:
-    """The same for replays, with their errors first."""
-    rows = [
-        (name, f"{each.nrmse:.2e}", f"{each.time_us:,.1f}", _outputs_source(each))
-        for name, each in named.items()
-    ]
-    times = estimates_side_by_side({name: each.estimate for name, each in named.items()})
-    header = ("variant", "nrmse", "us", "outputs from")
-    return [Section("Error against float64", header, rows), *times]

@@ -3,18 +3,29 @@
 import abc
 import dataclasses
 import html
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from rich.cells import cell_len
+
+# The screen that a command's default output should fit.
+SCREEN_COLUMNS, SCREEN_LINES = 100, 40
+
 _ITEMS_SHOWN = 8
+_NARROWEST_WRAP = 30
 
 
 class Section(NamedTuple):
-    """A paragraph, or the title of a table. A table with no rows is left out."""
+    """A paragraph, or the title of a table. A table with no rows is left out.
+
+    With `wraps`, the table's last column is broken into lines that fit the screen.
+    """
 
     text: str
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
+    wraps: bool = False
 
 
 class Report(abc.ABC):
@@ -41,6 +52,45 @@ def render(sections: Iterable[Section]) -> str:
     )
 
 
+def wrapped(*paragraphs: str, indent: str = "", columns: int = SCREEN_COLUMNS) -> str:
+    """The paragraphs, each broken at spaces into lines that fit. Empty ones are left out."""
+    return "\n".join(
+        line
+        for paragraph in paragraphs
+        for line in textwrap.wrap(
+            paragraph,
+            columns,
+            subsequent_indent=indent,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+    )
+
+
+def first_rows(rows: Sequence[Sequence[str]], most: int | None) -> Sequence[Sequence[str]]:
+    """At most `most` rows of a table. If some are cut, the last row says how many."""
+    if most is None or len(rows) <= most:
+        return rows
+    rest = f"({len(rows) - most + 1:,} more)"
+    return [*rows[: most - 1], (rest, *[""] * (len(rows[0]) - 1))]
+
+
+def first_items(lines: Sequence[str], most: int | None) -> Sequence[str]:
+    """The same for the items of a list."""
+    if most is None or len(lines) <= most:
+        return lines
+    return [*lines[: most - 1], f"- and {len(lines) - most + 1:,} more"]
+
+
+def columns_of(text: str) -> int:
+    """The width of its longest line on a terminal, where a Chinese character takes two columns."""
+    return max(map(cell_len, text.splitlines()), default=0)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
+
+
 def render_html(sections: Iterable[Section]) -> str:
     """The same for a notebook. Names in a report may be a user's, so all text stays text."""
     parts = []
@@ -63,7 +113,7 @@ def _html_row(tag: str, cells: Sequence[str], sides: Sequence[str]) -> str:
 
 
 def _is_numeric(cells: Sequence[str]) -> bool:
-    return all(cell[:1].isdigit() or cell in ("-", "nan", "inf") for cell in cells)
+    return all(cell[:1].isdigit() or cell in ("-", "nan", "inf") for cell in cells if cell)
 
 
 def size_text(size_bytes: float) -> str:
@@ -76,11 +126,24 @@ def size_text(size_bytes: float) -> str:
 
 def _table_lines(section: Section) -> list[str]:
     """Columns of numbers go to the right, the rest to the left."""
-    columns = []
-    for cells in zip(section.header, *section.rows, strict=True):
-        numeric, width = _is_numeric(cells[1:]), max(map(len, cells))
-        columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
-    return [f"  {'  '.join(row)}".rstrip() for row in zip(*columns, strict=True)]
+    table = [section.header, *section.rows] if section.header else []
+    columns = list(zip(*table, strict=True))
+    widths = [max(map(columns_of, cells)) for cells in columns]
+    to_right = [_is_numeric(cells[1:]) for cells in columns]
+    before_last = 2 + sum(width + 2 for width in widths[:-1])
+    lines = []
+    for row in table:
+        *cells, last = map(_padded, row, widths, to_right)
+        if section.wraps:
+            room = max(SCREEN_COLUMNS - before_last, _NARROWEST_WRAP)
+            last = wrapped(row[-1], columns=room).replace("\n", "\n" + " " * before_last)
+        lines.append(f"  {'  '.join([*cells, last])}".rstrip())
+    return lines
+
+
+def _padded(cell: str, width: int, to_right: bool) -> str:
+    spaces = " " * (width - cell_len(cell))
+    return spaces + cell if to_right else cell + spaces
 
 
 def as_plain(record: Any) -> Any:
@@ -100,3 +163,9 @@ def fields_text(record: Any) -> str:
         return ",".join(map(str, value[:_ITEMS_SHOWN])) + more
 
     return " ".join(f"{name}={text(value)}" for name, value in fields.items())
+
+
+def job_text(name: str, problem: Any, *tilings: Any) -> str:
+    """The lines that say what a report is about."""
+    lines = dict.fromkeys(f"Tiling: {fields_text(tiling)}" for tiling in tilings)
+    return wrapped(f"{name}: {fields_text(problem)}", *lines, indent="  ")

@@ -17,6 +17,7 @@ _A2_FILES = ("common", "vector", "reduce")
 _SHORT_NAMES = {"310P": "310P3", "A2": "910B3", "910B": "910B3", "950": "950PR"}
 _MAX_CORES = 1024
 L2_STARTS = ("declared", "cold", "warm", "in_model")
+_L2_TEXTS = {"cold": "with a cold L2", "warm": "with a warm L2", "in_model": "inside a model"}
 
 
 def chip_names() -> tuple[str, ...]:
@@ -70,8 +71,8 @@ def chip_text(chip: Chip) -> str:
     count, start = len(changed - {"l2_start"}), chip["l2_start"]
     text = f"{chip.name} with {count} of its constants changed" if count else chip.name
     if like := part_names().get(chip.name):
-        text += f" (taken as the {like} but for its cores, clock and L2)"
-    return text if start == "declared" else f"{text}, L2 {start.replace('_', ' a ')}"
+        text += f" (modelled as the {like}, with its own cores, clock and L2)"
+    return text if start == "declared" else f"{text}, {_L2_TEXTS[start]}"
 
 
 def documented(name: str) -> Chip:
@@ -82,7 +83,11 @@ def documented(name: str) -> Chip:
 def _checked(chip: Chip, name: str, value: Any) -> Any:
     if name not in chip:
         near = difflib.get_close_matches(name, [c.name for c in chip.constants], n=1)
-        hint = f"did you mean {near[0]}?" if near else f"`npu-model chips {chip.name}` lists them"
+        hint = (
+            f"did you mean {near[0]}?"
+            if near
+            else f"`npu-model chips {chip.name} --constants` lists them"
+        )
         raise ValueError(f"the {chip.name} has no constant {name!r}; {hint}")
     old = chip[name]
     if name == "l2_start":

@@ -1,4 +1,4 @@
-"""One chip: its constants, each with what it rests on."""
+"""One chip: its constants, each with its source."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ class Constant(NamedTuple):
 class Chip:
     """A chip's cores, memories, paths, rates and arithmetic. Make one with `get_chip`.
 
-    `chip["name"]` reads any constant; `npu-model chips NAME` lists them.
+    `chip["name"]` reads any constant; `npu-model chips NAME --constants` lists them.
     """
 
     name: str

@@ -30,7 +30,7 @@ def get_chip(name: str | os.PathLike[str] | Chip, **overrides: Value) -> Chip:
             case; a chip file; or a `Chip`.
             A part number such as "Ascend910_9392" is read too.
             "310P", "A2" and "950" stand for the 310P3, 910B3 and 950PR.
-        **overrides: New values, under the names that `npu-model chips NAME` lists. Setting
+        **overrides: New values, under the names that `npu-model chips --json` lists. Setting
             `cube_cores` alone keeps the chip's ratio of vector cores to cube cores.
 
     Example:

@@ -59,13 +59,14 @@ def _program(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Replay, time and check Ascend NPU kernels, with no chip.
+    """Run, check and time Ascend NPU kernels on a model of the chip. No NPU is needed.
 
-    Exit code 0 is fine, 1 a finding, and 2 bad input or another error. Add --traceback to any
-    command to see where an error arose.
+    The exit code is 0 if all is well, 1 if the command found a problem in a kernel or its results,
+    and 2 for bad input or any other error. Add --traceback to see where an error arose.
 
     \b
-    Example:
+    Examples:
+      npu-model run add.asc --chip 910B3
       npu-model replay gdr
     """
 

@@ -8,7 +8,7 @@ import typer
 from npu_model.cli import options, output
 from npu_model.cli.output import Answer, answer
 from npu_model.files import require_writable
-from npu_model.reports import Section, render, size_text
+from npu_model.reports import Section, render, size_text, wrapped
 
 if TYPE_CHECKING:
     from npu_model.chips.chip import Chip, Value
@@ -19,35 +19,57 @@ _MEMORIES = ("UB", "L1", "L0C", "L2")
 
 def chips(
     name: Annotated[
-        str | None, typer.Argument(metavar="NAME", help="A chip or a chip file to show.")
+        str | None, typer.Argument(metavar="NAME", help="A chip or a chip file to describe.")
     ] = None,
+    constants: Annotated[
+        bool,
+        typer.Option("--constants", help="List every constant of the chip, with its source."),
+    ] = False,
     as_json: options.AsJson = False,
 ) -> Answer:
-    """Show the modelled chips, and each constant with its source.
+    """List the chips that can be modelled, or describe one.
 
     \b
-    Example:
-      npu-model chips 910B3
+    Examples:
+      npu-model chips
+      npu-model chips 910B3 --constants
     """
     from npu_model.chips import chip_names, get_chip
-    from npu_model.chips.catalog import chip_text, part_names
+    from npu_model.chips.catalog import part_names
 
+    if constants and not name:
+        raise ValueError("--constants needs a chip, such as: npu-model chips 910B3 --constants")
     chosen = [get_chip(each) for each in ([name] if name else chip_names())]
-    shown = get_chip(name or "310P3")
-    rows = [(c.name, _text(c.value), c.basis, c.source) for c in shown.constants]
-    more = "" if name else " (npu-model chips NAME shows another's)"
     header = ("chip", "family", "cube cores", "vector cores", "MHz", *_MEMORIES)
-    sections = [
-        Section("Chips", header, [_summary(chip) for chip in chosen]),
-        Section(
-            f"Constants of the {chip_text(shown)}{more}", ("name", "value", "basis", "source"), rows
-        ),
-    ]
-    if not name:
-        sections.reverse()  # so that the list is what stays on the screen
-        sections.append(Section(f"Other part numbers: {', '.join(part_names())}."))
+    sections = [Section("Chips", header, [_summary(chip) for chip in chosen])]
+    if name:
+        sections.append(Section(_description(chosen[0])))
+    else:
+        others = f"These part numbers are accepted too: {', '.join(part_names())}."
+        sections.append(Section(wrapped(others)))
+    if constants:
+        rows = [(c.name, _text(c.value), c.basis, c.source) for c in chosen[0].constants]
+        sections.append(Section("Constants", ("name", "value", "basis", "source"), rows))
+    else:
+        command = "npu-model chips NAME --constants"
+        sections.append(Section(f"For every constant of a chip, with its source, run {command}."))
     data = {"chips": [chip.to_dict() for chip in chosen]}
     return answer(render(sections), lambda: data, as_json=as_json)
+
+
+def _description(chip: "Chip") -> str:
+    from npu_model.chips.catalog import chip_text
+
+    cores = (
+        "Each core holds both a cube unit and a vector unit"
+        if chip.unified
+        else "Each cube core works with two vector cores"
+    )
+    fitted = "real timings of this chip" if chip.calibrated else "other chips of its family"
+    return wrapped(
+        f"This is the {chip_text(chip)}. {cores}, and the memory's peak rate is "
+        f"{chip['memory_gb_per_s']:,.0f} GB/s. The model's times are fitted to {fitted}."
+    )
 
 
 def _summary(chip: "Chip") -> tuple[str, ...]:
@@ -64,18 +86,19 @@ def predict(
     table: options.TimingTable,
     chip: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="A chip or a chip file, in place of each row's own."),
+        typer.Option(metavar="NAME", help="Use this chip or chip file for every row."),
     ] = None,
     plot: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Draw predicted against measured (.png, .svg or .pdf)."),
     ] = None,
+    full: options.Full = False,
     as_json: options.AsJson = False,
     kernel: options.OwnKernels = None,
     include: options.KernelHeaders = None,
     l2: options.L2Start = None,
 ) -> Answer:
-    """Put the model's time beside each row of a table of timings.
+    """Compare the model's times with measured ones.
 
     \b
     Examples:
@@ -94,7 +117,8 @@ def predict(
         from npu_model.timings.prediction import save_predictions
 
         save_predictions(result, plot)
-    return answer(result, result.to_dict, as_json=as_json)
+    more = "" if full else "\n\nAdd --full for every row, and the times of its pipes."
+    return answer(render(result.sections(full)) + more, result.to_dict, as_json=as_json)
 
 
 def calibrate(
@@ -103,14 +127,16 @@ def calibrate(
         str, typer.Option(metavar="NAME", help="The chip that was timed, or a chip file.")
     ],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save the fitted chip, for --chip to read.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Save the fitted chip. Pass it to --chip later."),
     ] = None,
+    full: options.Full = False,
     as_json: options.AsJson = False,
     kernel: options.OwnKernels = None,
     include: options.KernelHeaders = None,
     l2: options.L2Start = None,
 ) -> Answer:
-    """Fit a chip's constants to timings.
+    """Fit the model of a chip to your own timings.
 
     \b
     Example:
@@ -125,7 +151,10 @@ def calibrate(
     if out:
         save_chip(result.chip, out)
     notes = [f"Saved as {out}." if out else "Nothing was saved; give --out FILE to keep the chip."]
-    return answer(result, result.to_dict, as_json=as_json, notes=notes)
+    more = "" if full else "\n\nAdd --full for the fitted constants."
+    return answer(
+        render(result.sections(full)) + more, result.to_dict, as_json=as_json, notes=notes
+    )
 
 
 def _kernels(given: list[str] | None, include: list[Path] | None, chip: str | None) -> "Kernels":

@@ -16,7 +16,7 @@ from npu_model.chips.catalog import with_l2
 from npu_model.cli.output import announce_slow_compiles
 from npu_model.dumps import load_all
 from npu_model.kernel import MAX_TILINGS, Kernel, version_of
-from npu_model.reports import as_plain, fields_text
+from npu_model.reports import as_plain, fields_text, job_text
 from npu_model.tile import Program
 
 KERNELS = {
@@ -70,11 +70,11 @@ class Job:
             self.problem, chip=self.chip, tiling=config.tiling, **options
         )
 
-    def heading(self, configs: Mapping[str, Config]) -> str:
-        tilings = dict.fromkeys(
-            f"Tiling: {fields_text(config.tiling)}" for config in configs.values()
-        )
-        return "\n".join([f"{self.kernel.name}: {fields_text(self.problem)}", *tilings])
+    def heading(self, configs: Mapping[str, Config], full: bool) -> str:
+        """The sizes and the tiling. Several different tilings are listed only if `full`."""
+        first, *others = (config.tiling for config in configs.values())
+        shown = [first, *others] if full or all(each == first for each in others) else []
+        return job_text(self.kernel.name, self.problem, *shown)
 
     def to_dict(self, configs: Mapping[str, Config], results: Mapping[str, Any]) -> dict[str, Any]:
         """The result as JSON data. Several go under "variants", each in the form that one has."""

@@ -1,12 +1,18 @@
 """The commands that model a kernel: `replay`, `estimate`, `check` and `tune`."""
 
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from npu_model.cli import options, output
 from npu_model.cli.output import Answer, answer
-from npu_model.reports import render
+from npu_model.reports import SCREEN_LINES, Section, first_rows, render, wrapped
+
+if TYPE_CHECKING:
+    from npu_model.sim.hazards.findings import Findings
+
+_LINES_AFTER_HAZARDS, _VARIANTS_SHOWN = 8, 12
 
 
 def replay(
@@ -24,17 +30,20 @@ def replay(
         bool,
         typer.Option(
             "--execute",
-            help="Take the outputs from the executed program; exit 1 if the reference differs.",
+            help="Execute the kernel's instructions, and check that the results equal the "
+            "reference's bit for bit. The exit code is 1 if they differ.",
         ),
     ] = False,
     trace: options.TraceFile = None,
     plot: options.PlotFile = None,
+    full: options.Full = False,
     as_json: options.AsJson = False,
     l2: options.L2Start = None,
 ) -> Answer:
-    """Show a kernel's error against float64 and its modelled time.
+    """Show a kernel's rounding error and its modelled time.
 
-    It runs on --inputs, a built-in --case, or typical random values of a --size.
+    The error is measured against the same mathematics in float64. The inputs come from --inputs,
+    from a built-in --case, or from random values of a given --size.
 
     \b
     Examples:
@@ -46,6 +55,7 @@ def replay(
     output.check_paths(trace, plot, inputs, chip)
     from npu_model import replaying
     from npu_model.cli.job import prepare, with_overrides
+    from npu_model.cli.side_by_side import replays_side_by_side
 
     job = prepare(kernel, chip, path=inputs, case=case, sizes=size, needs_values=True, l2=l2)
     configs = job.configs(tiling, variant, template=template, scheduler=scheduler)
@@ -58,12 +68,17 @@ def replay(
     }
     if len(configs) == 1:
         output.save_pictures(results[""].estimate, trace, plot)
-        text = f"{results['']}\n\nFor where the time goes, run npu-model estimate."
+        text = render(results[""].sections(full))
     else:
-        text = f"{job.heading(configs)}\n\n{render(replaying.replays_side_by_side(results))}"
+        text = render([*replays_side_by_side(results, full), Section(job.heading(configs, full))])
+    if not full:
+        text += "\nAdd --full for every row. To see where the time goes, run npu-model estimate."
     notes = job.notes
     if variant and not execute:
-        notes = [*notes, "The error is the reference's. A fault shows only with --execute."]
+        notes = [
+            *notes,
+            "This is the error of the reference. To see a variant's bug, add --execute.",
+        ]
     differs = any(any((result.differing or {}).values()) for result in results.values())
     return answer(
         text,
@@ -86,13 +101,17 @@ def estimate(
     scheduler: options.Schedulers = None,
     trace: options.TraceFile = None,
     plot: options.PlotFile = None,
+    full: options.Full = False,
     as_json: options.AsJson = False,
     l2: options.L2Start = None,
     constants: Annotated[
-        bool, typer.Option("--constants", help="Also name the chip constants that matter most.")
+        bool,
+        typer.Option("--constants", help="Also name the chip constants that affect the time most."),
     ] = False,
 ) -> Answer:
-    """Model a kernel's time from its sizes alone.
+    """Estimate a kernel's time, and say what limits it.
+
+    Nothing is executed, so the sizes are all that it needs.
 
     \b
     Examples:
@@ -104,7 +123,7 @@ def estimate(
     """
     output.check_paths(trace, plot, inputs, chip)
     from npu_model.cli.job import prepare
-    from npu_model.replaying import estimates_side_by_side
+    from npu_model.cli.side_by_side import estimates_side_by_side
     from npu_model.sim.timing.estimate import estimate as estimate_program
 
     job = prepare(kernel, chip, path=inputs, case=case, sizes=size, l2=l2)
@@ -113,14 +132,16 @@ def estimate(
     estimates = {name: estimate_program(job.program(config)) for name, config in configs.items()}
     first = next(iter(estimates.values()))
     output.save_pictures(first, trace, plot)
-    tables = render(estimates_side_by_side(estimates)) if len(configs) > 1 else first
+    tables = estimates_side_by_side(estimates, full) if len(configs) > 1 else first.sections(full)
     matter = [
         f"Constants that matter most{name and ' to '}{name}: "
         f"{'; '.join(map(str, x.sensitivities))}."
         for name, x in (estimates.items() if constants else ())
     ]
+    more = "" if full else "Add --full for every stage, call, buffer and copy."
+    ending = "\n".join(filter(None, [wrapped(*matter), job.heading(configs, full), more]))
     return answer(
-        "\n\n".join([job.heading(configs), str(tables), *matter]),
+        render([*tables, Section(ending)]),
         lambda: job.to_dict(configs, estimates),
         as_json=as_json,
         notes=job.notes,
@@ -138,13 +159,19 @@ def check(
     template: options.Templates = None,
     scheduler: options.Schedulers = None,
     auto_sync: Annotated[
-        bool, typer.Option(help="Whether the compiler adds vector barriers and scalar flags.")
+        bool,
+        typer.Option(
+            help="Assume that the compiler adds barriers between vector calls, and flags for "
+            "scalar accesses, as the vendor's does by default."
+        ),
     ] = True,
+    full: options.Full = False,
     as_json: options.AsJson = False,
 ) -> Answer:
-    """Find a kernel's races, overlaps, overruns and hangs.
+    """Check a kernel for races, bad addresses and deadlocks.
 
-    Exit 1 on a hazard whose severity is error.
+    The check needs sizes only. The exit code is 1 if it finds an error, and 0 if it finds only
+    warnings or nothing.
 
     \b
     Examples:
@@ -161,14 +188,29 @@ def check(
         name: hazards.check(job.program(config), auto_sync=auto_sync)
         for name, config in configs.items()
     }
-    titles = {name: f"{name}\n{'-' * len(name)}\n" if name else "" for name in found}
     return answer(
-        "\n\n".join([job.heading(configs), *(f"{titles[name]}{found[name]}" for name in found)]),
+        f"{_hazards(found, full)}\n\n{job.heading(configs, full)}",
         lambda: job.to_dict(configs, found),
         as_json=as_json,
         notes=job.notes,
         is_finding=any(findings.errors for findings in found.values()),
     )
+
+
+def _hazards(found: "Mapping[str, Findings]", full: bool) -> str:
+    """With several variants: a table of counts, then the hazards of the first that has errors."""
+    room = SCREEN_LINES - _LINES_AFTER_HAZARDS
+    if len(found) == 1:
+        return output.hazards_text(found[""], None if full else room)
+    rows = [(name, str(len(x.errors)), str(len(x) - len(x.errors))) for name, x in found.items()]
+    shown = first_rows(rows, None if full else _VARIANTS_SHOWN)
+    table = render([Section("Hazards found", ("variant", "errors", "warnings"), shown)])
+    names = sorted(filter(found.__getitem__, found), key=lambda name: not found[name].errors)
+    lines = None if full else room - len(shown) - 6
+    details = [f"In {name}:\n{output.hazards_text(found[name], lines)}" for name in names]
+    if not full and len(details) > 1:
+        return f"{table}\n\n{details[0]}\nThe other variants' hazards are shown with --full."
+    return "\n\n".join([table, *details])
 
 
 def tune(
@@ -182,15 +224,17 @@ def tune(
     scheduler: options.Scheduler = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many tilings to list.")] = 10,
     variant: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Another form of the kernel, as in estimate.")
+        str | None, typer.Option(metavar="NAME", help="Tune another version of the kernel.")
     ] = None,
     error: Annotated[
-        bool, typer.Option("--error", help="Add each listed tiling's error on the inputs.")
+        bool, typer.Option("--error", help="Also show each tiling's rounding error.")
     ] = False,
     effort: Annotated[
         float,
         typer.Option(
-            min=0, metavar="X", help="Simulate X times as much of a space of over 128 tilings."
+            min=0,
+            metavar="X",
+            help="Search X times as long. It matters only if there are over 128 tilings.",
         ),
     ] = 1,
     exhaustive: Annotated[
@@ -198,13 +242,14 @@ def tune(
     ] = False,
     trace: options.TraceFile = None,
     plot: options.PlotFile = None,
+    full: options.Full = False,
     as_json: options.AsJson = False,
     l2: options.L2Start = None,
 ) -> Answer:
-    """Rank a kernel's tilings by modelled time.
+    """Find the tilings with the shortest modelled time.
 
-    Templates and schedulers compete too. --tiling, --template and --scheduler hold those fields
-    fixed. --trace and --plot show the winner.
+    The search also covers softmax templates and matmul schedulers. Whatever you give in --tiling,
+    --template or --scheduler stays fixed. --trace and --plot show the fastest tiling.
 
     \b
     Examples:
@@ -234,4 +279,7 @@ def tune(
     assert ranking[0].estimate is not None
     output.save_pictures(ranking[0].estimate, trace, plot)
     data = {"variant": variant, **ranking.to_dict()}
-    return answer(ranking, lambda: data, as_json=as_json, notes=job.notes)
+    more = "" if full else "\nAdd --full for each tiling's buffer use, and all that do not fit."
+    return answer(
+        render(ranking.sections(full)) + more, lambda: data, as_json=as_json, notes=job.notes
+    )

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from npu_model.files import picture_format, require_writable
+from npu_model.reports import wrapped
 
 if TYPE_CHECKING:
+    from npu_model.sim.hazards.findings import Findings
     from npu_model.sim.timing.estimate import Estimate
 
 JSON_VERSION = 1
@@ -44,8 +46,20 @@ def answer(
     if as_json:
         plain = _plain({"format_version": JSON_VERSION, **data(), "notes": notes})
         return Answer(json.dumps(plain, indent=2, allow_nan=False, default=str), is_finding)
-    lines = [*(f"Note: {note}" for note in notes), *([""] if notes else []), str(text)]
+    lines = [str(text), *([""] if notes else []), *(f"Note: {note}" for note in notes)]
     return Answer("\n".join(lines), is_finding)
+
+
+def hazards_text(findings: "Findings", lines: int | None) -> str:
+    """The totals, then as many hazards as fit in `lines`. The first is always shown."""
+    errors = len(findings.errors)
+    parts = [wrapped(f"Errors: {errors}. Warnings: {len(findings) - errors}. {findings.coverage}")]
+    for shown, hazard in enumerate(findings):
+        parts.append(wrapped(*str(hazard).splitlines(), indent=" " * 6))
+        if shown and lines is not None and sum(x.count("\n") + 2 for x in parts) >= lines:
+            parts[-1] = f"Add --full to see {len(findings) - shown:,} more."
+            break
+    return "\n\n".join(parts)
 
 
 def _plain(value: Any) -> Any:

@@ -10,12 +10,12 @@ from npu_model.chips import Chip, get_chip
 from npu_model.chips.catalog import shipped
 from npu_model.files import PathLike
 from npu_model.progress import track
-from npu_model.reports import Report, Section
+from npu_model.reports import Report, Section, counted, wrapped
 from npu_model.sim.timing.ranges import Modelled, range_factors
 from npu_model.timings.fitting import Surrogate, TimedRow, fit, fitted_names
 from npu_model.timings.measurement import Measurement, chip_named
 from npu_model.timings.own_kernels import Build, Kernels, builders_of
-from npu_model.timings.prediction import error_text, errors_of
+from npu_model.timings.prediction_report import error_text, errors_of, reasons_list
 from npu_model.timings.programs import by_launch, median_of, modelled, rows_of
 
 MAX_ROWS = 2000
@@ -50,7 +50,11 @@ class Calibration(Report):
 
     @property
     def _errors(self) -> dict[str, tuple[float, ...]]:
-        return {"before": self.before, "fitted": self.after, "left out": self.left_out}
+        return {
+            "before the fit": self.before,
+            "after the fit": self.after,
+            "when left out of the fit": self.left_out,
+        }
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -70,25 +74,32 @@ class Calibration(Report):
             "skipped": [{"id": row.id, "reason": reason} for row, reason in self.skipped],
         }
 
-    def sections(self) -> list[Section]:
+    def sections(self, full: bool = False) -> list[Section]:
+        """The answer, then the tables. `full` adds the constants, and every row not used."""
+        before, unseen = errors_of(self.before)[0], errors_of(self.left_out)[0]
+        verdict = (
+            "That is worse than before, so keep the chip as it was, or add more timings."
+            if unseen > before
+            else ""
+        )
+        answer = wrapped(
+            f"The fitted {self.chip.name} has a median error of {unseen:.1%} on launches that were "
+            f"left out of the fit. Before the fit, the error was {before:.1%}.",
+            verdict,
+        )
+        errors = [(name, *error_text(ratios)) for name, ratios in self._errors.items()]
+        title = f"Error on {counted(len(self.rows), 'distinct launch', 'distinct launches')}"
         constants = [
             (name, f"{self.start[name]:.4g}", f"{self.chip[name]:.4g}")
-            for name in fitted_names(self.start)
+            for name in (fitted_names(self.start) if full else ())
         ]
-        errors = [(name, *error_text(ratios)) for name, ratios in self._errors.items()]
-        worse = errors_of(self.left_out)[0] > errors_of(self.before)[0]
-        advice = " It is worse than before: keep the chip as it was, or add timings." * worse
         return [
+            Section(answer),
+            Section(title, ("", "median", "90th percentile", "worst"), errors),
+            *reasons_list("Rows that were not used", self.skipped, full),
             Section(
                 f"Constants of the {self.chip.name}", ("constant", "before", "fitted"), constants
             ),
-            Section(
-                f"Error on {len(self.rows)} different launches",
-                ("constants", "median", "90th", "worst"),
-                errors,
-            ),
-            Section(f'"Left out" is the error on launches that a fit has not seen.{advice}'),
-            Section("Not used", ("row", "reason"), [(row.id, why) for row, why in self.skipped]),
         ]
 
 

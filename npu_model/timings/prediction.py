@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,24 +14,15 @@ from npu_model.isa.types import PIPES
 from npu_model.progress import track
 from npu_model.reports import Report, Section
 from npu_model.sim.timing.costs import constants_of
-from npu_model.sim.timing.estimate import pipe_text
-from npu_model.sim.timing.ranges import CAVEATS, Modelled
+from npu_model.sim.timing.ranges import Modelled
 from npu_model.timings.measurement import Measurement
 from npu_model.timings.own_kernels import Build, Kernels, builders_of
-from npu_model.timings.programs import (
-    by_launch,
-    launch_key,
-    median_of,
-    modelled,
-    rows_of,
-)
+from npu_model.timings.prediction_report import errors_of, prediction_sections
+from npu_model.timings.programs import launch_key, modelled, rows_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_HEADER = ("row", "op", "predicted", "of it, launch", "likely range", "measured", "ratio", "model")
-
-_OPS_SHOWN = 10
 _BAND = 1.25  # the plot shades ratios within this factor
 
 
@@ -110,68 +101,9 @@ class Predictions(Report):
             "unmodelled_us": self._unmodelled_us(),
         }
 
-    def sections(self) -> list[Section]:
-        launches = self._by_launch()
-        times = [
-            (
-                *(label, each.row.op, _us(each.time_us), _us(each.launch_us)),
-                " to ".join(map(_us, each.range)),
-                *(_us(each.row.time_us), f"{each.ratio:.2f}" if each.ratio else "-", each.caveat),
-            )
-            for label, each in launches
-            if each.range
-        ]
-        pipes = [
-            (label, pipe_text(pipe), _us(time), _us(each.row.pipes_us[pipe]))
-            for label, each in launches
-            for pipe, time in each.pipes_us.items()
-        ]
-        reasons = [(label, each.row.op, each.reason) for label, each in launches if each.reason]
-        errors = [(op, str(len(x)), *error_text(x)) for op, x in self.ratios_by_op.items()]
-        caveats = {word for each in self.rows for word in each.caveat.split(", ")}
-        assumed = dict.fromkeys(each.assumed for each in self.rows if each.assumed)
-        return [
-            Section("Times in us", _HEADER, times),
-            *(Section(f"{word}: {CAVEATS[word]}.") for word in CAVEATS if word in caveats),
-            *(Section(f"The chip is the {text}.") for text in assumed),
-            Section(
-                "Pipes in us. A measured copy or scalar pipe includes its waiting",
-                ("row", "pipe", "predicted", "measured"),
-                pipes,
-            ),
-            Section("Not modelled", ("row", "op", "reason"), reasons),
-            Section("Error, as |ratio - 1|", ("op", "rows", "median", "90th", "worst"), errors),
-            *self._totals(),
-        ]
-
-    def _totals(self) -> list[Section]:
-        count = sum(each.time_us is not None for each in self.rows)
-        text = f"Modelled {count} of {len(self.rows)} rows."
-        if not (total := sum(each.row.time_us or 0 for each in self.rows)):
-            return [Section(text)]
-        both = [(each.row.time_us or 0, each.time_us or 0) for each in self.rows if each.ratio]
-        measured, predicted = (sum(pair[side] for pair in both) for side in (0, 1))
-        rest = [(op, _us(x), f"{x / total:.1%}") for op, x in self._unmodelled_us().items()]
-        return [
-            Section(
-                "The longest of what is not modelled", ("op", "us", "share"), rest[:_OPS_SHOWN]
-            ),
-            Section(
-                f"{text} They take {measured / total:.1%} of the measured time: "
-                f"{_us(measured)} us, against {_us(predicted)} predicted."
-            ),
-        ]
-
-    def _by_launch(self) -> list[tuple[str, Prediction]]:
-        """A profile repeats each launch for every layer and step; the tables show it once."""
-        first = {id(each.row): each for each in self.rows}
-        return [
-            (
-                rows[0].id + (f" (median of {len(rows)})" if len(rows) > 1 else ""),
-                dataclasses.replace(first[id(rows[0])], row=median_of(rows)),
-            )
-            for rows in by_launch(each.row for each in self.rows)
-        ]
+    def sections(self, full: bool = False) -> list[Section]:
+        """The answer, then the tables: every row if `full`, and else what fits a screen."""
+        return prediction_sections(self, full)
 
 
 def predict(
@@ -221,20 +153,6 @@ def _predicted(row: Measurement, chip: Chip | None, builders: Mapping[str, Build
         result.caveat(chip, what_if=parts[-1].program.what_if),
         assumed=chip_text(get_chip(chip.name)) if chip.name in part_names() else "",
     )
-
-
-def _us(time: float | None) -> str:
-    return "-" if time is None else f"{time:,.1f}"
-
-
-def errors_of(ratios: Sequence[float]) -> tuple[float, float, float]:
-    """The median, the 90th percentile and the largest of `|ratio - 1|`."""
-    median, high, worst = np.quantile(np.abs(np.array(ratios) - 1), [0.5, 0.9, 1]).tolist()
-    return median, high, worst
-
-
-def error_text(ratios: Sequence[float]) -> list[str]:
-    return [f"{error:.1%}" for error in errors_of(ratios)]
 
 
 def save_predictions(predictions: Predictions, path: PathLike) -> None:

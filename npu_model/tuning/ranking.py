@@ -8,9 +8,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from npu_model.chips import Chip
+from npu_model.chips.catalog import chip_text
 from npu_model.kernel import Kernel, Misfit
-from npu_model.reports import Report, Section, as_plain, fields_text
-from npu_model.sim.timing.estimate import Estimate
+from npu_model.reports import (
+    Report,
+    Section,
+    as_plain,
+    counted,
+    fields_text,
+    first_items,
+    job_text,
+    wrapped,
+)
+from npu_model.sim.timing.estimate import Estimate, caveat_text, time_text
+
+_MISFITS_SHOWN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,44 +96,48 @@ class Ranking(Report, list[Candidate]):
             "simulated": self.simulated,
         }
 
-    def sections(self) -> list[Section]:
-        head = [f"{self.kernel.name} on the {self.chip.name}: {fields_text(self.problem)}"]
+    def sections(self, full: bool = False) -> list[Section]:
+        """The winner, then the tables. `full` adds each tiling's buffers, and every misfit."""
+        job = Section(job_text(f"{self.kernel.name} on the {chip_text(self.chip)}", self.problem))
         if not self:
-            return [Section("\n".join([*head, "No tiling fits."])), self._misfits()]
-        summary = Section("\n".join([*head, *self._summary()]))
-        return [summary, self._table(), *self._winner(), self._misfits()]
+            return [Section("No tiling fits."), *self._misfits(True), job]
+        return [Section(self._winner()), self._table(full), *self._misfits(full), job]
 
-    def _winner(self) -> list[Section]:
-        if not dataclasses.is_dataclass(tiling := self[0].tiling):
-            return []
-        lines = [f"The winner: --tiling {shlex.quote(fields_text(tiling))}"]
-        if self.default and self.default.tiling != tiling:
-            own, default = fields_of(tiling), fields_of(self.default.tiling)
-            others = {name: value for name, value in default.items() if own.get(name) != value}
-            lines.append(f"The default has {fields_text(others)} instead.")
-        return [Section("\n".join(lines))]
+    def _winner(self) -> str:
+        best = self[0]
+        time = time_text(best.estimate) if best.estimate else f"{best.time_us:,.1f} us"
+        lines = [f"Best: {time}."]
+        if dataclasses.is_dataclass(best.tiling):
+            # Kept on one line, however long, so that it can be pasted.
+            lines.append(f"To use it: --tiling {shlex.quote(fields_text(best.tiling))}")
+        caveat = caveat_text(best.estimate) if best.estimate else ""
+        return "\n".join([*lines, wrapped(self._against_default(), caveat, self._searched())])
 
-    def _summary(self) -> list[str]:
-        best, lines = self[0], [f"Tilings ranked: {self.ranked:,}."]
+    def _against_default(self) -> str:
+        if self.default is None:
+            return ""
+        if self.default.tiling == self[0].tiling:
+            return "That is the default tiling."
+        own, default = fields_of(self[0].tiling), fields_of(self.default.tiling)
+        others = {name: value for name, value in default.items() if own.get(name) != value}
+        return (
+            f"The default tiling takes {self.default.time_us:,.1f} us. "
+            f"It has {fields_text(others)} instead."
+        )
+
+    def _searched(self) -> str:
+        text = f"The search ranked {counted(self.ranked, 'tiling')}"
         if self.simulated < self.ranked:
-            lines[0] += f" Simulated whole: {self.simulated:,}."
-        if not all(candidate.estimate for candidate in self):
-            lines[0] += " Rows marked ~ are forecasts."
-        if best.estimate:
-            low, high = best.estimate.range
-            lines.append(
-                f"Best: {best.time_us:,.1f} us, likely {low:,.1f} to {high:,.1f} "
-                f"({best.estimate.caveat})."
-            )
-        if self.default:
-            lines[-1] += f" The default takes {self.default.time_us:,.1f} us."
-        return lines
+            text += f", and simulated {self.simulated:,} of them"
+        forecasts = not all(candidate.estimate for candidate in self)
+        return f"{text}.{' A time marked ~ is a forecast.' * forecasts}"
 
-    def _table(self) -> Section:
+    def _table(self, full: bool) -> Section:
         choices = [fields_of(candidate.tiling) for candidate in self]
         shared = {k: v for k, v in choices[0].items() if all(c.get(k) == v for c in choices)}
         varying = list(dict.fromkeys(key for c in choices for key in c if key not in shared))
         memories = dict.fromkeys(m for c in self for m, (used, _) in c.buffer_use.items() if used)
+        memories = memories if full else {}
         errors = ["nrmse"] * (self[0].nrmse is not None)
         rows = []
         for rank, (candidate, choice) in enumerate(zip(self, choices, strict=True), start=1):
@@ -138,10 +154,14 @@ class Ranking(Report, list[Candidate]):
             )
             rows.append(row)
         title = f"Fastest first. All have {fields_text(shared)}" if shared else "Fastest first"
-        return Section(title, ("rank", "us", *errors, "limit", *memories, *varying, ""), rows)
+        return Section(
+            wrapped(title, indent="  "),
+            ("rank", "us", *errors, "pipe", *memories, *varying, ""),
+            rows,
+        )
 
-    def _misfits(self) -> Section:
-        """Those whose reasons differ only in their figures share a row."""
+    def _misfits(self, full: bool) -> list[Section]:
+        """Those whose reasons differ only in their figures share a line."""
         kinds = collections.defaultdict(list)
         for misfit in self.misfits:
             kinds[re.sub(r"\b\d+\b", "", misfit.reason)].append(misfit)
@@ -152,7 +172,8 @@ class Ranking(Report, list[Candidate]):
             )
             for first, *more in kinds.values()
         ]
-        return Section("What does not fit", ("choice", "why"), rows)
+        lines = first_items([f"- {x}: {why}" for x, why in rows], None if full else _MISFITS_SHOWN)
+        return [Section(wrapped("What does not fit:", *lines, indent="  "))] if lines else []
 
 
 def fields_of(tiling: Any) -> dict[str, Any]:

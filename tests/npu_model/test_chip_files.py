@@ -167,7 +167,7 @@ def test_a_part_number_is_a_chip_that_says_what_is_assumed(name, like, cores, mh
     chip = get_chip(name)
     assert (chip.family, chip.cube_cores, chip.clock_mhz) == (get_chip(like).family, cores, mhz)
     assert chip.vector_cores == cores * (1 if chip.unified else 2)
-    assert f"taken as the {like}" in chip_text(chip)
+    assert f"modelled as the {like}" in chip_text(chip)
     save_chip(warm := get_chip(chip, l2_start="warm"), tmp_path / "part.toml")
     assert get_chip(tmp_path / "part.toml") == warm
 

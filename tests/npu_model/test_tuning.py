@@ -57,7 +57,7 @@ def test_a_small_space_is_ranked_as_by_exhaustive_simulation(truth):
     assert "131072 bytes of L0A" in reason
     text = str(found)
     assert f"{found[0].time_us:,.1f}" in text
-    assert reason in text
+    assert reason in " ".join(text.split())
     assert json.loads(json.dumps(found.to_dict()))["candidates"][0]["simulated"]
 
 
@@ -67,7 +67,7 @@ def test_screening_skips_tilings_and_keeps_the_winner(truth):
     assert found[0].time_us == min(truth.values())
     assert found.simulated < found.ranked == 8
     assert [choice for choice, _ in found.misfits] == [vars(TOO_DEEP)]
-    assert f"Simulated whole: {found.simulated}" in str(found)
+    assert f"simulated {found.simulated} of them" in str(found)
 
 
 @pytest.mark.usefixtures("screening")
@@ -160,7 +160,7 @@ def test_softmax_says_why_other_templates_do_not_fit():
 def test_the_winner_can_be_pasted_into_estimate(job, capsys):
     assert main(shlex.split(f"tune {job} --top 1")) == 0
     text = capsys.readouterr().out
-    option = re.search("The winner: (.*)", text)[1]
+    option = re.search("To use it: (.*)", text)[1]
     assert main(shlex.split(f"estimate {job} {option} --json")) == 0
     assert f"Best: {json.loads(capsys.readouterr().out)['time_us']:,.1f} us" in text
 

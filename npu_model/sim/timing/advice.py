@@ -36,7 +36,7 @@ class Work(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """The attributes of an `Estimate` that advice rests on."""
+    """The attributes of an `Estimate` that the advice is worked out from."""
 
     program: Program
     chip: Chip
@@ -66,10 +66,12 @@ def work_of(program: Program, chip: Chip) -> Work:
 def use_text(result: Figures) -> str:
     peak, parts = result.chip["memory_gb_per_s"], []
     if rate := result.bandwidth_gb_per_s:
-        hits = f", as L2 serves {result.l2_hit_rate:.0%} of reads" * (result.l2_hit_rate >= 0.005)
-        parts.append(f"GM traffic: {rate:,.0f} GB/s, {rate / peak:.0%} of the memory's peak{hits}.")
+        hits = f"; L2 serves {result.l2_hit_rate:.0%} of reads" * (result.l2_hit_rate >= 0.005)
+        parts.append(
+            f"GM traffic: {rate:,.0f} GB/s ({rate / peak:.0%} of the memory's peak{hits})."
+        )
     if result.cube_use:
-        parts.append(f"Cube use: {result.cube_use:.0%} of the chip's peak.")
+        parts.append(f"Cube use: {result.cube_use:.0%} of peak.")
     return " ".join(parts) or "It uses neither GM nor the cube."
 
 
@@ -77,7 +79,7 @@ def advice_for(result: Figures, work: Work) -> Iterator[Advice]:
     """The limits, in the order in which they are worth attacking."""
     if result.launch_us >= result.time_us / 2:
         share = result.launch_us / result.time_us if result.time_us else 1
-        yield Advice("launch", f"it is {share:.0%} of the time. Fuse the kernel with another.")
+        yield Advice("launch", f"It takes {share:.0%} of the time. Fuse the kernel with another.")
         return
     pipes = list(_of_pipes(result, work))
     # More cores, or more even ones, gain nothing once the memory is busy throughout.
@@ -97,12 +99,12 @@ def _of_cores(result: Figures, work: Work) -> Iterator[Advice]:
     if times.mean() < _EVEN * times.max():
         yield Advice(
             "uneven cores",
-            f"the slowest works for {times.max():,.1f} us and the mean one for "
-            f"{times.mean():,.1f}. Share the work more evenly.",
+            f"The slowest core works for {times.max():,.1f} us, and the average is "
+            f"{times.mean():,.1f} us. Share the work more evenly.",
         )
     used = profile_of(result.program.recording, chip).launch.cores
     if used < _EVEN * (most := chip.cube_cores if work.cube_cycles else chip.vector_cores):
-        yield Advice("idle cores", f"{used} of {most} have work. Cut the work into more parts.")
+        yield Advice("idle cores", f"The work uses {used} of {most} cores. Cut it into more parts.")
 
 
 def _of_pipes(result: Figures, work: Work) -> Iterator[Advice]:
@@ -112,35 +114,37 @@ def _of_pipes(result: Figures, work: Work) -> Iterator[Advice]:
     if scalar >= 1 / 3:
         yield Advice(
             "scalar issue",
-            f"scalar work and the issuing of calls take {scalar:.0%} of the time. Give each call "
+            f"Scalar work and the issuing of calls take {scalar:.0%} of the time. Give each call "
             "more repeats, and move GetValue and SetValue out of inner loops.",
         )
     if (waiting := on_path.get("cross-core", 0) / running) >= 0.25:
-        yield Advice("cross-core flags", f"they take {waiting:.0%} of the time. Send fewer.")
+        yield Advice(
+            "cross-core flags", f"Waiting takes {waiting:.0%} of the time. Send fewer flags."
+        )
     copying = sum(on_path.get(pipe, 0) for pipe in _GM_PIPES) / running
     small = list(_of_copies(work)) if copying >= 1 / 3 and not _memory_is_busy(result) else []
     yield from small
     # Loads into L0 overlap the cube even in a kernel that fetches from GM in turn.
     in_turn = sum(load for pipe, load in loads.items() if pipe != "MTE1") <= 1.1
-    most = f"the busiest, {busiest}, works {loads[busiest]:.0%} of the time"
+    most = f"the busiest one, {busiest}, works {loads[busiest]:.0%} of the time"
     if scalar < 0.5 and loads[busiest] < (_SATURATED if in_turn else _BUSY):
         if not in_turn:
             yield Advice(
                 "partial overlap",
-                f"the pipes often wait for one another, and {most}. Give every queue two buffers, "
+                f"The pipes often wait for one another, and {most}. Give every queue two buffers, "
                 "and issue the next tile's loads before this tile's work.",
             )
         elif sum(load >= 0.03 for load in loads.values()) > 1 or copying >= 1 / 3:
             yield Advice(
                 "missing double buffer",
-                f"the pipes work in turn, and {most}. Work in several tiles, with two buffers in "
-                "each queue and no barrier over all pipes.",
+                f"The pipes work one after another, and {most}. Work in several tiles, with two "
+                "buffers in each queue and no barrier over all pipes.",
             )
         elif scalar < 1 / 3 and waiting < 0.25:
-            yield Advice("latency", "calls wait for their results. Give each more repeats.")
+            yield Advice("latency", "Each call waits for the one before. Give each more repeats.")
     if small or (loads[busiest] < _BUSY and not _memory_is_busy(result)):
         return
-    busy = f"{busiest} works {loads[busiest]:.0%} of the time"
+    busy = f"Pipe {busiest} is busy {loads[busiest]:.0%} of the time"
     if busiest == "M":
         yield Advice("cube", f"{busy}. Only fewer or narrower products would be quicker.")
     elif busiest == "V":
@@ -148,7 +152,7 @@ def _of_pipes(result: Figures, work: Work) -> Iterator[Advice]:
     elif busiest == "MTE1":
         yield Advice("loads into L0", f"{busy}. Use larger tiles, or keep an operand in L0.")
     elif _memory_is_busy(result):
-        yield Advice("bandwidth", "the memory is near its peak. Move fewer bytes, or fuse kernels.")
+        yield Advice("bandwidth", "The memory is near its peak. Move fewer bytes, or fuse kernels.")
     else:
         yield Advice(
             "bandwidth",
@@ -163,8 +167,8 @@ def _of_copies(work: Work) -> Iterator[Advice]:
     if each < _SMALL_COPY_BYTES or request < _SHORT_REQUEST_BYTES:
         yield Advice(
             "small copies",
-            f"the mean one moves {size_text(each)}, in pieces of {size_text(request)}. Aim for "
-            "16 KiB or more, in rows of at least 512 bytes.",
+            f"The average copy moves {size_text(each)}, in pieces of {size_text(request)}. Aim "
+            "for 16 KiB or more, in rows of at least 512 bytes.",
         )
     elif work.wasted_bytes > _MUCH_WASTE * work.size_bytes:
-        yield Advice("unaligned rows", "they cross the 512-byte lines of GM. Pad the rows.")
+        yield Advice("unaligned rows", "Rows cross the 512-byte lines of GM. Pad the rows.")

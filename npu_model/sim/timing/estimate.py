@@ -13,7 +13,7 @@ from npu_model.chips import Chip
 from npu_model.chips.catalog import chip_text, with_l2
 from npu_model.ir.program import Program, as_program
 from npu_model.isa.types import PIPES, UNITS
-from npu_model.reports import Report, Section, size_text
+from npu_model.reports import Report, Section, size_text, wrapped
 from npu_model.sim.support import suitable_chip
 from npu_model.sim.timing.advice import Advice, Figures, Work, advice_for, use_text, work_of
 from npu_model.sim.timing.costs import Tally, constants_of, still_in_l2
@@ -32,11 +32,7 @@ _PIPE_JOBS = {
     "MTE3": "copies out of UB",
     "FIX": "copies out of L0C",
 }
-_UNTESTED = (
-    "The scalar unit's costs on this chip are assumed, and published times of such a kernel lie "
-    "as far off as that range.\n"
-)
-_STEPS_SHOWN = 8
+_STAGES_SHOWN, _STEPS_SHOWN, _STEPS_IN_FULL = 4, 3, 12
 
 
 class PathStep(NamedTuple):
@@ -92,6 +88,7 @@ class Estimate(Report):
 
     @property
     def caveat(self) -> str:
+        """A label: "calibrated" or "uncalibrated", after "what-if, " if the program is a port."""
         return self._modelled.caveat(self.chip, what_if=self.program.what_if)
 
     @property
@@ -151,45 +148,97 @@ class Estimate(Report):
             "buffer_use": use,
         }
 
-    def sections(self) -> list[Section]:
-        cores = "Cores" if self.chip.unified else "Groups of a cube and two vector cores"
-        headline = (
-            f"Modelled time on the {chip_text(self.chip)}: {self.time_us:,.1f} us "
-            f"({self.caveat})\n"
-            f"Likely range: {self.range[0]:,.1f} to {self.range[1]:,.1f} us. "
-            f"Launch: {self.launch_us:.1f} us. {cores} with work: {len(self.core_time_us)}.\n"
-            f"{_UNTESTED * self._modelled.is_untested(self.chip)}{use_text(self._figures)}\n"
-            f"Limiting pipe: {pipe_text(self.limiting_pipe)}."
-        ) + "".join(f"\nLimit, {each.limit}: {each.text}" for each in self.advice)
-        pipes = [
+    def sections(self, full: bool = False) -> list[Section]:
+        """The answer, then the tables: every row if `full`, and else what fits a screen."""
+        limits = (f"- {x.limit[0].upper()}{x.limit[1:]}. {x.text}" for x in self.advice)
+        cores = "Cores" if self.chip.unified else "Groups of a cube core and two vector cores"
+        answer = [
+            wrapped(*time_lines(self)),
+            wrapped(*limits, indent="  "),
+            use_text(self._figures),
+            f"Launch: {self.launch_us:.1f} us. {cores} with work: {len(self.core_time_us)}.",
+            buffers_text(self),
+        ]
+        head = [Section("\n".join(filter(None, answer))), self._pipes(full)]
+        if full:
+            return [*head, self._stages(), self._calls(_STEPS_IN_FULL), *self._memories()]
+        return [*head, *self._longest_stages(), self._calls(_STEPS_SHOWN)]
+
+    def _pipes(self, full: bool) -> Section:
+        rows = [
             (pipe_text(pipe), f"{self.pipe_load.get(pipe, 0):.1%}", self._share(time))
             for pipe, time in self.critical_pipe_us.items()
+            if full or time or self.pipe_load.get(pipe, 0) >= 0.0005
         ]
+        title = (
+            "Pipes of the slowest core. Its critical path is the chain of calls that sets the time"
+        )
+        return Section(title, ("pipe", "busy", "on the critical path"), rows)
+
+    def _longest_stages(self) -> list[Section]:
+        stages = sorted(self.stage_us.items(), key=lambda each: -each[1])
+        shares = [f"{stage or '-'} {self._share(us)}" for stage, us in stages[:_STAGES_SHOWN]]
+        more = f", and {len(stages) - len(shares)} more" * (len(stages) > len(shares))
+        text = wrapped(f"Critical path by stage: {', '.join(shares)}{more}.")
+        return [Section(text)] if len(stages) > 1 else []
+
+    def _stages(self) -> Section:
         hits = {stage: f"{rate:.0%}" for stage, rate in self.stage_l2_hit_rate.items()}
-        stages = [
+        rows = [
             (stage or "-", f"{time:,.1f}", self._share(time), hits.get(stage, "-"))
             for stage, time in self.stage_us.items()
         ]
-        steps = [
+        return Section("Critical path by stage", ("stage", "us", "share", "L2 hits"), rows)
+
+    def _calls(self, most: int) -> Section:
+        rows = [
             (f"{step.call} at {step.line}", step.stage, step.pipe, self._share(step.time_us))
-            for step in self.critical_path[:_STEPS_SHOWN]
+            for step in self.critical_path[:most]
         ]
+        return Section(
+            "Longest calls on the critical path", ("call", "stage", "pipe", "share"), rows
+        )
+
+    def _memories(self) -> list[Section]:
         buffers = [
             (memory, size_text(used), size_text(capacity), f"{used / capacity:.0%}")
             for memory, (used, capacity) in self.buffer_use.items()
         ]
         paths = [(path, size_text(size)) for path, size in self.bytes_per_path.items()]
         return [
-            Section(headline),
-            Section("Pipes of the slowest core", ("pipe", "load", "critical path"), pipes),
-            Section("Critical path by stage", ("stage", "us", "share", "L2 hits"), stages),
-            Section("Its longest calls", ("call", "stage", "pipe", "share"), steps),
             Section("Buffer use", ("memory", "used", "capacity", "share"), buffers),
             Section(f"Copies (L2 serves {self.l2_hit_rate:.0%} of reads)", ("path", "size"), paths),
         ]
 
     def _share(self, time_us: float) -> str:
         return f"{time_us / self.time_us if self.time_us else 0:.1%}"
+
+
+def time_lines(result: Estimate) -> list[str]:
+    """The time, how far to trust it, and the pipe that limits it."""
+    return [
+        f"Modelled time on the {chip_text(result.chip)}: {time_text(result)}.",
+        caveat_text(result),
+        f"Limiting pipe: {pipe_text(result.limiting_pipe)}.",
+    ]
+
+
+def time_text(result: Estimate) -> str:
+    low, high = result.range
+    return f"{result.time_us:,.1f} us (a real run is likely to take {low:,.1f} to {high:,.1f} us)"
+
+
+def caveat_text(result: Estimate) -> str:
+    return result._modelled.caveat_text(result.chip, what_if=result.program.what_if)
+
+
+def buffers_text(result: Estimate) -> str:
+    buffers = ", ".join(
+        f"{memory} {used / capacity:.0%}" + f" ({size_text(used)})" * (memory in ("UB", "L1"))
+        for memory, (used, capacity) in result.buffer_use.items()
+        if used
+    )
+    return f"Buffer use: {buffers or 'none'}."
 
 
 def pipe_text(pipe: str) -> str:

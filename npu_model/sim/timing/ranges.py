@@ -1,4 +1,4 @@
-"""How far a real time is likely to lie from a modelled one, and what the figure may be called."""
+"""The likely range of a real time around a modelled one, and whether that is calibrated."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,11 +7,18 @@ import numpy as np
 
 from npu_model.chips import Chip
 
+# The sentence that a report prints for each word of a `caveat`.
 CAVEATS = {
-    "calibrated": "the constants are fitted to real timings of this chip",
-    "uncalibrated": "no timing of this chip, or of such a kernel on it, was fitted",
-    "what-if": "a port to a chip that the vendor's kernel does not run on",
+    "calibrated": "The model is calibrated on real timings of this chip.",
+    "uncalibrated": "The time is uncalibrated: the model was fitted only to other chips of this "
+    "family.",
+    "what-if": "This is a what-if: the vendor's kernel does not run on this chip, so a port of it "
+    "is timed.",
 }
+_UNTESTED = (
+    "The time is uncalibrated: it depends on the scalar unit, whose speed on this chip is assumed. "
+    "The range is wide enough to hold the published times of such a kernel."
+)
 # Each class of estimate has its own pair of constants: `range_low` and `range_high`, and a suffix.
 _SHORT, _MEDIUM, _LONG, SCALAR = "_short", "_medium", "", "_scalar"
 _SHORT_US, _MEDIUM_US = 10, 200
@@ -49,6 +56,11 @@ class Modelled(NamedTuple):
     def caveat(self, chip: Chip, *, what_if: bool) -> str:
         state = "calibrated" if self.is_calibrated(chip) else "uncalibrated"
         return f"what-if, {state}" if what_if else state
+
+    def caveat_text(self, chip: Chip, *, what_if: bool) -> str:
+        """The same in whole sentences."""
+        texts = CAVEATS | ({"uncalibrated": _UNTESTED} if self.is_untested(chip) else {})
+        return " ".join(texts[word] for word in self.caveat(chip, what_if=what_if).split(", "))
 
 
 def range_factors(

@@ -34,7 +34,8 @@ def modelled_time(
 
     Args:
         program: What to time.
-        constants: Rates, delays and shares by name, each a number. `npu-model chips` lists them.
+        constants: Rates, delays and shares by name, each a number.
+            `npu-model chips NAME --constants` lists them.
         chip: Where the other constants come from; by default the program's chip.
 
     Returns:

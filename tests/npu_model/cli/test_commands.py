@@ -6,6 +6,7 @@ import pytest
 
 from npu_model.cli import job
 from tests.datasets import ROOT, data_path
+from tests.npu_model.cli.screen import assert_fits
 
 
 def test_the_main_command_reports_error_time_pipes_and_buffers(run, run_json):
@@ -13,7 +14,8 @@ def test_the_main_command_reports_error_time_pipes_and_buffers(run, run_json):
     assert code == 0
     for part in ("by output", "by stage", "uncalibrated", "Limiting pipe: S", "MTE2", "241.8 KiB"):
         assert part in text
-    assert text.count("\n") < 55
+    assert text.startswith("Error against float64")
+    assert_fits(text)
     data = run_json("replay gdr")
     assert 2e-4 < data["nrmse"] == data["output_nrmse"]["out"] < 5e-4
     assert data["stage_nrmse"]["T"] < 1e-5 < data["stage_nrmse"]["Kc"]
@@ -62,7 +64,8 @@ def test_revisions_side_by_side(run, run_json):
 
 
 def test_a_port_says_what_if(run):
-    assert "(what-if, calibrated)" in run("estimate gdr --size tokens=64 --chip 950PR")[1]
+    text = run("estimate gdr --size tokens=64 --chip 950PR")[1]
+    assert "This is a what-if: the vendor's kernel does not run on this chip" in text
 
 
 def test_check_exits_1_on_an_error(run, run_json):
@@ -99,7 +102,8 @@ def test_an_empty_softmax_is_refused(refused, tmp_path):
 
 
 def test_chips_shows_constants_with_sources(run, run_json):
-    assert "hicann/runtime" in run("chips")[1]
+    assert "_cycles" not in run("chips")[1] + run("chips 310P3")[1]
+    assert "hicann/runtime" in run("chips 310P3 --constants")[1]
     (chip,) = run_json("chips 910b4")["chips"]
     assert chip["constants"]["clock_mhz"]["value"] == 1650
 

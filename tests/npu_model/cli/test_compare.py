@@ -47,7 +47,7 @@ def test_a_raw_file_takes_its_shape_from_the_other(run_json):
 )
 def test_the_exit_code_follows_the_stated_rule(run, arguments, code, last_line):
     result = run(f"compare {arguments} --dtype float16")
-    assert (result[0], result[1].splitlines()[-1]) == (code, last_line)
+    assert (result[0], last_line in result[1].splitlines()) == (code, True)
 
 
 def test_formats_and_layouts_meet(run_json, tmp_path):

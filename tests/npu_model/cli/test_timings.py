@@ -50,7 +50,7 @@ def test_a_repeated_launch_is_shown_once_and_kept_in_the_json(run, run_json, tab
     table.write_text(TABLE + "\n".join(small.replace("4.0", time) for time in ("9", "5")))
     text = run("predict", table)[1]
     (line,) = [line for line in text.splitlines() if "small" in line]
-    assert "small (median of 3)" in line
+    assert line.split()[:3] == ["small", "add", "3"]
     assert " 5.0 " in line
     assert "Modelled 4 of 5 rows." in text
     assert len(run_json("predict", table)["rows"]) == 5
@@ -97,7 +97,7 @@ def test_l2_is_warm_or_cold_on_request(run_json, command):
 def test_constants_are_named_only_on_request(run, refused):
     job = "estimate softmax --chip 910B3 --size shape=256,4096 --size axis=1"
     text = run(job, "--l2", "in-model", "--template", "ar_full_load")[1]
-    assert "910B3, L2 in a model:" in text
+    assert "910B3, inside a model:" in text
     assert "_cycles" not in text
     assert "Constants that matter most: " in run(job, "--constants")[1]
     assert "l2 must be one of" in refused(job, "--l2", "hot")

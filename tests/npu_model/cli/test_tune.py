@@ -23,9 +23,9 @@ def test_fields_can_be_held_fixed(run_json):
 
 
 def test_a_users_kernel_with_its_error(run):
-    code, out, _ = run("tune examples.rmsnorm:KERNEL --error --exhaustive")
+    code, out, _ = run("tune examples.rmsnorm:KERNEL --error --exhaustive --full")
     assert code == 0
-    assert all(word in out for word in ("rmsnorm on the 310P3", "nrmse", "limit", "UB"))
+    assert all(word in out for word in ("rmsnorm on the 310P3", "nrmse", "pipe", "UB"))
 
 
 @pytest.mark.slow

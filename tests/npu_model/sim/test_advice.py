@@ -55,7 +55,7 @@ def test_the_limit_is_named(fault, limits):
     result = scaling(**fault)
     assert [each.limit for each in result.advice][: len(limits)] == limits
     assert len(result.advice) == len(limits) or "tile" in fault
-    assert f"Limit, {limits[0]}: " in str(result)
+    assert f"- {limits[0]}. " in str(result).lower()
 
 
 def test_bandwidth_and_cube_use_are_the_work_over_the_time():
@@ -66,5 +66,5 @@ def test_bandwidth_and_cube_use_are_the_work_over_the_time():
     product = estimate(streamk_jax.build_program(problem, chip=CHIP))
     at_peak_us = 2560 * 2048 * 2048 / (4096 * 20 * 1800)
     assert product.cube_use == pytest.approx(at_peak_us / product.time_us)
-    assert f"Cube use: {product.cube_use:.0%} of the chip's peak" in str(product)
+    assert f"Cube use: {product.cube_use:.0%} of peak" in str(product)
     assert "missing double buffer" not in str(product)

@@ -12,7 +12,7 @@ from npu_model.chips.catalog import documented
 from npu_model.sim.timing.ranges import Modelled, range_factors
 from npu_model.timings.calibration import calibration_of
 from npu_model.timings.fitting import FARTHEST, fitted_names
-from npu_model.timings.prediction import errors_of
+from npu_model.timings.prediction_report import errors_of
 from tests.datasets import ROOT, data_path
 
 PUBLISHED = {row.id: row for row in read_table(data_path("timings/published.csv"))}

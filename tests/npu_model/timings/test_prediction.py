@@ -5,7 +5,9 @@ import pytest
 
 import streamk_jax
 from npu_model import Measurement, compare, execute, get_chip, predict, read_table
-from npu_model.timings.prediction import errors_of, save_predictions
+from npu_model.reports import render
+from npu_model.timings.prediction import save_predictions
+from npu_model.timings.prediction_report import errors_of
 from streamk_jax.program.build import record
 from streamk_jax.program.product import Loads
 from streamk_jax.program.timed import program_for
@@ -133,7 +135,7 @@ def test_only_a_figure_whose_chip_and_kind_were_timed_is_called_calibrated():
     found = predict([*rows, Measurement(chip="310P3", op="gdr", shape=sizes)])
     caveats = [each.caveat for each in found.rows]
     assert caveats == ["calibrated", "what-if, calibrated", "calibrated", *["uncalibrated"] * 2]
-    assert "910_9392 (taken as the A3" in str(found)
+    assert "910_9392 (modelled as the A3" in str(found)
     # The vendor's test gives 1,242 us for this delta rule.
     assert found.rows[-1].time_us < 1242 / 3 < 1242 < found.rows[-1].range[1]
 
@@ -182,8 +184,8 @@ def test_the_report_explains_its_words_and_the_plot_labels_its_axes_in_plain_tex
         op="add", dtype="f16", shape={"inputs": [[64]]}, time_us=90, pipes_us={"V": 1}
     )
     found = predict([row], chip="310P1")
-    assert "uncalibrated: no timing of this chip" in str(found)
-    assert "V (vector)" in str(found)
+    assert "* uncalibrated: no such kernel was timed" in str(found)
+    assert "V (vector)" in render(found.sections(full=True))
     assert "what-if" not in str(found)
     save_predictions(found, tmp_path / "plot.svg")
     assert "mathdefault" not in (tmp_path / "plot.svg").read_text()
