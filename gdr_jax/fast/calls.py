@@ -28,13 +28,13 @@ def chunk_gated_delta_rule(
     q: Float[ArrayLike, "B T H Dk"],
     k: Float[ArrayLike, "B T H Dk"],
     v: Float[ArrayLike, "B T Hv Dv"],
-    *,
     g: Float[ArrayLike, "B T Hv *Dk"] | None,
     beta: Float[ArrayLike, "B T Hv"],
     scale: Float[ArrayLike, ""] | None = None,
     initial_state: Float[ArrayLike, "N Hv Dk Dv"] | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
+    *,
     use_gate_in_kernel: bool = False,
     A_log: Float[ArrayLike, " Hv"] | None = None,
     dt_bias: Float[ArrayLike, "Hv *Dk"] | None = None,
@@ -172,7 +172,8 @@ def recurrent_gated_delta_rule(
         S = exp(g) S;   S += k (beta (v - S^T k))^T;   o = S^T (scale q)
 
     JAX differentiates it in every mode; a gradient stores one state for each token. A NaN
-    reaches no earlier output and no other document.
+    reaches no earlier output and no other document. g and beta must be given by name, because
+    flash-linear-attention has two other gates between them here.
 
     Args:
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,

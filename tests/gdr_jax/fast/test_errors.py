@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gdr_jax.fast import chunk_gated_delta_rule
+from gdr_jax.fast import chunk_gated_delta_rule, recurrent_gated_delta_rule
 from tests.gdr_jax.fast.cases import both_calls
 
 
@@ -114,10 +114,9 @@ def test_a_sequence_axis_needs_a_shard_map():
         chunk_gated_delta_rule(**inputs(), sequence_axis="t")
 
 
-@both_calls
-def test_g_and_beta_cannot_be_swapped_by_position(rule):
+def test_the_recurrent_call_takes_g_and_beta_only_by_name():
     with pytest.raises(TypeError, match="positional"):
-        rule(*inputs().values())
+        recurrent_gated_delta_rule(*inputs().values())
 
 
 @both_calls
