@@ -39,6 +39,7 @@ def test_two_processes_share_a_sequence():
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "tests.gdr_jax.fast.one_of_two_processes", str(port)]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]
     try:

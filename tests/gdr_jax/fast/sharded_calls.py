@@ -27,6 +27,7 @@ from tests.gdr_jax.fast.meshes import (
     spec,
 )
 
+pytestmark = pytest.mark.unoptimised
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 # For 4 or 8 devices: documents that end on a device's edge or inside it, that span several
 # devices, and that go on after devices with nothing but padding.

@@ -11,6 +11,7 @@ from gdr_jax.fast.gates import log_decay
 from tests.gdr_jax import oracle
 from tests.gdr_jax.fast.cases import arguments, assert_close, both_calls, random_case
 
+pytestmark = pytest.mark.unoptimised
 slow = pytest.mark.slow
 
 
@@ -96,3 +97,10 @@ def test_mixed_types_are_widened_and_the_output_has_the_type_of_v(rule):
 
 def test_the_recurrent_call_also_has_flash_linear_attentions_name():
     assert gdr_jax.fused_recurrent_gated_delta_rule is recurrent_gated_delta_rule
+
+
+def test_the_chunked_call_takes_flash_linear_attentions_order_of_arguments():
+    case = random_case()
+    order = ("q", "k", "v", "g", "beta", "scale", "initial_state")
+    out, state = chunk_gated_delta_rule(*(case[name] for name in order), True, False)
+    assert_close({"o": out, "final_state": state}, oracle.gated_delta_rule(**case))

@@ -26,6 +26,7 @@ from tests.gdr_jax.fast.cases import (
 )
 from tests.gdr_jax.fast.test_transforms import assert_second_derivatives
 
+pytestmark = pytest.mark.unoptimised
 slow = pytest.mark.slow
 # One rounding of a result is 1.7e-3 in bfloat16 and 2.1e-4 in float16. A product that lost a part
 # would add at least as much again.

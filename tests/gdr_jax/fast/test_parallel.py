@@ -23,6 +23,7 @@ from tests.gdr_jax.fast.cases import (
 )
 from tests.gdr_jax.settings import unusual_settings
 
+pytestmark = pytest.mark.unoptimised
 slow = pytest.mark.slow
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 # The tests that run by default all use this one program.

@@ -20,6 +20,7 @@ from tests.gdr_jax.fast.cases import (
     random_case,
 )
 
+pytestmark = pytest.mark.unoptimised
 SHORT = {"rows": 1, "length": 11}
 PACKINGS = {
     "plain": ({}, {}),

@@ -11,7 +11,7 @@ from tests.gdr_jax.fast.meshes import collectives, make_mesh, place, spec
 from tests.gdr_jax.fast.sharded_calls import IDS
 from tests.gdr_jax.nnx.layers import assert_close, inputs, new_layer, recorded, saved, write_folder
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.unoptimised]
 
 
 def shard_heads(mesh, layer):

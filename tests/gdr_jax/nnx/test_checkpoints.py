@@ -22,6 +22,7 @@ from tests.gdr_jax.nnx.layers import (
     write_folder,
 )
 
+pytestmark = pytest.mark.unoptimised
 both_families = pytest.mark.parametrize("family", PREFIXES)
 PREFIX = PREFIXES["qwen3_5"]
 INDEX = "model.safetensors.index.json"

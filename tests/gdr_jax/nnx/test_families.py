@@ -11,6 +11,7 @@ from gdr_jax.nnx.families import FAMILIES, MODEL_TYPES, as_config, find_family
 from tests.gdr_jax.nnx.definition import parameters_of, run_definition
 from tests.gdr_jax.nnx.layers import CONFIG, assert_close, new_layer, recorded, saved, write_folder
 
+pytestmark = pytest.mark.unoptimised
 MODELS = (
     *("qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp", "lara_mini"),
     *("olmo_hybrid", "olmo_hybrid-positive"),

@@ -12,6 +12,8 @@ from gdr_jax.nnx import export_layer, linen_layer
 from tests.gdr_jax.nnx.definition import parameters_of, run_definition
 from tests.gdr_jax.nnx.layers import CONFIG, assert_close, inputs, new_layer
 
+pytestmark = pytest.mark.unoptimised
+
 
 def test_each_initialiser_reaches_its_parameters():
     kinds = ("kernel", "out_kernel", "conv", "A_log", "dt_bias", "scale")

@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 from flax import nnx
 
-FULLY_OPTIMISED = True  # see conftest.py
-
 
 @pytest.mark.slow
 def test_the_model_beats_bigrams_survives_a_checkpoint_and_decodes(tmp_path):

@@ -14,6 +14,7 @@ from npu_model import EXACT
 from tests.gdr_jax.nnx.layers import CONFIG, assert_close, inputs, new_layer, results_and_gradients
 from tests.gdr_jax.settings import unusual_settings
 
+pytestmark = pytest.mark.unoptimised
 LAYOUTS = {
     "5 and 7 tokens": [(1, 5), (2, 7), (0, 58)],
     "padding on the left": [(0, 5), (1, 9), (0, 56)],

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from tests.datasets import data_path, load_arrays
 from tests.gdr_jax.nnx.layers import assert_close
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.unoptimised]
 SHARDED, TIED = "tiny_qwen3_5", "tiny_qwen3_5_text"
 
 

@@ -10,6 +10,7 @@ from flax import nnx
 from tests.gdr_jax.nnx.definition import parameters_of, run_definition
 from tests.gdr_jax.nnx.layers import CONFIG, assert_close, inputs, new_layer, results_and_gradients
 
+pytestmark = pytest.mark.unoptimised
 # Factors for parameters, x and the state. A_log and dt_bias are set, not multiplied.
 BEYOND_FLOAT16 = {
     "state": {"state": 1e7},

@@ -11,6 +11,7 @@ from npu_model import EXACT, FLOAT32
 from tests.gdr_jax.nnx.layers import assert_close, inputs, new_layer, results_and_gradients
 from tests.gdr_jax.oracle import relative_rms
 
+pytestmark = pytest.mark.unoptimised
 IDS = np.int32([[0] * 2 + [1] * 3 + [0] + [1] * 2 + [2] * 62, [0] * 70, [3] * 70])
 # The kernel rounds its inputs, several intermediates and its output to 11 bits.
 ROUNDING = 4e-3

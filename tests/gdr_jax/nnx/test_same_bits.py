@@ -9,7 +9,6 @@ from gdr_jax.nnx import Config
 from tests.gdr_jax.nnx.layers import assert_close, inputs, new_layer, take, used_cache
 
 pytestmark = pytest.mark.slow
-FULLY_OPTIMISED = True  # see conftest.py
 ROWS, PROMPT = 3, 21
 both_phases = pytest.mark.parametrize("length", [1, PROMPT], ids=["decoding", "prefill"])
 

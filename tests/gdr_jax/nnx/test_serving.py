@@ -9,6 +9,7 @@ import pytest
 from npu_model import EXACT
 from tests.gdr_jax.nnx.layers import assert_close, inputs, new_layer, take, used_cache
 
+pytestmark = pytest.mark.unoptimised
 # An empty sequence, two that are shorter than the convolution, and padding at the end.
 OFFSETS = np.int32([0, 1, 1, 3, 10])
 
