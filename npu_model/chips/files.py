@@ -10,6 +10,7 @@ from npu_model.arguments import one_of, whole_number
 from npu_model.chips.catalog import chip_names, part_names, shipped, with_overrides
 from npu_model.chips.chip import BASES, Chip, Constant, Value
 from npu_model.files import atomic_writer
+from npu_model.text import decode
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20
@@ -116,11 +117,9 @@ def _toml(value: Any) -> str:
 def _parsed(data: bytes) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is over the limit of {MAX_BYTES // 2**20} MiB")
+    text = decode(data).content.removeprefix("\ufeff")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         return tomllib.loads(re.sub(r"\r+\n?", "\n", text))
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text; save it as that") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not valid TOML: {error}") from None
 

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from npu_model.arguments import ceil_div
+from npu_model.timings.cells import GroupedNumber, Row, key_of
 from npu_model.timings.measurement import Measurement
-from npu_model.timings.sheets import Row, key_of
 
 OP_TYPE = ("OP Type", "Type")
 INPUT_SHAPES = "Input Shapes"
 _NAME = ("Op Name", "Name")
 _TASK_TYPE = ("Task Type", "Accelerator Core")
-_DURATION = ("Task Duration(us)", "Duration(us)")
+DURATION = ("Task Duration(us)", "Duration(us)")
 _START = ("Task Start Time(us)", "Start Time(us)")
 _CORES = ("Block Dim", "Block Num")
 _CORE_TIME = {"aic_": ("aicore_time(us)",), "aiv_": ("aiv_time(us)",), "": ("aicore_time(us)",)}
@@ -41,6 +41,10 @@ _OPS = {
 }
 _TYPE_NAMES = {"float": "float32", "bf16": "bfloat16", "bool": "uint8"}
 _FRACTAL = 16
+_NO_SHAPES = (
+    "the profile has no shapes; profile again at level 1 (msprof --task-time=l1, or "
+    "profiler_level=ProfilerLevel.Level1 in torch_npu)"
+)
 
 
 def _pipe_columns(unit: str, pipe: str, quantity: str) -> list[str]:
@@ -56,7 +60,7 @@ LABELS = (
     *map(" ".join, itertools.product(("Input", "Output"), ("Shapes", "Data Types", "Formats"))),
 )
 NUMBERS = (
-    *_DURATION,
+    *DURATION,
     *_CORES,
     *itertools.chain(*_CORE_TIME.values()),
     *(
@@ -80,12 +84,14 @@ class _Side(NamedTuple):
     padded: bool
 
 
-def measurement(row: Row, number: int) -> Measurement:
+def measurement(row: Row) -> Measurement:
     kernel = row.text(*OP_TYPE)
     op = next((op for op, name in _OPS.items() if re.fullmatch(name, key_of(kernel))), "")
     fields: dict[str, Any] = {}
-    if not op:
-        row.flaws.append(not_modelled(kernel) if kernel else "OP Type is empty")
+    if not kernel:
+        row.flaws.append("OP Type is empty" if row.text(INPUT_SHAPES) else _NO_SHAPES)
+    elif not op:
+        row.flaws.append(not_modelled(kernel))
         with contextlib.suppress(ValueError):
             fields = {"shape": _all_tensors(row)}
     elif "cpu" in key_of(row.text(*_TASK_TYPE)):
@@ -96,12 +102,12 @@ def measurement(row: Row, number: int) -> Measurement:
         except ValueError as error:
             row.flaws.append(str(error))
     return Measurement(
-        id=row.text(*_NAME) or str(number),
+        id=row.label(*_NAME),
         source="op_summary",
         cores=row.count(*_CORES),
         op=op or kernel.lower(),
         kernel=kernel,
-        time_us=row.duration(*_DURATION),
+        time_us=row.duration(*DURATION),
         pipes_us=_pipes(row, "aic_" if op == "matmul" else "aiv_") or _pipes(row, ""),
         l2="in_model",
         **fields,
@@ -122,7 +128,7 @@ def joined(tasks: Sequence[tuple[Measurement, Row]]) -> list[Measurement]:
     for task, row in tasks:
         # A start time has more digits than a float holds. One that Excel has rounded is of no use.
         text, kind = row.text(*_START).strip(), key_of(row.text(*_TASK_TYPE))
-        if task.time_us and re.fullmatch(r"\d{1,20}([.,]\d{1,9})?", text):
+        if task.id and task.time_us and re.fullmatch(r"\d{1,20}([.,]\d{1,9})?", text):
             start, key = decimal.Decimal(text.replace(",", ".")), (task.id, task.kernel)
             place, other_kind, other_start = running.get(key, (0, kind, start))
             later = float(start - other_start)
@@ -154,7 +160,7 @@ def _all_tensors(row: Row) -> dict[str, Any]:
 
 def _operands(row: Row, op: str) -> dict[str, Any]:
     if not _listed(row, INPUT_SHAPES):
-        raise ValueError("Input Shapes is empty; profile again with shapes recorded (level 1)")
+        raise ValueError(_NO_SHAPES)
     inputs, (out, *_) = _tensors(row, "Input"), _tensors(row, "Output")
     dtype = row.dtype(inputs[0].dtype)
     fields: dict[str, Any] = {"dtype": dtype, "out_dtype": row.dtype(out.dtype)}
@@ -171,6 +177,12 @@ def _operands(row: Row, op: str) -> dict[str, Any]:
 
 
 def _listed(row: Row, column: str) -> list[str]:
+    if isinstance(cell := row.cell(column), GroupedNumber):
+        # The sizes cannot be recovered: 128,1024 and 1,281,024 become the same number.
+        raise ValueError(
+            f"Excel has turned {column} into the number {cell}; give the profiler's own CSV file, "
+            "or import the column as text"
+        )
     text = row.text(column).strip("\"' ")
     return [item.strip() for item in text.split(";")] if text.upper() not in ("", "N/A") else []
 

@@ -9,21 +9,18 @@ from typing import Any
 from npu_model.files import PathLike
 from npu_model.isa.types import PIPES
 from npu_model.timings import op_summary
+from npu_model.timings.cells import Row, StoredNumber, decimal_mark, is_absent, key_of
 from npu_model.timings.measurement import Measurement
-from npu_model.timings.sheets import (
-    MAX_BYTES,
-    Row,
-    Sheet,
-    decimal_mark,
-    find_sheet,
-    is_absent,
-    key_of,
-)
+from npu_model.timings.sheets import MAX_BYTES, Sheet, find_sheets
 
 # The columns of this library's own format.
 _REQUIRED = ("op", "shape")
 _LABELS = ("id", "source", "chip", "kernel", "dtype", "out_dtype", "params", "pipes_us", "l2")
 _NUMBERS = ("cores", "time_us", "min_us", "max_us")
+
+_SUMMARIES = ("total", "totals", "sum", "mean", "average", "合计", "总计", "平均")
+
+_TIME_COLUMN = re.compile(r"(?:time|taskduration|duration)(\w{0,2}|\w*sec(?:ond)?s?|cycles)")
 
 _MAX_SIZE = 2**63 - 1
 # The keys that each operation's shape needs, and how deep in lists their sizes lie.
@@ -36,7 +33,7 @@ _SHAPES = {
 _FORMS = ("a whole number above 0", "a list of sizes above 0", "a list of lists of sizes above 0")
 
 
-def read_table(path: PathLike) -> list[Measurement]:
+def read_table(path: PathLike, *, encoding: str | None = None) -> list[Measurement]:
     """Every row of a table of timings, in order. A row that cannot be used has a `flaw`.
 
     In a profile, the concurrent tasks of one operator make one row.
@@ -44,6 +41,8 @@ def read_table(path: PathLike) -> list[Measurement]:
     Args:
         path: A CSV file or an .xlsx workbook, in this library's format or as the profiler's
             `op_summary.csv`. It may hold up to 128 MiB and 500,000 rows.
+        encoding: The encoding of a CSV file, such as "gbk". By default it is detected, with a
+            warning if the file is not Unicode.
 
     Raises:
         OSError: If the file cannot be opened.
@@ -56,12 +55,14 @@ def read_table(path: PathLike) -> list[Measurement]:
             data = file.read(MAX_BYTES + 1)
         if not data.strip():
             raise ValueError("it is empty")
-        if (sheet := find_sheet(data, lambda c: _is_own_format(c) or _is_profile(c))) is None:
+        sheets = find_sheets(data, lambda c: _is_own_format(c) or _is_profile(c), encoding)
+        if not sheets:
             raise ValueError(
-                "no header names the columns op and shape, or the OP Type and Input Shapes of an "
-                "op_summary.csv, with commas, semicolons, tabs or bars between them"
+                "no header names the columns op and shape, or the OP Type and Task Duration(us) "
+                "of a profile. Of the profiler's files, give op_summary.csv or kernel_details.csv. "
+                "Columns may be separated by commas, semicolons, tabs or bars"
             )
-        return _numbered(_measurements(sheet))
+        return _with_unique_ids([row for sheet in sheets for row in _measurements(sheet)])
     except OSError as error:
         raise type(error)(f"cannot read {path}: {error.strerror or error}") from None
     except ValueError as error:
@@ -74,7 +75,8 @@ def _is_own_format(columns: list[str]) -> bool:
 
 def _is_profile(columns: list[str]) -> bool:
     named = any(key_of(name) in columns for name in op_summary.OP_TYPE)
-    return named and key_of(op_summary.INPUT_SHAPES) in columns
+    others = (op_summary.INPUT_SHAPES, *op_summary.DURATION)
+    return named and any(key_of(name) in columns for name in others)
 
 
 def _measurements(sheet: Sheet) -> list[Measurement]:
@@ -87,25 +89,41 @@ def _measurements(sheet: Sheet) -> list[Measurement]:
         ({k: text for k, text in zip(sheet.columns, cells, strict=False) if k in used}, len(cells))
         for cells in sheet.rows
     ]
-    figures = {text for cells, _ in records for key, text in cells.items() if key in numbers}
+    figures = {
+        text
+        for cells, _ in records
+        for key, text in cells.items()
+        if key in numbers and not isinstance(text, StoredNumber)
+    }
     mark, found = decimal_mark(figures, sheet.separator), []
-    for number, (cells, width) in enumerate(records, start=1):
+    for cells, width in records:
         row = Row(cells, mark)
         if width > len(sheet.columns):
             row.flaws.append(
                 f"it has {width} cells under {len(sheet.columns)} columns; put quotes around a "
                 "cell that holds the separator"
             )
-        read = read_row(row, number)
+        read = read_row(row)
+        if _is_summary(row):
+            # Its time would be counted a second time in the table's total.
+            read = Measurement(id=read.id)
+            row.flaws[:] = ["op is empty: the row is a total or a note, not a launch"]
         found.append((dataclasses.replace(read, flaw="; ".join(dict.fromkeys(row.flaws))), row))
     return [read for read, _ in found] if own else op_summary.joined(found)
+
+
+def _is_summary(row: Row) -> bool:
+    operation = ("op", *op_summary.OP_TYPE)
+    if not row.is_blank("shape", op_summary.INPUT_SHAPES):
+        return False
+    return row.is_blank(*operation) or key_of(row.text(*operation)) in _SUMMARIES
 
 
 def _check_columns(columns: list[str], used: set[str]) -> None:
     for name in columns:
         if name in used and columns.count(name) > 1:
             raise ValueError(f"it has {columns.count(name)} columns named {name}; keep one")
-    times = (re.fullmatch(r"(?:time|taskduration|duration)([umn]?s|)", name) for name in columns)
+    times = map(_TIME_COLUMN.fullmatch, columns)
     units = [time[1] for time in times if time]
     if units and "us" not in units:
         raise ValueError(
@@ -114,17 +132,24 @@ def _check_columns(columns: list[str], used: set[str]) -> None:
         )
 
 
-def _numbered(rows: list[Measurement]) -> list[Measurement]:
-    """The second row with the id "x" becomes "x#2"."""
-    seen: collections.Counter[str] = collections.Counter()
+def _with_unique_ids(rows: list[Measurement]) -> list[Measurement]:
+    """A row without an id gets its number, and the second "x" becomes "x#2".
+
+    An id that the table has is never given to another row.
+    """
+    typed, given = {row.id for row in rows}, set()
+    counts: collections.Counter[str] = collections.Counter()
     for index, row in enumerate(rows):
-        seen[row.id] += 1
-        if seen[row.id] > 1:
-            rows[index] = dataclasses.replace(row, id=f"{row.id}#{seen[row.id]}")
+        name = base = row.id or str(index + 1)
+        while name in given or (name != row.id and name in typed):
+            counts[base] += 1
+            name = f"{base}#{counts[base] + 1}"
+        given.add(name)
+        rows[index] = row if name == row.id else dataclasses.replace(row, id=name)
     return rows
 
 
-def _measurement(row: Row, number: int) -> Measurement:
+def _measurement(row: Row) -> Measurement:
     """A row of this library's own format."""
     op = row.text("op").lower()
     if not op:
@@ -133,12 +158,12 @@ def _measurement(row: Row, number: int) -> Measurement:
     lower = op in (*_SHAPES, "gdr", "gdr_stage")
     params = row.record("params", lower=lower)
     return Measurement(
-        id=row.text("id") or str(number),
-        source=row.text("source"),
+        id=row.label("id"),
+        source=row.label("source"),
         chip=row.text("chip"),
         cores=row.count("cores"),
         op=op,
-        kernel=row.text("kernel"),
+        kernel=row.label("kernel"),
         dtype=row.dtype(row.text("dtype")),
         out_dtype=row.dtype(row.text("out_dtype")),
         shape=_shape(row, op, lower=lower),

@@ -4,6 +4,8 @@ import dataclasses
 import io
 import json
 import random
+import re
+import zipfile
 
 import openpyxl
 import pytest
@@ -71,6 +73,11 @@ SAVED = {
     "title": 'Timings, "May,,\n,,,\n' + CLEAN,
     "empty rows": CLEAN.replace("\r\n", "\r\n\r\n,,,,\r\n  \r\n"),
     "repeated header": as_csv([*CELLS[:2], HEADER, *CELLS[2:]]),
+    "joined under another order": as_csv(CELLS[:2])
+    + as_csv([row[::-1] for row in [HEADER, *CELLS[2:]]]),
+    "joined with other separators": as_csv(CELLS[:2])
+    + in_german(as_csv([HEADER, *CELLS[2:]], delimiter=";")),
+    "full-width": CLEAN.replace("15.901", "\uff11\uff15\uff0e901").replace("add", "\uff41dd"),
     "N/A": as_csv([[cell or "N/A" for cell in row] for row in CELLS]),
     "more columns": as_csv(
         [["", *HEADER[::-1], "note"], *(["7", *row[::-1], "two\nlines", ""] for row in CELLS[1:])]
@@ -87,10 +94,10 @@ SAVED = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
+    def read(content, **options):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path)
+        return read_table(path, **options)
 
     return read
 
@@ -100,9 +107,92 @@ def test_a_table_reads_alike_however_it_was_saved(read, form):
     assert read(SAVED[form]) == ROWS
 
 
-@pytest.mark.parametrize(("name", "encoding"), [("实验室", "gbk"), ("Müller", "cp1252")])
-def test_excels_code_pages(read, name, encoding):
-    assert read(CLEAN.replace("1,,A3", f"1,{name},A3").encode(encoding))[0].source == name
+def labelled(*ids):
+    return as_csv([HEADER, *([name, *CELLS[2][1:]] for name in ids)])
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("实验室", "gbk"), ("矩阵乘", "gbk"), ("喆堃镕的實驗記錄", "gbk"), ("café", "cp1252")],
+)
+def test_excels_code_pages_are_detected_with_a_warning(read, name, encoding):
+    with pytest.warns(UserWarning, match="was read as .*give --encoding"):
+        assert read(labelled(name, "b").encode(encoding))[0].id == name
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_given_encoding_is_used_as_it_is(read):
+    assert read(labelled("São Paulo").encode("cp1252"), encoding="cp1252")[0].id == "São Paulo"
+    with pytest.raises(ValueError, match="it is not utf-8 text"):
+        read(labelled("实验室").encode("gbk"), encoding="utf-8")
+    with pytest.raises(ValueError, match=r"encoding must be a name such as .*; got 'hex'"):
+        read(CLEAN, encoding="hex")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "name", ["qk²", "None", "-", "déjà vu", "€5", "\u2126\uf900", "\uff08旧\uff09"]
+)
+def test_labels_stay_as_typed(read, name):
+    assert read(labelled(name))[0].id == name
+
+
+@pytest.mark.parametrize(
+    ("typed", "ids"),
+    [
+        (["a", "a", "a#2", "a"], ["a", "a#3", "a#2", "a#4"]),
+        (["", "1", ""], ["1#2", "1", "3"]),
+        (["é", "e\u0301"], ["é", "é#2"]),
+    ],
+)
+def test_a_made_up_id_is_none_that_the_table_has(read, typed, ids):
+    assert [row.id for row in read(labelled(*typed))] == ids
+
+
+@pytest.mark.parametrize("row", ["Total,,,,,,,,,,4310.5,", ",,,,合计,,,,,,4310.5,"])
+def test_a_row_of_totals_has_no_time(read, row):
+    *rows, total = read(CLEAN + row)
+    assert (rows, total.time_us) == (ROWS, None)
+    assert "a total or a note" in total.flaw
+
+
+def workbook_with(rows, change=lambda sheet: None):
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    for row in [["op", "shape", "cores", "time_us"], *(["load", '{"x":[1]}', *x] for x in rows)]:
+        book.active.append(row)
+    change(book.active)
+    book.save(data)
+    return data.getvalue()
+
+
+def test_a_formula_needs_its_stored_result(read):
+    data = workbook_with([["=4*5", 2], [20, "=15/2"]])
+    assert ["the formula =" in row.flaw for row in read(data)] == [True, True]
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(new := io.BytesIO(), "w") as to:
+        for name in old.namelist():
+            to.writestr(
+                name, re.sub(rb"(15/2</f>)<v ?(/>|></v>)", rb"\1<v>7.5</v>", old.read(name))
+            )
+    assert [(bool(row.flaw), row.time_us) for row in read(new.getvalue())] == [
+        (True, 2),
+        (False, 7.5),
+    ]
+
+
+def test_a_workbooks_numbers_say_nothing_of_the_marks_in_its_text(read):
+    assert [row.time_us for row in read(workbook_with([[1, 7.5], [1, "1,234"]]))] == [7.5, None]
+    assert [row.time_us for row in read(workbook_with([[1, "7,5"], [1, 1.234]]))] == [7.5, 1.234]
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(read):
+    data = workbook_with([[20, 1], [None, 2], [None, 3]], lambda sheet: sheet.merge_cells("C2:C3"))
+    assert [row.cores for row in read(data)] == [20, 20, None]
+
+
+def test_a_second_sheet_of_timings_is_not_passed_over_silently(read):
+    data = workbook_with([[1, 2]], lambda sheet: sheet.parent.copy_worksheet(sheet))
+    with pytest.warns(UserWarning, match="only the sheet 'Sheet' was read"):
+        assert len(read(data)) == 1
 
 
 def test_the_published_table_is_read_whole(read):
@@ -151,6 +241,9 @@ def test_marks_in_numbers_follow_the_table_or_are_refused(read, times, separator
     ("column", "cell", "flaw"),
     [
         ("time_us", "fast", "time_us must be a number of 0 or more; got 'fast'"),
+        ("time_us", "10³", "time_us must be a number"),
+        ("shape", '{"m":8,"k":64,"n":1,"M":9}', "with each key once"),
+        ("shape", '{"m":2⁸,"k":64,"n":1}', "shape must be a JSON object"),
         ("time_us", "-3", "time_us must be a number"),
         ("time_us", "1e999", "time_us must be a number"),
         ("time_us", "0", "time_us must be above 0"),
@@ -193,7 +286,10 @@ def test_cells_past_the_last_column_are_a_flaw(read):
         (CLEAN.replace("15.901", '"15.901'), "line 2 has a quote"),
         (CLEAN[:-20] + "\n\n", "line 4 has a quote that is not closed"),
         ('"op,shape"\n', "quoted as one cell"),
-        (CLEAN.encode("utf-16")[:-1], "UTF-16 text but is cut short"),
+        (CLEAN.encode("utf-16")[:-1], "is damaged or cut short"),
+        (CLEAN.rstrip() + CLEAN, "line 4 holds both a row and a header"),
+        (CLEAN + CLEAN.replace("time_us", "time_ms"), "times are in ms"),
+        ("op,shape,Time (seconds)\n", "times are in seconds"),
         (b"\x1f\x8b\x08", "gzip"),
         (b"\xd0\xcf\x11\xe0", r"\.xls .* save it as CSV"),
         (SAVED["workbook"][:-50], r"no sound \.xlsx workbook"),
@@ -225,6 +321,7 @@ def test_a_missing_file_is_named(tmp_path):
         read_table(tmp_path / "none.csv")
 
 
+@pytest.mark.filterwarnings("ignore:the table is not Unicode")
 def test_damage_to_one_row_never_loses_or_changes_another(read):
     rng, lines, flawed = random.Random(0), CLEAN.encode().splitlines(keepends=True), 0
     for _ in range(1000):

@@ -1,6 +1,7 @@
 import csv
 import random
 
+import openpyxl
 import pytest
 
 from npu_model.timings.measurement import Measurement
@@ -133,7 +134,8 @@ def test_kernel_details_names_its_columns_otherwise(read):
         ({"OP Type": "AddRmsNorm"}, "operator AddRmsNorm is not modelled"),
         ({"OP Type": "N/A"}, "OP Type is empty"),
         ({"Task Type": "AI_CPU"}, "it ran as AI_CPU"),
-        ({"Input Shapes": "N/A"}, "profile again with shapes recorded"),
+        ({"Input Shapes": "N/A"}, "profile again at level 1"),
+        ({"OP Type": "N/A", "Input Shapes": "N/A"}, "profile again at level 1"),
         ({"Input Data Types": "INT8;INT8"}, "type INT8 is not modelled"),
         (shapes("-1,64;64,32", "-1,32"), "Input Shapes must list sizes above 0"),
         (shapes("8,64;32,16", "8,16"), "no product of [8, 64] and [32, 16]"),
@@ -181,3 +183,21 @@ def test_an_operators_tasks_on_two_kinds_of_core_are_one_row(tmp_path, second, e
     with (path := tmp_path / "op_summary.csv").open("w", newline="") as file:
         csv.writer(file).writerows([first, first.values(), second.values()])
     assert [(row.cores, row.time_us) for row in read_table(path)] == expected
+
+
+def test_a_profile_without_columns_of_shapes_says_how_to_get_them(read):
+    row = read({}, {name: cell for name, cell in MATMUL.items() if "put " not in name})
+    assert "--task-time=l1" in row.flaw
+    assert row.time_us == 12.5
+
+
+@pytest.mark.parametrize(("shown", "flaw"), [("#,##0", "Excel has turned Input"), ("General", "")])
+def test_a_shape_that_excel_took_for_a_number_is_a_flaw(tmp_path, shown, flaw):
+    book = openpyxl.Workbook()
+    book.active.append(["OP Type", "Input Shapes", "Input Data Types", "Task Duration(us)"])
+    book.active.append(["SoftmaxV2", 8512, "FLOAT16", 1234.5])
+    book.active["B2"].number_format = book.active["D2"].number_format = shown
+    book.save(path := tmp_path / "profile.xlsx")
+    (row,) = read_table(path)
+    assert (row.flaw[:22], row.time_us) == (flaw, 1234.5)
+    assert row.shape == ({} if flaw else {"x": [8512]})
