@@ -10,7 +10,7 @@ import numpy as np
 from npu_model import dumps
 from npu_model.arguments import one_of
 from npu_model.chips import get_chip
-from npu_model.cli.job import TilingOptions, resized, typical_inputs
+from npu_model.cli.job import TilingOptions, names_to_read, resized, typical_inputs
 from npu_model.diagnosis import Diagnosis
 from npu_model.diagnosis.loading import Named, load_observed
 from npu_model.diagnosis.verdicts import Diagnoser
@@ -156,7 +156,11 @@ def _input_arrays(
     }
     arrays: dict[str, Any] = {}
     if path is not None:
-        only = [n for n, kind in held.items() if kind != "raw" and not _TEST_KIT.fullmatch(n)]
+        only = [
+            n
+            for n in names_to_read(kernel, path)
+            if held.get(n) != "raw" and not _TEST_KIT.fullmatch(n)
+        ]
         arrays = dumps.load_all(path, expected=forms, rename=rename, only=[*only, *forms])
     for name, (source, _) in named.items():
         if str(source) not in held:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import itertools
 import os
 import re
@@ -15,6 +16,7 @@ from npu_model.chips import Chip, get_chip
 from npu_model.chips.catalog import with_l2
 from npu_model.cli.output import announce_slow_compiles
 from npu_model.dumps import load_all
+from npu_model.dumps.sources import find_sources
 from npu_model.kernel import MAX_TILINGS, Kernel, version_of
 from npu_model.reports import as_plain, fields_text, job_text
 from npu_model.tile import Program
@@ -169,11 +171,22 @@ def _inputs(
     if path is not None:
         if case is not None:
             raise ValueError("give --inputs or --case, not both")
-        return kernel.complete_inputs(load_all(path))
+        return kernel.complete_inputs(load_all(path, only=names_to_read(kernel, path)))
     if not kernel.cases:
         raise ValueError(f"{kernel.name} has no built-in case; give --inputs")
     name = one_of("--case", case or next(iter(kernel.cases)), kernel.cases)
     return kernel.cases[name](), [f"Using the built-in case {name!r}."]
+
+
+def names_to_read(kernel: Kernel, path: Path) -> list[str]:
+    """A file's arrays, without the unreadable ones that the kernel has no use for.
+
+    An unreadable input stays in the list, so that it is an error and no default takes its place.
+    """
+    inputs = inspect.signature(kernel.reference).parameters
+    wanted = {*inputs, *(name[0] for name in inputs)}
+    sources = find_sources(path, None)
+    return [name for name, source in sources.items() if not source.cause or name in wanted]
 
 
 class TilingOptions(NamedTuple):

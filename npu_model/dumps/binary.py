@@ -4,6 +4,7 @@ A raw file has no header, and is little-endian unless the type says otherwise.
 """
 
 import io
+import json
 import math
 import warnings
 import zipfile
@@ -29,7 +30,13 @@ from npu_model.dumps.forms import (
     fits,
     stored_shape,
 )
-from npu_model.dumps.guards import MAX_UNPACKED_BYTES, checked_members, first_bytes, reading
+from npu_model.dumps.guards import (
+    MAX_UNPACKED_BYTES,
+    Unreadable,
+    checked_members,
+    first_bytes,
+    reading,
+)
 from npu_model.files import PathLike, atomic_writer
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -42,10 +49,12 @@ _TYPES_BY_SIZE = {
     8: "float64 or int64",
     1: "int8 or uint8",
 }
-_SAFETENSORS_TYPES = (
-    *("F16", "BF16", "F32", "F64", "BOOL"),
-    *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)),
-)
+_SAFETENSORS_TYPES = {
+    **{name: name for name in ("F16", "BF16", "F32", "F64", "BOOL")},
+    **{f"F8_{name}": f"F8_{name}" for name in ("E4M3", "E5M2", "E8M0", "E4M3FNUZ", "E5M2FNUZ")},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 def read_raw(path: Path, form: Form) -> Values:
@@ -136,35 +145,47 @@ def read_npy(file: IO[bytes], size_bytes: int, name: str = "it") -> Values:
     return array.view(BFLOAT16) if dtype == np.dtype("V2") else _in_native_order(array)
 
 
-def read_npz(path: Path) -> dict[str, Values]:
+def read_npz(path: Path) -> dict[str, Values | Unreadable]:
     """Every array of an archive, by name."""
     if not first_bytes(path).startswith(b"PK"):
         raise ValueError(f"{path} is not an .npz archive; {_HOW_TO_SAVE}")
     with reading(path), zipfile.ZipFile(path) as archive:
-        arrays = {}
+        arrays: dict[str, Values | Unreadable] = {}
         for member in checked_members(archive, MAX_UNPACKED_BYTES):
             if not member.filename.endswith(".npy"):
                 continue
             if (name := Path(member.filename).stem) in arrays:
                 raise ValueError(f"it holds two arrays called {name!r}; keep one")
             with archive.open(member) as file:
-                arrays[name] = read_npy(file, member.file_size, member.filename)
+                try:
+                    arrays[name] = read_npy(file, member.file_size, member.filename)
+                except (ValueError, EOFError) as error:
+                    arrays[name] = Unreadable(str(error))
         if not arrays:
             raise ValueError(f"it holds no .npy arrays; {_HOW_TO_SAVE}")
         return arrays
 
 
-def read_safetensors(path: Path) -> dict[str, Values]:
+def read_safetensors(path: Path) -> dict[str, Values | Unreadable]:
+    # The library checks the header against the file, but gives NumPy no float8 tensors.
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            names = file.keys()
-            for name in names:
-                if (stored := file.get_slice(name).get_dtype()) not in _SAFETENSORS_TYPES:
-                    known = ", ".join(_SAFETENSORS_TYPES)
-                    raise ValueError(f"{name} is {stored}; the types read are {known}")
-            return {name: file.get_tensor(name) for name in names}
+        with safetensors.safe_open(path, "numpy") as checked:
+            names = checked.keys()
     except safetensors.SafetensorError as error:
         raise EOFError(str(error)[:200]) from None
+    arrays: dict[str, Values | Unreadable] = {}
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+        for name in names:
+            stored, shape = header[name]["dtype"], header[name]["shape"]
+            if stored not in _SAFETENSORS_TYPES:
+                arrays[name] = Unreadable(f"{name} is {stored}, which is not read; save it as F32")
+                continue
+            file.seek(start + header[name]["data_offsets"][0])
+            dtype = as_dtype(_SAFETENSORS_TYPES[stored])
+            arrays[name] = np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
+    return arrays
 
 
 def save(path: PathLike, array: ArrayLike) -> None:
@@ -172,12 +193,15 @@ def save(path: PathLike, array: ArrayLike) -> None:
 
     Args:
         path: Ends in `.bin` for the values alone, or in `.npy`. There bfloat16 is stored as raw
-            two-byte values, as `numpy.save` does, and `load` reads it back as bfloat16.
+            two-byte values, as `numpy.save` does, and `load` reads it back as bfloat16. float8
+            is stored as uint8, so `load` needs its `dtype`.
         array: Real numbers or booleans, from NumPy or JAX.
     """
     suffix = one_of("the file's suffix", Path(path).suffix.lower(), (".bin", ".npy"))
     values = np.asarray(array)
     values = values.astype(as_dtype(values.dtype).newbyteorder("<"), order="C", copy=False)
+    if values.dtype.name.startswith("float8"):
+        values = values.view(np.uint8)
     with atomic_writer(path) as file:
         if suffix == ".npy":
             # Not numpy.save, which does not notice if a full disk cuts its last block short.

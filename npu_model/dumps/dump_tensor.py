@@ -4,37 +4,52 @@ Each call prints a header line and then a bracketed list of numbers. Other outpu
 the lines, and a terminal may have wrapped them.
 """
 
-import codecs
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from npu_model.dumps.forms import Shape, Values, as_dtype
-from npu_model.dumps.guards import first_bytes, natural_order, reading, require_within
+from npu_model.dumps.guards import (
+    Unreadable,
+    first_bytes,
+    natural_order,
+    reading,
+    require_within,
+    warn_left_out,
+)
 from npu_model.files import PathLike
+from npu_model.text import ascii_part
 
 MAX_TEXT_BYTES, MAX_LINES, MAX_CALLS = 2**28, 2**22, 2**18
 TEXT_SUFFIXES = (".txt", ".log", ".out")
 
 _SNIFFED_BYTES, _LONGEST_PREFIX = 2**20, 256
-_HEADER = re.compile(r"DumpTensor\s*+:\s*+desc\s*+=")
+# A line that only mentions DumpTensor has no number there. A wrapped one may have it on the next.
+_HEADER = re.compile(r"DumpTensor\s*+:\s*+desc\s*+=\s*+(?=\d|$)")
 _FIELD = re.compile(r"\b(desc|data_type|position|dump_size)\s*+=\s*+(\w{1,32})")
 _CORE = re.compile(r"DumpHead: ?(?:block_id ?= ?)?([\w-]{1,32})|\[(AI[CV]) Block (\d{1,9})")
 _COLOURS = re.compile(r"\x1b\[[\d;]*+[mK]")
+_SHAPE_NOTE = re.compile(r"shape is \[([\d, ]{1,99})\]")
+# Six decimals lose the small values of the first, and NumPy has no type for the others.
+_READ_AS_FLOAT32 = re.compile(r".*e8m0.*|.*hifloat8.*|.*(?:float4|fp4).*", re.IGNORECASE)
 
 MAX_CHARACTERS = 2**23
 
-_MAX_AXES = 8
+_MAX_AXES, _LINES_TO_NOTE = 8, 16
+_MISSING = "its values are missing or have no closing ']'; the log may be truncated"
 _SEPARATORS = "[],"
 # A wrapped line may start or end in the middle of a number, so this matches any part of one.
 _PIECE = r"\s*+[-+\d.einfa]*+\s*+"
 _PIECES = re.compile(rf"(?:{_PIECE}[\[\],])++{_PIECE}", re.IGNORECASE | re.ASCII)
 _LONE_NUMBER = re.compile(r"\s*+(?:-?\d++\.?\d*+|-?nan|-?inf)\s*+", re.ASCII)
+_SIX_DECIMALS = re.compile(r"\.\d{6}[,\]]")
+_OTHER_NUMBER = re.compile(r"[\[,](?![-+]?(?:\d++\.\d{6}|nan|inf|)[,\]]|\[)|^\[\]$", re.IGNORECASE)
+_INTEGER = re.compile(r"[\[,][-+]?\d++[,\]]")
 _WORD = re.compile(r"[a-z]{2,}", re.IGNORECASE)
 _SEVERAL_NUMBERS = re.compile(r"\d,\s?-?[\d.]++,\s?-?\d")
 
@@ -48,74 +63,98 @@ class DumpTensor(NamedTuple):
     values: Values
 
 
+class _Call(NamedTuple):
+    desc: int
+    core: str
+    position: str
+    values: Values | Unreadable
+
+
 def load_dump_tensors(path: PathLike) -> list[DumpTensor]:
-    """Every DumpTensor call in a log, in its order.
+    """Every DumpTensor call in a log, in its order. A damaged one is left out, with a warning.
 
     Values have the type that their header states. They were printed with six decimals, so compare
     them within 5e-7, never by bits.
     """
-    first_bytes(Path(path))
-    with reading(path):
-        require_within(Path(path).stat().st_size, MAX_TEXT_BYTES, "bytes of text")
-        lines = _lines(_decode(Path(path).read_bytes()))
-        starts = [number for number, line in enumerate(lines) if _HEADER.search(line)]
-        require_within(len(starts), MAX_CALLS, "DumpTensor calls")
-        if not starts:
-            raise ValueError("it has no line with 'DumpTensor: desc='")
-        records, core = [], ""
-        for before, start, end in zip([-1, *starts], starts, [*starts[1:], None], strict=False):
-            for line in lines[before + 1 : start + 1]:
-                if found := _CORE.search(line):
-                    core = found[1] or f"{found[2]}-{found[3]}"
-            try:
-                records.append(_record(lines[start:end], core))
-            except (ValueError, OverflowError) as error:
-                raise ValueError(
-                    f"the DumpTensor at line {start + 1}: {str(error)[:200]}"
-                ) from None
-        return records
+    calls = _calls(path)
+    causes = [call.values.cause for call in calls if isinstance(call.values, Unreadable)]
+    if len(causes) == len(calls):
+        raise ValueError(f"cannot read {path}: {causes[0]}")
+    if causes:
+        warn_left_out(path, causes)
+    return [DumpTensor(*x[:3], x.values) for x in calls if not isinstance(x.values, Unreadable)]
 
 
-def calls_by_desc(path: PathLike) -> dict[str, list[Values]]:
+def calls_by_desc(path: PathLike) -> dict[str, list[Values | Unreadable]]:
     """Each desc's calls, by core and then as printed."""
-    calls: dict[str, list[Values]] = {}
-    for record in sorted(load_dump_tensors(path), key=lambda r: (r.desc, natural_order(r.core))):
-        calls.setdefault(f"desc_{record.desc}", []).append(record.values)
+    calls: dict[str, list[Values | Unreadable]] = {}
+    for call in sorted(_calls(path), key=lambda call: (call.desc, natural_order(call.core))):
+        calls.setdefault(f"desc_{call.desc}", []).append(call.values)
     return calls
 
 
-def arrays_by_desc(path: PathLike) -> dict[str, Values]:
+def arrays_by_desc(path: PathLike) -> dict[str, Values | Unreadable]:
     """The calls of each desc: stacked if their shapes agree, else end to end."""
-    arrays = {}
-    for name, parts in calls_by_desc(path).items():
-        if len({part.dtype for part in parts}) > 1:
-            raise ValueError(f"in {path}, {name} has several types; give each its own desc")
-        joined = np.concatenate([part.ravel() for part in parts])
-        if len({part.shape for part in parts}) == 1:
-            joined = np.stack(parts) if len(parts) > 1 else parts[0]
-        arrays[name] = joined
-    return arrays
+    return {name: _together(name, calls) for name, calls in calls_by_desc(path).items()}
+
+
+def _together(name: str, calls: list[Values | Unreadable]) -> Values | Unreadable:
+    if len(calls) == 1:
+        return calls[0]
+    alone = f"pick one call, as in {name}[0]"
+    parts = []
+    for call in calls:
+        if isinstance(call, Unreadable):
+            return Unreadable(f"{call.cause}. To read the other calls, {alone}")
+        parts.append(call)
+    if len({part.dtype for part in parts}) > 1:
+        return Unreadable(f"{name} has several types; give each its own desc, or {alone}")
+    if len({part.shape for part in parts}) == 1:
+        return np.stack(parts)
+    return np.concatenate([part.ravel() for part in parts])
 
 
 def starts_with_dump_tensors(path: Path) -> bool:
     """Whether a call shows early in the file."""
     with path.open("rb") as file:
-        return bool(_HEADER.search(_decode(file.read(_SNIFFED_BYTES))))
+        return bool(_HEADER.search(ascii_part(file.read(_SNIFFED_BYTES))))
 
 
-def _decode(data: bytes) -> str:
-    # Windows PowerShell redirects output as UTF-16.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+def _calls(path: PathLike) -> list[_Call]:
+    first_bytes(Path(path))
+    with reading(path):
+        require_within(Path(path).stat().st_size, MAX_TEXT_BYTES, "bytes of text")
+        lines = _lines(ascii_part(Path(path).read_bytes()))
+        starts = [number for number, line in enumerate(lines) if _HEADER.search(line)]
+        require_within(len(starts), MAX_CALLS, "DumpTensor calls")
+        calls, core = [], ""
+        for before, start, end in zip([-1, *starts], starts, [*starts[1:], None], strict=False):
+            for line in lines[before + 1 : start + 1]:
+                if found := _CORE.search(line):
+                    core = found[1] or f"{found[2]}-{found[3]}"
+            fields, rest = _header(lines[start:end])
+            if not fields.get("desc", "").isdecimal():
+                continue
+            values: Values | Unreadable
+            try:
+                values = _values(fields, rest)
+            except ValueError as error:
+                values = Unreadable(f"the DumpTensor at line {start + 1}: {str(error)[:200]}")
+            calls.append(_Call(int(fields["desc"]), core, fields.get("position", ""), values))
+        if not calls:
+            raise ValueError("it has no line with 'DumpTensor: desc=' and a number")
+        return calls
 
 
 def _lines(text: str) -> list[str]:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     require_within(text.count("\n"), MAX_LINES, "lines")
-    return [_COLOURS.sub("", line) for line in text.split("\n")]
+    # A byte-order mark, or a special space, is no ASCII.
+    return [_COLOURS.sub("", line).strip("\ufffd") for line in text.split("\n")]
 
 
-def _record(lines: Sequence[str], core: str) -> DumpTensor:
+def _header(lines: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """A call's fields, and the lines after them."""
     first, *rest = _without_prefix(lines)
     header, bracket, after = first.partition("[")
     rest = [bracket + after, *rest] if bracket else rest
@@ -124,16 +163,66 @@ def _record(lines: Sequence[str], core: str) -> DumpTensor:
         if re.search(r"dump_size\s*=\s*\d", header) or not re.fullmatch(r"[\w=, ]+", line):
             break
         header, rest = header + line, rest[1:]
-    fields = dict(_FIELD.findall(header))
-    if not (fields.get("desc", "").isdecimal() and "data_type" in fields):
-        raise ValueError("its header lacks a whole-number desc or a data_type")
-    values = _read_values(rest, as_dtype(fields["data_type"]), counted="dump_size" in fields)
-    stated = fields.get("dump_size", str(values.size))
-    cut_short = any("shape is [" in line for line in rest) and values.size < int(stated)
-    # The next line may hold the last digits of dump_size.
-    if str(values.size) not in (stated, stated + rest[0].strip()) and not cut_short:
-        raise ValueError(f"it has {values.size} values, but its dump_size is {stated}")
-    return DumpTensor(int(fields["desc"]), core, fields.get("position", ""), values)
+    return dict(_FIELD.findall(header)), rest
+
+
+def _values(fields: dict[str, str], lines: list[str]) -> Values:
+    """The one list that fits a call's header. The program may have printed lists of its own."""
+    note = _SHAPE_NOTE.search("".join(line[:200] for line in lines[:_LINES_TO_NOTE]))
+    dtype, counts = _type(fields), _counts(fields, lines, note)
+    # Keyed by whether a list has DumpTensor's usual form.
+    fitting: dict[bool, dict[bytes, Values]] = {True: {}, False: {}}
+    errors: dict[bool, str] = {}
+    for is_next, kept, damage in _lists(lines, counted=bool(counts)):
+        text = _compact("".join(kept))
+        is_usual = "float" not in dtype.name or not _OTHER_NUMBER.search(text)
+        try:
+            if damage:
+                raise ValueError(damage)
+            _check_breaks(kept)
+            values = _parsed(text, dtype)
+            if counts and values.size not in counts:
+                stated = fields["dump_size"]
+                raise ValueError(f"it has {values.size} values, but its dump_size is {stated}")
+            # Old releases, whose headers have no dump_size, print whole floats without decimals.
+            may_be_whole = (note or not counts) and not _SIX_DECIMALS.search(text)
+            if not (is_usual or (is_next and (may_be_whole or not _INTEGER.search(text)))):
+                raise ValueError(f"the list {text[:40]!r} lacks DumpTensor's six decimals")
+            fitting[is_usual or bool(may_be_whole and "." not in text)][values.tobytes()] = values
+        except (ValueError, OverflowError) as error:
+            errors.setdefault(is_usual or bool(_SIX_DECIMALS.search(text)), str(error))
+    # A damaged list in the usual form outweighs a whole one in another form.
+    found = fitting[True] or ({} if True in errors else fitting[False])
+    if len(found) > 1:
+        raise ValueError("several lists after it could be its values; delete the other ones")
+    if not found:
+        raise ValueError(errors.get(True) or errors.get(False) or _MISSING)
+    return next(iter(found.values()))
+
+
+def _type(fields: dict[str, str]) -> np.dtype[Any]:
+    if (name := fields.get("data_type")) is None:
+        raise ValueError("its header has no data_type; the log may be truncated")
+    try:
+        return as_dtype("float32" if _READ_AS_FLOAT32.fullmatch(name) else name)
+    except ValueError:
+        raise ValueError(f"its type, {name}, is not read; cast it to float first") from None
+
+
+def _counts(fields: dict[str, str], lines: list[str], note: re.Match[str] | None) -> set[int]:
+    """How many values the call may have printed; empty if its header does not say."""
+    if (stated := fields.get("dump_size")) is None:
+        return set()
+    if not stated.isdecimal():
+        raise ValueError(f"its dump_size is {stated}, which is no number")
+    counts = {int(stated)}
+    # The next line may hold the last digits of a wrapped dump_size.
+    if lines and re.fullmatch(r"\d{1,9}", lines[0].strip()):
+        counts.add(int(stated + lines[0].strip()))
+    # If the shape given to DumpTensor has fewer elements, a note says so and only those follow.
+    if note:
+        counts = {min(n, math.prod(map(int, re.findall(r"\d+", note[1])))) for n in counts}
+    return counts
 
 
 def _without_prefix(lines: Sequence[str]) -> list[str]:
@@ -148,19 +237,44 @@ def _without_prefix(lines: Sequence[str]) -> list[str]:
     return [lines[0][found.start() :], *rest]
 
 
-def _read_values(lines: Iterable[str], dtype: np.dtype[Any], *, counted: bool) -> Values:
-    """The first list, in the shape of its brackets. Other lines, even within it, are skipped.
+def _lists(lines: list[str], *, counted: bool) -> Iterator[tuple[bool, list[str], str]]:
+    """For each list: whether it follows the header at once, its lines, and any damage.
 
-    Args:
-        lines: The log, from before the opening bracket.
-        dtype: The type to round to.
-        counted: Whether the caller checks the number of values. If not, a skipped line that seems
-            to hold some is an error.
+    Other lines, even within a list, are skipped. Unless the values are `counted`, a skipped line
+    that seems to hold some is damage.
     """
-    text = " ".join(_joined(lines, counted).split())
+    kept: list[str] = []
+    is_next, damage = True, ""
+    depth = size = 0
+    for line in lines:
+        starts = line.lstrip().startswith("[")
+        if (kept or starts) and size + len(line) > MAX_CHARACTERS:
+            damage = f"it is over the limit of {MAX_CHARACTERS:,} characters"
+            break
+        if not ((kept or starts) and _holds_values(line)):
+            if kept and not counted and _SEVERAL_NUMBERS.search(line):
+                damage = f"its values are mixed with other text in {line[:60]!r}"
+            is_next &= bool(kept) or not line.strip() or bool(_SHAPE_NOTE.search(line))
+            continue
+        kept.append(line)
+        size += len(line)
+        depth += line.count("[") - line.count("]")
+        if depth <= 0:
+            yield is_next, kept, damage
+            kept, is_next, damage, depth, size = [], False, "", 0, 0
+    if kept or damage:
+        yield is_next, kept, damage or _MISSING
+
+
+def _compact(text: str) -> str:
+    text = " ".join(text.split())
     for mark in _SEPARATORS:
         text = text.replace(f" {mark}", mark).replace(f"{mark} ", mark)
-    text = text.replace(",]", "]").replace("][", "],[").rstrip(",")
+    return text.replace(",]", "]").replace("][", "],[").rstrip(",")
+
+
+def _parsed(text: str, dtype: np.dtype[Any]) -> Values:
+    """A list's values, in the shape of its brackets."""
     shape = _shape(text)
     tokens = re.findall(r"[^\[\],]+", text)
     # If a shape has more elements than were dumped, DumpTensor prints "-" for the rest.
@@ -172,29 +286,13 @@ def _read_values(lines: Iterable[str], dtype: np.dtype[Any], *, counted: bool) -
         if dtype.kind in "iub":
             values = np.array([int(token) for token in tokens], dtype)
         else:
-            values = np.array([float(token) for token in tokens]).astype(dtype)
+            printed = np.array([float(token) for token in tokens])
+            values = printed.astype(dtype)
+            if dtype.itemsize == 1 and not np.allclose(
+                values.astype(float), printed, 0, 1e-6, True
+            ):
+                raise ValueError(f"some of its values are not values of {dtype}")
     return values.reshape(shape) if len(values) == math.prod(shape) else values
-
-
-def _joined(lines: Iterable[str], counted: bool) -> str:
-    """The lines that hold values, from the opening bracket to the one that closes it."""
-    kept: list[str] = []
-    depth = size = 0
-    for line in lines:
-        if not (kept or line.lstrip().startswith("[")):
-            continue
-        require_within(size + len(line), MAX_CHARACTERS, "characters")
-        if not _holds_values(line):
-            if kept and not counted and _SEVERAL_NUMBERS.search(line):
-                raise ValueError(f"its values are mixed with other text in {line[:60]!r}")
-            continue
-        kept.append(line)
-        size += len(line)
-        depth += line.count("[") - line.count("]")
-        if depth <= 0:
-            _check_breaks(kept)
-            return "".join(kept)
-    raise ValueError("its values are missing or have no closing ']'; the log may be truncated")
 
 
 def _holds_values(line: str) -> bool:

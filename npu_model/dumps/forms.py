@@ -24,6 +24,11 @@ _SPELLINGS = {
     # In AscendC, CANN and torch, "float" has 32 bits; in NumPy it has 64.
     "float32": ("fp32", "f32", "float"),
     "float64": ("fp64", "f64", "double"),
+    "float8_e4m3fn": ("float8_e4m3", "fp8_e4m3fn", "fp8_e4m3", "f8_e4m3"),
+    "float8_e5m2": ("fp8_e5m2", "f8_e5m2"),
+    "float8_e8m0fnu": ("float8_e8m0", "fp8_e8m0", "f8_e8m0"),
+    "float8_e4m3fnuz": ("f8_e4m3fnuz",),
+    "float8_e5m2fnuz": ("f8_e5m2fnuz",),
     "int8": (),
     "uint8": (),
     "int16": (),
@@ -37,6 +42,11 @@ _SPELLINGS = {
 _NAMES = {other: name for name, others in _SPELLINGS.items() for other in (name, *others)}
 
 _FRACTAL_ROWS = 16
+
+
+def is_narrow_float(dtype: np.dtype[Any]) -> bool:
+    """Whether it is a float of 8 or 16 bits. People often save those as integers of that size."""
+    return "float" in dtype.name and dtype.itemsize <= 2
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:

@@ -5,10 +5,12 @@ import os
 import re
 import struct
 import tokenize
+import warnings
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from npu_model.files import PathLike
 
@@ -22,6 +24,13 @@ _SMALL_BYTES, _MAX_GROWTH = 2**29, 100
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, SyntaxError, tokenize.TokenError)
 
 _SHOWN = 12
+
+
+class Unreadable(NamedTuple):
+    """Stands for one item of a file that cannot be read, so that the other items still load."""
+
+    cause: str
+    is_array: bool = True
 
 
 @contextlib.contextmanager
@@ -45,6 +54,11 @@ def first_bytes(path: Path) -> bytes:
         raise ValueError(f"{path} is not a regular file; give the path of a dump")
     with path.open("rb") as file:
         return file.read(16)
+
+
+def warn_left_out(path: PathLike, causes: Collection[str]) -> None:
+    more = f" ({len(causes) - 1} more were left out too)" if len(causes) > 1 else ""
+    warnings.warn(f"part of {path} was left out: {next(iter(causes))}{more}", stacklevel=3)
 
 
 def require_within(size: int, limit: int, unit: str = "bytes") -> None:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from npu_model.dumps.forms import BFLOAT16, Form, Shape, Values, arrange, describe, fits
-from npu_model.dumps.guards import listing, reading
+from npu_model.dumps.forms import Form, Shape, Values, arrange, describe, fits, is_narrow_float
+from npu_model.dumps.guards import listing, reading, warn_left_out
 from npu_model.dumps.sources import Source, find_sources, named_source
 from npu_model.files import PathLike
 
@@ -29,7 +29,7 @@ def load(
     Args:
         path: The file, or a folder of them.
         dtype: The stored type, such as "bfloat16". A raw file needs it. It never converts: it
-            reads 16-bit integers as the bits of a 16-bit float, and any other type must agree.
+            reads integers as the bits of an 8- or 16-bit float, and any other type must agree.
         shape: The shape without padding; one size may be -1. A raw file is flat without it.
         layout: "ND" is row-major. "NZ" is FRACTAL_NZ over the last two axes, with fractals 16
             wide (32 for one-byte types); "NZ8" has them 8 wide, as fp32 operands in L1 do.
@@ -58,13 +58,14 @@ def load_all(
     """Every array of a file or a folder, by name.
 
     In a folder, a file of one array gives it its stem, and ops-test-kit's files are called
-    `input_0`, `output_0`, `golden_0` and so on.
+    `input_0`, `output_0`, `golden_0` and so on. An array that cannot be read is left out with a
+    warning, or is an error if `expected` or `only` names it.
 
     Args:
         path: The file or the folder.
         expected: A `Form`, or a `(dtype, shape)` pair, by name. Raw files need one. A file that
             states its own type keeps it, and its shape too unless this one only splits or merges
-            axes; 16-bit integers are read as the bits of an expected 16-bit float.
+            axes; integers are read as the bits of an expected 8- or 16-bit float.
         rename: New names for some arrays, such as `{"input_0": "query"}`. `expected` and `only`
             use the new ones.
         only: The names to read; those that are absent are left out of the result.
@@ -76,23 +77,30 @@ def load_all(
         if (name := (rename or {}).get(found, found)) in sources:
             raise ValueError(f"after renaming, {path} holds two arrays called {name!r}; keep one")
         sources[name] = source
-    return {
-        name: _read_as(source, forms.get(name, Form()))
-        for name, source in sources.items()
-        if only is None or name in only
+    wanted = {name: x for name, x in sources.items() if only is None or name in only}
+    skipped = {
+        name: x for name, x in wanted.items() if x.cause and only is None and name not in forms
     }
+    if len(skipped) == len(sources):
+        skipped = {name: x for name, x in skipped.items() if not x.is_array}
+    arrays = {n: _read_as(x, forms.get(n, Form())) for n, x in wanted.items() if n not in skipped}
+    if causes := [source.cause for source in skipped.values() if source.is_array]:
+        warn_left_out(path, causes)
+    return arrays
 
 
 def list_arrays(path: PathLike, *, case: str | None = None) -> dict[str, str]:
     """The names that `load_all` finds, each with its format. "raw" needs a type and a shape."""
-    return {name: source.format for name, source in find_sources(Path(path), case).items()}
+    sources = find_sources(Path(path), case)
+    return {name: source.format for name, source in sources.items() if source.is_array}
 
 
 def one_source(path: PathLike, name: str | None = None) -> Source:
     """The array called `name`, or else the only one that `path` holds."""
     if name is not None:
         return named_source(Path(path), name)
-    sources = find_sources(Path(path), None)
+    found = find_sources(Path(path), None)
+    sources = {name: source for name, source in found.items() if source.is_array} or found
     if len(sources) > 1:
         raise ValueError(f"{path} holds several arrays; name one of {listing(sources)}")
     return next(iter(sources.values()))
@@ -107,7 +115,8 @@ def _read_as(
         if source.format == "raw":
             return array
         if form.dtype is not None and form.dtype.name != array.dtype.name:
-            if form.dtype in ("float16", BFLOAT16) and array.dtype in ("int16", "uint16"):
+            holds_bits = array.dtype.name.startswith(("int", "uint", "void"))
+            if holds_bits and is_narrow_float(form.dtype) and array.itemsize == form.dtype.itemsize:
                 array = array.view(form.dtype)
             elif same_type:
                 raise ValueError(f"it holds {array.dtype}, not {form.dtype}; leave out dtype")

@@ -1,15 +1,10 @@
-"""torch.save's files, read without torch: a zip of one pickle and the tensors' storages.
+"""torch.save's files, read without torch: a zip of one pickle and the tensors' storages."""
 
-The pickle is interpreted as plain data: nothing is imported, and nothing it names is run.
-`pickle.Unpickler` with a list of allowed names would still let a few bytes claim gigabytes, or
-hash a tuple nested deeply enough to crash Python.
-"""
-
+import functools
 import math
-import pickletools
-import warnings
+import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,12 +14,15 @@ from npu_model.dumps.forms import Shape, Values, as_dtype
 from npu_model.dumps.guards import (
     MAX_ARRAYS,
     MAX_UNPACKED_BYTES,
+    Unreadable,
     checked_members,
     require_plausible,
     require_within,
 )
+from npu_model.dumps.unpickling import Foreign, interpret
 
-MAX_PICKLE_BYTES = 2**20
+# NumPy arrays, unlike tensors, are stored within the pickle.
+MAX_PICKLE_BYTES = 2**28
 
 _MAX_AXES, _MAX_NAME_LENGTH = 32, 512
 _STORAGES = {
@@ -39,31 +37,36 @@ _STORAGES = {
     "Long": "int64",
     "Bool": "bool",
 }
-
-_LITERALS = frozenset(
-    {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
-    | {"BINUNICODE", "SHORT_BINUNICODE", "BINBYTES", "SHORT_BINBYTES"}
+_UNTYPED = (
+    *("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"),
+    *("float8_e4m3fnuz", "float8_e5m2fnuz"),
 )
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_TAKEN = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}
+_NUMPY = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(_reconstruct|scalar|_frombuffer)")
+_SPECIAL_TENSORS = {
+    "sparse": "a sparse tensor; save its .to_dense()",
+    "qtensor": "a quantized tensor; save its .dequantize() or .int_repr()",
+    "nested": "a nested tensor; save its .unbind()",
+    "meta": "a tensor on the meta device, which has no values",
+}
 
 
 class _Storage(NamedTuple):
     key: str
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any] | Foreign
 
 
 class _Tensor(NamedTuple):
     """A view of a storage, counted in values."""
 
-    storage: _Storage
+    key: str
+    dtype: np.dtype[Any]
     offset: int
     shape: Shape
     strides: Shape
     negated: bool
 
 
-def read_pt(path: Path) -> dict[str, Values]:
+def read_pt(path: Path) -> dict[str, Values | Unreadable]:
     """Tensors and numbers by their dotted place in dicts and lists. A lone tensor is called ""."""
     with path.open("rb") as file:
         if file.read(2) != b"PK":
@@ -85,59 +88,93 @@ def read_pt(path: Path) -> dict[str, Values]:
 
         if roots[0] + "byteorder" in members and read("byteorder") != b"little":
             raise ValueError("it was saved on a big-endian machine; save it as .npy there")
-        leaves = _leaves(_interpret(read("data.pkl", MAX_PICKLE_BYTES), _names(), _storage))
-        tensors = [leaf for leaf in leaves.values() if isinstance(leaf, _Tensor)]
+        pickled = read("data.pkl", MAX_PICKLE_BYTES)
+        leaves = _leaves(interpret(pickled, _names(), _storage))
+        tensors = [leaf for leaf in leaves.values() if isinstance(leaf, _Tensor | np.ndarray)]
         # Views can repeat one stored value without end.
-        size = sum(math.prod(t.shape) * t.storage.dtype.itemsize for t in tensors)
+        size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
         require_within(size, MAX_UNPACKED_BYTES, "bytes of tensors")
         require_plausible(size, path)
-        data = {key: read(f"data/{key}") for key in {tensor.storage.key for tensor in tensors}}
-    return {
-        name: _values(leaf, data[leaf.storage.key]) if isinstance(leaf, _Tensor) else np.array(leaf)
-        for name, leaf in leaves.items()
-    }
+        storage = functools.cache(lambda key: read(f"data/{key}"))
+        return {name: _item(leaf, storage) for name, leaf in leaves.items()}
+
+
+def _item(leaf: Any, storage: Callable[[str], bytes]) -> Values | Unreadable:
+    try:
+        if isinstance(leaf, _Tensor):
+            return _values(leaf, storage(leaf.key))
+    except (EOFError, zipfile.BadZipFile) as error:
+        return Unreadable(f"the file is truncated or damaged ({error}); save or copy it again")
+    if isinstance(leaf, np.ndarray):
+        return leaf.astype(leaf.dtype.newbyteorder("="), order="C")
+    return leaf if isinstance(leaf, Unreadable) else np.array(leaf)
 
 
 def _names() -> dict[str, Any]:
-    untyped = ("uint16", "uint32", "uint64")
     return {
         "collections.OrderedDict": lambda: {},
+        "collections.defaultdict": lambda *factory: {},
+        # How pickle's protocol 2, which torch.save uses, spells bytes.
+        "_codecs.encode": functools.cache(_latin_1),
         "torch.Size": lambda sizes: sizes,
         "torch._utils._rebuild_tensor_v2": _tensor,
         "torch._utils._rebuild_tensor_v3": _tensor_with_type,
         "torch._utils._rebuild_parameter": lambda tensor, requires_grad, hooks: tensor,
+        "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
+        "torch._tensor._rebuild_from_type_v2": _tensor_with_attributes,
+        "torch._utils._rebuild_device_tensor_from_cpu_tensor": _tensor_from_device,
+        "torch._utils._rebuild_device_tensor_from_numpy": _tensor_from_device,
         "torch_npu.utils.storage._rebuild_npu_tensor": _tensor_from_npu,
         "torch_npu.npu._format.Format": lambda number: None,
         "torch.storage.UntypedStorage": as_dtype("uint8"),
         **{f"torch.{name}Storage": as_dtype(dtype) for name, dtype in _STORAGES.items()},
-        **{f"torch.{name}": as_dtype(name) for name in (*_STORAGES.values(), *untyped)},
+        **{f"torch.{name}": as_dtype(name) for name in (*_STORAGES.values(), *_UNTYPED)},
     }
+
+
+def _latin_1(text: Any, encoding: Any) -> bytes:
+    if encoding != "latin1":
+        raise TypeError
+    return str.encode(text, "latin1")
 
 
 def _storage(identifier: Any) -> _Storage:
     match identifier:
-        case ("storage", np.dtype() as dtype, str(key), _, _):
+        case ("storage", np.dtype() | Foreign() as dtype, str(key), _, _):
             return _Storage(key, dtype)
     raise TypeError
 
 
 def _tensor(
     storage: Any, offset: Any, shape: Any, strides: Any, grad: Any, hooks: Any, flags: Any = None
-) -> _Tensor:
+) -> _Tensor | Unreadable:
     if not (isinstance(storage, _Storage) and len(shape) == len(strides) <= _MAX_AXES):
         raise TypeError
     if not all(type(size) is int and 0 <= size < 2**48 for size in (offset, *shape, *strides)):
         raise TypeError
-    return _Tensor(storage, offset, tuple(shape), tuple(strides), bool((flags or {}).get("neg")))
+    if isinstance(storage.dtype, Foreign):
+        return Unreadable(f"its type, {storage.dtype.name}, is not read; save it as float32")
+    negated = bool((flags or {}).get("neg"))
+    return _Tensor(storage.key, storage.dtype, offset, tuple(shape), tuple(strides), negated)
 
 
-def _tensor_with_type(storage: Any, *rest: Any) -> _Tensor:
-    if not isinstance(rest[5], np.dtype):
+def _tensor_with_type(storage: Any, *rest: Any) -> _Tensor | Unreadable:
+    if not isinstance(rest[5], np.dtype | Foreign):
         raise TypeError
     return _tensor(storage._replace(dtype=rest[5]), *rest[:5], *rest[6:])
 
 
-def _tensor_from_npu(*fields: Any) -> _Tensor:
+def _tensor_with_attributes(rebuild: Any, kind: Any, arguments: Any, attributes: Any) -> Any:
+    """`rebuild` is one of the stand-ins of `_names`, or a `Foreign`, so no file's code is run."""
+    return rebuild(*arguments)
+
+
+def _tensor_from_device(data: Any, dtype: Any, device: Any, requires_grad: Any) -> Any:
+    """A device that has no storages, such as a TPU, saves a copy of the values."""
+    return data
+
+
+def _tensor_from_npu(*fields: Any) -> _Tensor | Unreadable:
     """torch_npu stores the values row-major. Its last field is the format that the device had."""
     return _tensor(*fields[:-1])
 
@@ -146,19 +183,51 @@ def _leaves(root: Any) -> dict[str, Any]:
     leaves, pending, entries = {}, [("", root)], 0
     while pending:
         name, node = pending.pop()
+        if isinstance(node, Foreign):
+            node = node.items or _foreign_item(node)
         is_container = type(node) in (dict, list, tuple)
         # A list may hold itself, or another list twice at each of many levels.
         entries += len(node) if is_container else 0
         require_within(entries, MAX_ARRAYS, "or more entries")
-        if isinstance(node, _Tensor) or _is_number(node) or _is_numbers(node):
-            if name in leaves:
-                raise ValueError(f"it holds two arrays called {name!r}; keep one")
-            leaves[name] = node
+        is_item = isinstance(node, _Tensor | Unreadable | np.ndarray)
+        if is_item or _is_number(node) or _is_numbers(node):
+            twice = Unreadable("two items of the file have this name; rename one")
+            leaves[name] = twice if name in leaves else node
         elif is_container:
             for key, child in reversed(node.items() if type(node) is dict else [*enumerate(node)]):
                 require_within(len(name) + len(str(key)), _MAX_NAME_LENGTH, "characters in a name")
                 pending.append((f"{name}.{key}" if name else str(key), child))
     return leaves
+
+
+def _foreign_item(node: Foreign) -> Values | Unreadable:
+    if found := _NUMPY.fullmatch(node.name):
+        try:
+            return _numpy_array(found[1], node)
+        except (ValueError, TypeError, LookupError, AttributeError):
+            return Unreadable("it is a NumPy array of something other than real numbers")
+    if not node.name.startswith("torch._utils._rebuild"):
+        return Unreadable(
+            f"its pickle asks for {node.name!r}, which is never run; save plain tensors, or dicts "
+            "and lists of them, such as a module's state_dict()",
+            is_array=False,
+        )
+    known = (what for word, what in _SPECIAL_TENSORS.items() if word in node.name)
+    return Unreadable(f"it is {next(known, 'a subclass of Tensor; save a plain tensor')}")
+
+
+def _numpy_array(function: str, call: Foreign) -> Values:
+    """A view of the bytes from which this function of NumPy's would have built an array."""
+    if function == "scalar":
+        (kind, data), shape, is_fortran = call.arguments, (), False
+    elif function == "_frombuffer":
+        data, kind, shape, order = call.arguments
+        is_fortran = order == "F"
+    else:
+        _, shape, kind, is_fortran, data = call.state
+    if not re.fullmatch(r"[<>|=][fiub][1248]", code := kind.state[1] + kind.arguments[0]):
+        raise TypeError
+    return np.frombuffer(data, code).reshape(shape, order="F" if is_fortran else "C")
 
 
 def _is_number(node: Any) -> bool:
@@ -171,7 +240,7 @@ def _is_numbers(node: Any) -> bool:
 
 
 def _values(tensor: _Tensor, data: bytes) -> Values:
-    dtype = tensor.storage.dtype
+    dtype = tensor.dtype
     if 0 in tensor.shape:
         return np.empty(tensor.shape, dtype)
     steps = zip(tensor.shape, tensor.strides, strict=True)
@@ -181,95 +250,3 @@ def _values(tensor: _Tensor, data: bytes) -> Values:
     strides = [stride * dtype.itemsize for stride in tensor.strides]
     array = np.ndarray(tensor.shape, dtype, data, tensor.offset * dtype.itemsize, strides).copy()
     return np.negative(array, out=array) if tensor.negated and dtype.kind != "b" else array
-
-
-def _interpret(data: bytes, names: Mapping[str, Any], stored: Callable[[Any], Any]) -> Any:
-    """The pickled value.
-
-    Args:
-        data: The pickle.
-        names: What stands in for each "module.name" that it may mention.
-        stored: Resolves a persistent id.
-    """
-    machine = _PickleMachine(names, stored)
-    try:
-        # Python warns about bad escapes in a damaged name.
-        with warnings.catch_warnings(action="ignore"):
-            for operation, argument in _operations(data):
-                machine.step(operation, argument)
-        return machine.stack.pop()
-    except (LookupError, TypeError, AttributeError) as error:
-        raise EOFError(f"its pickle is malformed: {type(error).__name__}") from None
-
-
-def _operations(data: bytes) -> Iterator[tuple[str, Any]]:
-    try:
-        for code, argument, _ in pickletools.genops(data):
-            yield code.name, argument
-    except ValueError as error:
-        raise EOFError(f"its pickle is malformed: {str(error)[:80]}") from None
-
-
-class _PickleMachine:
-    def __init__(self, names: Mapping[str, Any], stored: Callable[[Any], Any]) -> None:
-        self.names, self.stored = names, stored
-        self.stack: list[Any] = []
-        self.marks: list[int] = []
-        self.memo: dict[int, Any] = {}
-
-    def step(self, operation: str, argument: Any) -> None:
-        stack = self.stack
-        match operation:
-            case _ if operation in _LITERALS:
-                stack.append(argument)
-            case _ if operation in _CONSTANTS:
-                stack.append(_CONSTANTS[operation])
-            case "EMPTY_LIST" | "EMPTY_DICT":
-                stack.append([] if operation == "EMPTY_LIST" else {})
-            case "MARK":
-                self.marks.append(len(stack))
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple(self._take(operation)))
-            case "APPEND" | "APPENDS":
-                items = self._take(operation)
-                stack[-1].extend(items)
-            case "SETITEM" | "SETITEMS":
-                items = self._take(operation)
-                if not all(isinstance(key, str | int) for key in items[::2]):
-                    raise ValueError("it has a dict whose keys are not strings or whole numbers")
-                stack[-1].update(zip(map(str, items[::2]), items[1::2], strict=True))
-            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                self.memo[len(self.memo) if argument is None else argument] = stack[-1]
-            case "BINGET" | "LONG_BINGET":
-                stack.append(self.memo[argument])
-            case "GLOBAL":
-                stack.append(self._named(*argument.split(" ", 1)))
-            case "STACK_GLOBAL":
-                name = stack.pop()
-                stack.append(self._named(stack.pop(), name))
-            case "REDUCE":
-                arguments = stack.pop()
-                stack.append(stack.pop()(*arguments))
-            case "BINPERSID":
-                stack.append(self.stored(stack.pop()))
-            case "BUILD":
-                # Attributes, such as a state dict's _metadata.
-                stack.pop()
-            case "PROTO" | "FRAME" | "STOP":
-                pass
-            case _:
-                raise ValueError(f"its pickle uses {operation}, which plain tensors do not need")
-
-    def _take(self, operation: str) -> list[Any]:
-        start = -_TAKEN[operation] if operation in _TAKEN else self.marks.pop()
-        items, self.stack[start:] = self.stack[start:], []
-        return items
-
-    def _named(self, module: str, name: str) -> Any:
-        full = ".".join((module, name))
-        if full not in self.names:
-            raise ValueError(
-                f"its pickle asks for {full[:80]!r}, which is never run; save plain tensors, or "
-                "dicts and lists of them"
-            )
-        return self.names[full]

@@ -1,5 +1,6 @@
 """Tells a file's format, and finds the arrays of a file or a folder."""
 
+import codecs
 import re
 import zipfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from npu_model.dumps.forms import Form, Values
 from npu_model.dumps.guards import (
     MAX_ARRAYS,
     MAX_UNPACKED_BYTES,
+    Unreadable,
     first_bytes,
     is_hidden,
     listing,
@@ -38,6 +40,16 @@ _BY_SUFFIX = {
 
 _SUFFIXES = (".bin", ".npy", ".npz", ".pt", ".pth", ".safetensors")
 
+_OTHER_TEXT = (".json", ".csv", ".tsv", ".md", ".yaml", ".yml", ".toml", ".xml", ".html", ".py")
+_CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f\x7f]")
+_PRINTABLE_RUN = re.compile(rb"[\t-\r -~]{32,}")
+_PRINTABLE_RUN_IN_UTF16 = re.compile(rb"(?:[\t-\r -~]\x00){16}")
+_SNIFFED_BYTES, _BYTES_IN_A_FLOAT = 4096, 4
+_IS_TEXT = (
+    "it is text, not raw values, and has no DumpTensor call; save the values as .npy or .bin "
+    "(msprobe writes them with the task tensor, not statistics)"
+)
+
 _TEST_KIT = re.compile(
     r"(?P<case>.+?)(?P<mode>(?:_(?:fail|dyn|cst|bin|geir))*)"
     r"_(?P<name>(?:input|output|golden|xpu_golden)_\d+|tiling_data)"
@@ -49,13 +61,31 @@ class Source(NamedTuple):
 
     path: Path
     format: str
-    array: Values | None = None
+    array: Values | Unreadable | None = None
+    name: str = ""
+
+    @property
+    def cause(self) -> str:
+        """Why it cannot be read, if that is known without reading it."""
+        if not isinstance(self.array, Unreadable):
+            return ""
+        return f"{self.name}: {self.array.cause}" if self.name else self.array.cause
+
+    @property
+    def is_array(self) -> bool:
+        """A .pt file may also hold other objects, such as a device or a configuration."""
+        return not isinstance(self.array, Unreadable) or self.array.is_array
 
     def read(self, form: Form) -> Values:
         """The array as the file has it. Only a raw file needs `form`."""
+        if isinstance(self.array, Unreadable):
+            raise ValueError(self.cause)
         if self.array is not None:
             return self.array
         if self.format == "raw":
+            # Bytes that happen to be text are sound int8 or float8 values.
+            if (form.dtype is None or form.dtype.itemsize > 1) and _is_text(self.path):
+                raise ValueError(_IS_TEXT)
             return read_raw(self.path, form)
         with self.path.open("rb") as file:
             return read_npy(file, self.path.stat().st_size)
@@ -76,7 +106,12 @@ def find_sources(path: Path, case: str | None) -> dict[str, Source]:
     total = 0
     for stem, file in files:
         for name, source in _in_file(stem, file).items():
-            total += file.stat().st_size if source.array is None else source.array.nbytes
+            if name in sources and not (source.is_array and sources[name].is_array):
+                sources[name] = source if source.is_array else sources[name]
+                continue
+            total += (
+                file.stat().st_size if source.array is None else getattr(source.array, "nbytes", 0)
+            )
             with reading(path):
                 require_within(total, MAX_UNPACKED_BYTES)
                 if name in sources:
@@ -97,7 +132,7 @@ def named_source(path: Path, name: str) -> Source:
     calls, number = calls_by_desc(log)[picked[1]], int(picked[2])
     if number >= len(calls):
         raise ValueError(f"{log} has calls 0 to {len(calls) - 1} of {picked[1]}; got {name}")
-    return Source(log, "text", calls[number])
+    return Source(log, "text", calls[number], name)
 
 
 def _in_file(stem: str, path: Path) -> dict[str, Source]:
@@ -114,9 +149,11 @@ def _in_file(stem: str, path: Path) -> dict[str, Source]:
     else:
         with reading(path):
             arrays = read_pt(path) if kind == "pt" else read_safetensors(path)
-            if not arrays:
-                raise ValueError("it holds no tensors")
-    return {name or stem: Source(path, kind, array) for name, array in arrays.items()}
+    sources = {name or stem: Source(path, kind, array, name) for name, array in arrays.items()}
+    if not any(source.is_array for source in sources.values()):
+        causes = (source.cause for source in sources.values())
+        raise ValueError(f"cannot read {path}: {next(causes, 'it holds no tensors')}")
+    return sources
 
 
 def _format(path: Path, start: bytes) -> str:
@@ -130,10 +167,27 @@ def _format(path: Path, start: bytes) -> str:
         raise ValueError("it is a Git LFS pointer; fetch the file with git lfs pull")
     kind = _BY_SUFFIX.get(path.suffix.lower())
     if kind is None:
-        return "text" if starts_with_dump_tensors(path) else "raw"
+        if starts_with_dump_tensors(path):
+            return "text"
+        if path.suffix.lower() in _OTHER_TEXT or _is_text(path):
+            raise ValueError(_IS_TEXT)
+        return "raw"
+    if kind == "raw" and _is_text(path) and starts_with_dump_tensors(path):
+        return "text"
     if not start and kind != "raw":
         raise ValueError("it is empty")
     return kind
+
+
+def _is_text(path: Path) -> bool:
+    """Raw values seldom lack control bytes and have 32 printable ones in a row, unless constant."""
+    with path.open("rb") as file:
+        start = file.read(_SNIFFED_BYTES)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return bool(_PRINTABLE_RUN_IN_UTF16.search(start))
+    if _CONTROL_BYTES.search(start):
+        return False
+    return any(len(set(run)) > _BYTES_IN_A_FLOAT for run in _PRINTABLE_RUN.findall(start))
 
 
 def _named_files(folder: Path, case: str | None) -> list[tuple[str, Path]]:

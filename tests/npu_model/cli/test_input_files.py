@@ -10,6 +10,7 @@ import pytest
 from gdr_jax import KERNEL, Problem
 from gdr_jax.diagnosis.cases import random_inputs
 from npu_model.dumps import binary
+from npu_model.dumps.guards import Unreadable
 
 CLEAN = random_inputs(Problem((5,), 1, 2, 16, 32), state_size=0)
 SHORT = {"q": CLEAN["query"], "k": CLEAN["key"], "v": CLEAN["value"], "beta": CLEAN["beta"]}
@@ -92,6 +93,11 @@ def test_wrong_arrays_get_one_line(refused, tmp_path, change, message):
     assert message in refused("replay gdr --inputs", path)
 
 
+def test_an_unreadable_array_that_is_no_input_is_passed_over(run_json, tmp_path):
+    np.savez(path := tmp_path / "inputs.npz", **SHORT, options=None)
+    assert run_json("estimate gdr --inputs", path)["problem"]["lengths"] == [5]
+
+
 def test_wrong_files_get_one_line(refused, tmp_path, monkeypatch):
     path = tmp_path / "inputs.npz"
     assert "does not exist" in refused("replay gdr --inputs", path)
@@ -125,7 +131,8 @@ def test_damage_anywhere_is_an_error_or_harmless(tmp_path, save):
             arrays = binary.read_npz(path)
         except ValueError:
             continue
-        assert all(np.array_equal(array, SHORT[name]) for name, array in arrays.items())
+        for name, array in arrays.items():
+            assert isinstance(array, Unreadable) or np.array_equal(array, SHORT[name])
 
 
 def test_no_tokens_replay(run_json, tmp_path):

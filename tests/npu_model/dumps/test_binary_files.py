@@ -163,6 +163,65 @@ def test_safetensors_from_torch():
         same(array, BASE.astype(name))
 
 
+def test_float8_safetensors_load_beside_a_type_that_does_not():
+    with pytest.warns(UserWarning, match="complex is C64, which is not read"):
+        arrays = dumps.load_all(TORCH_FILES / "float8.safetensors")
+    assert len(arrays) == 5
+    for name, array in arrays.items():
+        same(array, (2 ** (BASE % 6)).astype(name))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("suffix", [".bin", ".npy"])
+def test_every_float8_pattern_survives_saving(tmp_path, dtype, suffix):
+    values = np.arange(256, dtype=np.uint8).view(dtype)
+    dumps.save(path := tmp_path / f"x{suffix}", values)
+    same(dumps.load(path, dtype=dtype), values)
+
+
+def test_an_archive_with_a_pickled_member_gives_the_others(tmp_path):
+    np.savez(path := tmp_path / "x.npz", x=BASE, options=None)
+    same(dumps.load(path, name="x"), BASE)
+    with pytest.raises(ValueError, match="pickled objects"):
+        dumps.load(path, name="options")
+
+
+STATISTICS = '{"task": "statistics", "output": [{"shape": [2, 3], "Max": 0.5}]}\n'
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("dump.json", b"{}"),
+        ("dump", STATISTICS.encode()),
+        ("dump.dat", STATISTICS.encode("utf-16")),
+        ("dump.dat", ("统计" + STATISTICS).encode("gbk")),
+        ("saved_as_text.bin", b"1.000000000000000000e+00\n" * 4),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_text_is_never_offered_as_raw_floats(tmp_path, name, data, dtype):
+    (path := tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match="it is text, not raw values"):
+        dumps.load(path, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "dtype"),
+    [
+        ("x.dat", b"<<" * 99, "float16"),
+        ("x.dat", b"abc?" * 99, "float32"),
+        ("x.dat", b"\xff\xfe" + bytes(range(256)), "float16"),
+        ("x.bin", STATISTICS.encode(), "int8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_raw_values_may_have_printable_bytes(tmp_path, name, data, dtype):
+    (path := tmp_path / name).write_bytes(data)
+    assert dumps.load(path, dtype=dtype).tobytes() == data
+
+
 def claiming(shape):
     return as_npy(np.zeros(9)).replace(b"(9,), }".ljust(len(shape) + 3), shape + b", }")
 
@@ -195,8 +254,8 @@ def safetensors_of(header, data=b""):
         ),
         (
             "x.safetensors",
-            safetensors_of(b'{"x":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[0,1]}}', b"1"),
-            "x is F8_E5M2",
+            safetensors_of(b'{"x":{"dtype":"F4","shape":[2],"data_offsets":[0,1]}}', b"1"),
+            "x is F4",
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

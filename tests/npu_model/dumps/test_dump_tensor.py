@@ -35,6 +35,11 @@ VARIANTS = {
     "gbk log lines": ("算子开始\n" + CLEAN).encode("gbk"),
     "log lines everywhere": CLEAN.replace("\n", "\n" + LOG),
     "short log lines": CLEAN.replace("\n", "\ndone\n-----\n...\nin\nloop 3\n[OK]\n12:00:01\n"),
+    "lists of the program's own": re.sub(
+        r"(dump_size=\d+\n|\]\n)", rf"\1[0]\n[]\n{list(range(40))}\n{[0.5] * 40}\n", CLEAN
+    ),
+    "mentions": '+ grep "DumpTensor: desc=" log\n' + CLEAN + "printf DumpTensor: desc=%u\n[1]\n",
+    "utf-16 appended to utf-8": printed(TILE).encode() + printed(ROW, desc=12).encode("utf-16"),
     "dates": CLEAN.replace("\n", "\n2026-01-01\n[ 12.5] 3 4\n"),
     "blank lines": CLEAN.replace("\n", "  \n\n"),
     "no last newline": CLEAN.rstrip(),
@@ -99,6 +104,7 @@ def test_a_tile_in_two_calls_with_padded_rows(write):
         ),
         ("float16", "shape is [1, 3], dumpSize is 4, more than the shape\n[[1,2,3]]", [[1, 2, 3]]),
         ("int64", f"[{2**62 + 1}, -2, 3, 4]", [2**62 + 1, -2, 3, 4]),
+        ("float8_e4m3fn", "[1.000000, 2.000000, 3.000000, 4.000000]", None),
         ("bfloat16", "[0.333984, -nan, 1e+02, .5]", np.array([0.334, -np.nan, 100, 0.5], bfloat16)),
     ],
 )
@@ -111,7 +117,10 @@ def test_other_bodies(write, data_type, body, expected):
     ("body", "message"),
     [
         ("[1.0, 2.0,", "truncated"),
-        ("[1.0, 2.0,\n" + printed(ROW), "truncated"),
+        ("[8, 16, 32, 64]", "lacks DumpTensor's six decimals"),
+        ("done\n[0.5, 0.25, 0.1, 0.2]", "lacks DumpTensor's six decimals"),
+        ("[0.5, 0.25, 0.1, 0.2]\n[1.000000, 2.000000,", "truncated"),
+        ("[1.000000, 2.000000,\n5, 6]", "lacks DumpTensor's six decimals"),
         ("[1.0, 2.0, 3.0]", "3 values, but its dump_size is 4"),
         ("[1.0, 2.0, 3.0, ...]", "replaced by '...'"),
         ("[[1.0], [2.0, 3.0, 4.0]]", "rows differ in length"),
@@ -131,7 +140,10 @@ def test_damage_is_named_with_its_line(write, body, message):
     ("text", "message"),
     [
         ("1.0 2.0\n", "no line with 'DumpTensor: desc='"),
-        (printed(ROW, data_type="hifloat8"), "got 'hifloat8'"),
+        (printed(ROW, data_type="complex64"), "its type, complex64, is not read"),
+        (printed(ROW, data_type="float8_e5m2"), "not values of float8_e5m2"),
+        ("DumpTensor: desc=1, data_type=int8, dump_size=2\n[8, 16]\n[1, 2]", "several lists"),
+        ("DumpTensor: desc=1, data_type=int8\n[0]\n[1, 2]", "several lists"),
         (printed(ROW) + printed(TILE), "desc_7 has several types"),
         (printed(ROW).replace("size=40", "size=99999999999"), "dump_size is 99999999999"),
         ("DumpTensor: desc=1, data_type=int8\n[300]", "300"),
@@ -153,3 +165,25 @@ def test_one_call_of_a_desc_can_be_picked(write):
     same(dumps.load(f"{path}:desc_7[1]"), TILE)
     with pytest.raises(ValueError, match="has calls 0 to 1 of desc_7"):
         dumps.load(path, name="desc_7[2]")
+
+
+@pytest.mark.parametrize("data_type", ["hifloat8", "float8_e8m0"])
+def test_types_that_numpy_cannot_hold_read_as_float32(write, data_type):
+    same(dumps.load(write(printed(ROW, data_type=data_type))), ROW)
+
+
+def test_an_old_header_takes_whole_numbers_as_floats(write):
+    path = write("DumpTensor: desc=5, addr=0, data_type=DT_FLOAT16, position=UB\n[40, 82]\n")
+    same(dumps.load(path), np.float16([40, 82]))
+
+
+def test_a_damaged_call_spares_the_others(write):
+    path = write(printed(ROW, desc=1) + printed(ROW + 1)[:-30] + "\n" + printed(ROW + 2))
+    with pytest.warns(UserWarning, match="left out: desc_7: the DumpTensor at line 3"):
+        assert list(dumps.load_all(path)) == ["desc_1"]
+    with pytest.warns(UserWarning, match="line 3"):
+        assert [call.values[0] for call in dumps.load_dump_tensors(path)] == [0, 2]
+    same(dumps.load(path, name="desc_7[1]"), ROW + 2)
+    for name in ("desc_7", "desc_7[0]"):
+        with pytest.raises(ValueError, match=r"line 3: .*truncated"):
+            dumps.load(path, name=name)

@@ -16,7 +16,7 @@ from tests.npu_model.dumps.samples import (
     zipped,
 )
 
-VIEWS, TYPES = (unzipped(TORCH_FILES / name) for name in ("views.pt", "types.pt"))
+VIEWS, TYPES, MIXED = (unzipped(TORCH_FILES / f"{x}.pt") for x in ("views", "types", "mixed"))
 NPY = as_npy(BASE.astype(np.float16))
 TEXT = head(0) + printed(BASE.astype(np.float16)) + printed(BASE[0] / 8, desc=8)
 # The suffix, the bytes to damage, and what wraps them so that no checksum hides the damage.
@@ -26,6 +26,7 @@ TARGETS = {
     "pt": (".pt", (TORCH_FILES / "one.pt").read_bytes(), bytes),
     "views": (".pt", VIEWS["views/data.pkl"], lambda x: zipped(VIEWS | {"views/data.pkl": x})),
     "types": (".pt", TYPES["types/data.pkl"], lambda x: zipped(TYPES | {"types/data.pkl": x})),
+    "mixed": (".pt", MIXED["mixed/data.pkl"], lambda x: zipped(MIXED | {"mixed/data.pkl": x})),
     "safetensors": (".safetensors", (TORCH_FILES / "types.safetensors").read_bytes(), bytes),
     "text": (".txt", TEXT.encode(), bytes),
 }
@@ -64,7 +65,7 @@ def damaged(whole, rng):
     return bytes(data)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:part of .* was left out")
 @pytest.mark.parametrize("rounds", [250, pytest.param(1500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("target", TARGETS)
 def test_damage_is_refused_or_reads_as_arrays(tmp_path, target, rounds):
@@ -77,9 +78,11 @@ def test_damage_is_refused_or_reads_as_arrays(tmp_path, target, rounds):
         except ValueError as error:
             messages.append(str(error))
     assert all(str(path) in message for message in messages)
-    assert rounds // 4 < len(messages) <= rounds
+    # Damage to one call of a log spares the other, so few logs are refused.
+    assert (0 if target == "text" else rounds // 4) < len(messages) <= rounds
 
 
+@pytest.mark.filterwarnings("ignore:part of .* was left out")
 @pytest.mark.parametrize("target", TARGETS)
 def test_no_truncated_file_gives_wrong_values(tmp_path, target):
     suffix, whole, wrap = TARGETS[target]

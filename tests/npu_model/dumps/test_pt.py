@@ -10,6 +10,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from npu_model import dumps
+from npu_model.dumps import unpickling
 from tests.npu_model.dumps.samples import (
     BASE,
     TORCH_FILES,
@@ -68,6 +69,55 @@ def test_a_tensor_saved_from_an_npu(tmp_path):
     same(dumps.load(path), BASE.astype(bfloat16))
 
 
+@pytest.mark.parametrize("file", ["mixed.pt", "mixed_5.pt"])
+def test_tensors_load_beside_what_cannot_be_read(file):
+    readable = ["tensor", "parameter", "array", "fortran", "by_default.1.k", "0.5"]
+    expected = {f"readable.{name}": BASE.astype(np.float32) for name in readable}
+    for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"):
+        expected[f"float8.float8_{name}"] = (2 ** (BASE % 6)).astype(f"float8_{name}")
+    expected["scale"] = np.float32(0.125)
+    with pytest.warns(UserWarning, match=r"left out: complex: .* \(4 more"):
+        arrays = dumps.load_all(TORCH_FILES / file)
+    assert list(arrays) == list(expected)
+    for name, array in arrays.items():
+        same(array, expected[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("complex", "its type, torch.ComplexFloatStorage, is not read"),
+        ("sparse", r"it is a sparse tensor; save its \.to_dense"),
+        ("quantized", "it is a quantized tensor"),
+        ("meta", "it is a tensor on the meta device"),
+        ("words", "it is a NumPy array of something other than real numbers"),
+        ("options", "its pickle asks for 'argparse.Namespace', which is never run"),
+        ("device", "its pickle asks for 'torch.device'"),
+    ],
+)
+def test_asking_for_an_unreadable_item_names_its_cause(name, cause):
+    with pytest.raises(ValueError, match=f"mixed.pt: {name}: {cause}"):
+        dumps.load(TORCH_FILES / "mixed.pt", name=name)
+    with pytest.raises(ValueError, match=cause):
+        dumps.load_all(TORCH_FILES / "mixed.pt", only=["scale", name])
+
+
+def test_a_lost_storage_spares_the_other_tensors(tmp_path):
+    members = unzipped(TORCH_FILES / "types.pt")
+    del members["types/data/0"]
+    (path := tmp_path / "x.pt").write_bytes(zipped(members))
+    same(dumps.load(path, name="int8"), BASE.astype(np.int8))
+    with pytest.raises(ValueError, match=r"float16: .*lacks 'data/0'"):
+        dumps.load(path, name="float16")
+
+
+def test_keys_of_one_spelling_are_both_kept(tmp_path):
+    data = pickle.dumps({1: 1.0, "1": 2.0, "a": {"b": 3}, "a.b": 4}, 2)
+    (path := tmp_path / "x.pt").write_bytes(zipped(ONE | {"one/data.pkl": data}))
+    with pytest.warns(UserWarning, match="a.b: two items of the file have this name"):
+        assert dumps.load_all(path) == {"1": 1.0, "1#1": 2.0}
+
+
 def test_what_torch_saves_beyond_tensors_is_refused():
     refused_in_little_memory(TORCH_FILES / "module.pt", "Linear', which is never run")
     refused_in_little_memory(TORCH_FILES / "legacy.pt", "since torch 1.6")
@@ -104,19 +154,21 @@ ABSURD = {
     ),
     "huge string": (b"\x80\x04\x8e" + (2**40).to_bytes(8, "little") + b"x.", "malformed"),
     "huge memo": (b"\x80\x02Nr\xff\xff\xff\x7f.", "no tensors"),
-    "nested key": (b"\x80\x02})" + b"\x85" * 20_000 + b"Ns.", "keys are not strings"),
+    "nested key": (b"\x80\x02})" + b"\x85" * 20_000 + b"Ns.", "no tensors"),
     "holds itself": (b"\x80\x02]q\0h\0a.", "characters in a name"),
     "doubles at each level": (doubled(60, [1] * 50), "entries"),
     "repeats a long list": (doubled(14, [1] * 30_000), "entries"),
     "instance": (b"(icollections\nOrderedDict\n.", "uses INST"),
     "calls a type": (b"\x80\x02ctorch\nfloat32\n)R.", "malformed"),
-    "too long": (bytes(2**20 + 1), "bytes of data.pkl"),
+    "too long": (b"\x80\x02" + b"N0" * 2000, "pickled items"),
     "cut short": (TENSOR[:-9], "malformed"),
 }
 
 
 @pytest.mark.parametrize(("data", "message"), ABSURD.values(), ids=ABSURD)
-def test_absurd_pickles_are_refused(tmp_path, data, message):
+def test_absurd_pickles_are_refused(tmp_path, monkeypatch, data, message):
+    if message == "pickled items":
+        monkeypatch.setattr(unpickling, "MAX_STEPS", 1000)
     archive = zipped(ONE | {"one/data.pkl": data}, zipfile.ZIP_DEFLATED)
     (path := tmp_path / "x.pt").write_bytes(archive)
     refused_in_little_memory(path, message)
