@@ -97,8 +97,11 @@ def predict(
     kernel: options.OwnKernels = None,
     include: options.KernelHeaders = None,
     l2: options.L2Start = None,
+    encoding: options.TableEncoding = None,
 ) -> Answer:
     """Compare the model's times with measured ones.
+
+    Exit 1 if no row could be modelled. The report gives each row's reason.
 
     \b
     Examples:
@@ -109,7 +112,7 @@ def predict(
     from npu_model.timings import prediction
     from npu_model.timings.table import read_table
 
-    rows = read_table(table)
+    rows = read_table(table, encoding=encoding)
     if chip is None and rows and not any(row.chip for row in rows):
         raise ValueError(f"{table} names no chip; give --chip, such as --chip 910B3")
     result = prediction.predict(rows, chip=chip, kernels=_kernels(kernel, include, chip), l2=l2)
@@ -118,7 +121,9 @@ def predict(
 
         save_predictions(result, plot)
     more = "" if full else "\n\nAdd --full for every row, and the times of its pipes."
-    return answer(render(result.sections(full)) + more, result.to_dict, as_json=as_json)
+    text = render(result.sections(full)) + more
+    is_empty = all(each.time_us is None for each in result.rows)
+    return answer(text, result.to_dict, as_json=as_json, is_finding=is_empty)
 
 
 def calibrate(
@@ -135,6 +140,7 @@ def calibrate(
     kernel: options.OwnKernels = None,
     include: options.KernelHeaders = None,
     l2: options.L2Start = None,
+    encoding: options.TableEncoding = None,
 ) -> Answer:
     """Fit the model of a chip to your own timings.
 
@@ -146,8 +152,10 @@ def calibrate(
         raise ValueError("--out must not be the table itself")
     from npu_model.chips.files import save_chip
     from npu_model.timings.calibration import calibration_of
+    from npu_model.timings.table import read_table
 
-    result = calibration_of(chip, table, kernels=_kernels(kernel, include, chip), l2=l2)
+    rows = read_table(table, encoding=encoding)
+    result = calibration_of(chip, rows, kernels=_kernels(kernel, include, chip), l2=l2)
     if out:
         save_chip(result.chip, out)
     notes = [f"Saved as {out}." if out else "Nothing was saved; give --out FILE to keep the chip."]

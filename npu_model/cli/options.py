@@ -108,6 +108,12 @@ TimingTable = Annotated[
         help="Measured times: the profiler's op_summary.csv, or a table of your own.",
     ),
 ]
+TableEncoding = Annotated[
+    str | None,
+    typer.Option(
+        "--encoding", metavar="NAME", help="The table's encoding, such as gbk. By default detected."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Full = Annotated[
     bool, typer.Option("--full", help="Print the whole report instead of one screen of it.")

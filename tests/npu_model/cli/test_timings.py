@@ -61,6 +61,18 @@ def test_the_table_is_never_overwritten(refused, table):
     assert table.read_text() == TABLE
 
 
+def test_predict_fails_if_it_can_model_no_row(run, table):
+    table.write_text("Op Name,OP Type,Task Duration(us)\nN/A,N/A,9.5\n")
+    code, text, _ = run("predict --chip 910B3", table)
+    assert (code, "profile again" in " ".join(text.split())) == (1, True)
+
+
+def test_a_tables_encoding_can_be_given(run_json, refused, table):
+    table.write_text(TABLE.replace("small", "小"), encoding="gbk")
+    assert run_json("predict --encoding gbk", table)["rows"][0]["id"] == "小"
+    assert "is not ascii text" in refused("calibrate --chip 910B3 --encoding ascii", table)
+
+
 def test_a_table_without_chips_needs_one(refused, table):
     table.write_text(TABLE.replace("910B3", ""))
     assert "give --chip" in refused("predict", table)
@@ -70,7 +82,7 @@ def test_a_kernel_of_ones_own_runs_only_if_the_command_names_it(run_json, table,
     monkeypatch.syspath_prepend(ROOT / "examples")
     rows = [f'rmsnorm:KERNEL,"{{""rows"":{n},""width"":4096}}",{n / 20}' for n in (4000, 8000)]
     table.write_text("\n".join(["op,shape,time_us", *rows, 'rmsnorm,"{""height"":1}",1']))
-    assert "--kernel" in run_json("predict --chip 910B3", table)["rows"][0]["reason"]
+    assert "--kernel" in run_json("predict --chip 910B3", table, code=1)["rows"][0]["reason"]
     own = "--chip 910B3 --kernel rmsnorm:KERNEL"
     first, _, bad = run_json(f"predict {own}", table)["rows"]
     alone = run_json("estimate rmsnorm:KERNEL --chip 910B3 --size rows=4000,width=4096")
