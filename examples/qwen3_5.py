@@ -9,6 +9,7 @@ import argparse
 import json
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -106,14 +107,14 @@ def block_shapes(sizes, linear):
 
 
 def rms_norm(x, weight, epsilon):
-    """Qwen3.5 stores these norms' scales less one."""
+    """Qwen3.5 stores each of these norms' scales with 1 subtracted."""
     wide = x.astype(jnp.float32)
     unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon)
     return (unit * (1 + weight.astype(jnp.float32))).astype(x.dtype)
 
 
 def rotate(x, positions, sizes):
-    """The rotary embedding. For text, the three axes of Qwen3.5's hold the same position."""
+    """The rotary embedding. Qwen3.5's has three position axes, which are equal for text."""
     half = sizes.rotary_dim // 2
     frequencies = np.float32(sizes.rope_theta ** (-2 * np.arange(half) / sizes.rotary_dim))
     angles = positions[:, :, None, None] * frequencies
@@ -342,7 +343,7 @@ def mean_loss(model, batch):
     return jnp.mean(losses, where=ids > 0)
 
 
-@nnx.jit
+@nnx.jit(donate_argnums=(0, 1))  # so that the weights and Adam's moments are not held twice
 def train_step(model, optimizer, batch):
     loss, gradients = nnx.value_and_grad(mean_loss)(model, batch)
     optimizer.update(model, gradients)
@@ -375,7 +376,7 @@ def check_target(target, source):
 
 
 def save(model, target):
-    """Writes the folder again, in the same files and types. It appears whole or not at all."""
+    """Writes the folder again, in the same files and types. A failure leaves no folder."""
     target, tensors = Path(target).expanduser(), model.tensors()
     check_target(target, model.folder)
     # Weights in any other file would be the old ones.
@@ -390,11 +391,12 @@ def save(model, target):
                 for name, old in load_file(path).items()
             }
             save_file(merged, draft / path.name, metadata={"format": "pt"})
+            shutil.copymode(path, draft / path.name)  # save_file lets only the owner read it
         draft.rename(target)
 
 
 def read_documents(path):
-    """The paragraphs of a UTF-8 file. Blank lines part them."""
+    """The paragraphs of a UTF-8 file. Blank lines separate them."""
     if (size := path.stat().st_size) > MOST_TEXT_BYTES:
         raise ValueError(f"{path} must hold at most {MOST_TEXT_BYTES} bytes; got {size}")
     try:
@@ -406,10 +408,17 @@ def read_documents(path):
     return [part.strip() for part in re.split(r"\n\s*\n", text) if part.strip()]
 
 
+def parse_token_ids(text):
+    words = text.split()
+    if wrong := [word for word in words if not word.isdecimal()]:
+        raise ValueError(f"--token-ids needs whole numbers between spaces; got {wrong[0][:40]!r}")
+    return [int(word) for word in words]
+
+
 def text_codec(folder, token_ids):
     """The functions from text to tokens and back."""
     if token_ids:
-        return lambda text: [int(x) for x in text.split()], lambda ids: " ".join(map(str, ids))
+        return parse_token_ids, lambda ids: " ".join(map(str, ids))
     if not (folder / "tokenizer.json").is_file():
         raise ValueError(f"{folder} has no tokenizer.json; add it, or pass --token-ids")
     from tokenizers import Tokenizer
@@ -425,8 +434,15 @@ def run(options):
     for name in ("new_tokens", "steps", "rows", "length", "rate"):
         if not 0 < (value := getattr(options, name)) < np.inf:
             raise ValueError(f"--{name.replace('_', '-')} must be above 0; got {value}")
+    if not (options.folder / "config.json").is_file():
+        raise ValueError(
+            f"{options.folder} is not a folder with a config.json. This example downloads "
+            f"nothing; to get a model, run `hf download NAME --local-dir FOLDER`"
+        )
     if options.save:
         check_target(options.save, options.folder)
+    elif options.train:
+        print("Without --save FOLDER, the trained weights will not be kept.", file=sys.stderr)
     encode, decode = text_codec(options.folder, options.token_ids)
     prompts = [encode(text) for text in options.prompt]
     documents = [encode(text) for text in read_documents(options.train)] if options.train else None
@@ -447,16 +463,16 @@ def run(options):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("folder", type=Path, help="holds config.json and the safetensors files")
+    add("folder", type=Path, help="a local folder with config.json and the safetensors files")
     add("--prompt", action="append", default=[], help="text to continue; may be repeated")
     add("--new-tokens", type=int, default=32, help="the most tokens to generate (default 32)")
-    add("--train", type=Path, help="a UTF-8 file to fine-tune on; blank lines part its documents")
+    add("--train", type=Path, help="a UTF-8 file to fine-tune on; a blank line ends a document")
     add("--steps", type=int, default=100, help="training steps (default 100)")
     add("--rows", type=int, default=1, help="rows in a batch (default 1)")
     add("--length", type=int, default=512, help="tokens in a row (default 512)")
     add("--rate", type=float, default=1e-5, help="the learning rate (default 1e-5)")
     add("--save", type=Path, help="a new folder to write the model to")
-    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="of the activations")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="activations' type")
     add("--token-ids", action="store_true", help="read and print token ids in place of text")
     options = parser.parse_args(arguments)
     if not (options.prompt or options.train or options.save):

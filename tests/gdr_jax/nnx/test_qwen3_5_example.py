@@ -62,6 +62,8 @@ def test_an_unchanged_model_is_written_back_as_it_came(example, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["copy"]
     assert {x.name for x in (tmp_path / "copy").iterdir()} == {x.name for x in source.iterdir()}
     chex.assert_trees_all_equal(stored(tmp_path / "copy"), stored(source), strict=True)
+    for path in source.iterdir():
+        assert (tmp_path / "copy" / path.name).stat().st_mode == path.stat().st_mode
 
 
 def test_fine_tuning_on_text_lowers_the_loss_and_changes_every_stored_tensor(
@@ -99,6 +101,7 @@ def test_fine_tuning_on_text_lowers_the_loss_and_changes_every_stored_tensor(
         ({"attention_bias": False}, "--prompt 1", "proj.bias, which this example has no place"),
         ({}, "--prompt 16", "token ids from 0 to 15; got ids from 16 to 16"),
         ({}, "--save .", "needs a new folder"),
+        ({}, "--prompt 1,2", "needs whole numbers between spaces; got '1,2'"),
     ],
 )
 def test_what_is_not_modelled_is_refused(example, folder, keys, arguments, message, capsys):
@@ -107,6 +110,12 @@ def test_what_is_not_modelled_is_refused(example, folder, keys, arguments, messa
     with pytest.raises(SystemExit):
         example.main([str(folder), "--token-ids", *arguments.split()])
     assert message in capsys.readouterr().err
+
+
+def test_a_models_name_is_not_taken_for_a_folder_without_a_tokenizer(example, capsys):
+    with pytest.raises(SystemExit):
+        example.main(["Qwen/Qwen3.5-0.8B", "--prompt", "The"])
+    assert "is not a folder with a config.json" in capsys.readouterr().err
 
 
 def test_an_mlx_export_is_refused_by_name(example, folder):
