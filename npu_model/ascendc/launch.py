@@ -99,12 +99,16 @@ class Launch(Report):
             "estimate": None if isinstance(timed, str) else timed.to_dict(),
         }
 
+    def _name_of(self, call: str, line: str) -> str:
+        """What the author calls the program's `call` at this line."""
+        return self._seen.names.get((call, line)) or call
+
     def _respelt(self, section: Section) -> Section:
         """A table of the estimate, with the author's names for calls and stages."""
 
         def cell(text: str) -> str:
             call, at, line = text.partition(" at ")
-            return f"{self._seen.names.get((call, line)) or call}{at}{line}"
+            return f"{self._name_of(call, line)}{at}{line}"
 
         header = ["function" if each == "stage" else each for each in section.header]
         rows = [list(map(cell, row)) for row in section.rows]

@@ -52,8 +52,8 @@ def diagnose_files(kernel: Kernel, files: Files, call: Call) -> tuple[Diagnosis,
         # The gated delta rule's beta is both an input and a stage; the input wins.
         return kernel.guide.stage_of(name) in known and name not in example
 
-    given = dict(map(_named, files.arrays))
-    named = _located(given, [files.inputs, *files.observed])
+    given = dict(map(named_array, files.arrays))
+    named = located(given, [files.inputs, *files.observed])
     results = {name: named.pop(name) for name in list(named) if is_result(name)}
     if not (files.observed or results):
         raise ValueError(f"give the results: --observed PATH, or --array {kernel.outputs[0]}=FILE")
@@ -65,7 +65,7 @@ def diagnose_files(kernel: Kernel, files: Files, call: Call) -> tuple[Diagnosis,
     implied = {
         n: x for n, x in sized.items() if x is not None and np.asarray(x).dtype.kind in "iubU"
     }
-    arrays = implied | arrays | dict(map(_argument, call.arguments))
+    arrays = implied | arrays | dict(map(set_argument, call.arguments))
     if unread := [name for name in unread if _input_called(name, example) not in (None, *arrays)]:
         model = np.asarray(example[_input_called(unread[0], example) or ""])
         raise ValueError(
@@ -111,21 +111,21 @@ def _input_called(name: str, inputs: Inputs) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def _located(named: Mapping[str, Named], paths: Sequence[Path | None]) -> dict[str, Named]:
+def located(named: Mapping[str, Named], paths: Sequence[Path | None]) -> dict[str, Named]:
     """Checks that each source is a file or an array in `paths`. `desc_7[0]` gets its log's path."""
     if all(entry.path.exists() for entry in named.values()):
         return dict(named)
     held = {name: path for path in dict.fromkeys(paths) if path for name in dumps.list_arrays(path)}
-    located = dict(named)
+    found = dict(named)
     for name, (source, form) in named.items():
         whole, picks, _ = str(source).partition("[")
         if picks and whole in held:
-            located[name] = Named(Path(f"{held[whole]}:{source}"), form)
+            found[name] = Named(Path(f"{held[whole]}:{source}"), form)
         elif held and not (whole in held or source.exists()):
             raise ValueError(
                 f"--array {name}={source} names no file, and no array of the dump: {listing(held)}"
             )
-    return located
+    return found
 
 
 def _input_arrays(
@@ -168,7 +168,7 @@ def _input_arrays(
     return arrays, [name for name in raw if name not in forms]
 
 
-def _named(text: str) -> tuple[str, Named]:
+def named_array(text: str) -> tuple[str, Named]:
     """Reads NAME=SOURCE[:TYPE][:SHAPE][:NZ] from its end, since a path may hold colons."""
     name, equals, source = text.partition("=")
     if not (equals and name and source):
@@ -187,7 +187,7 @@ def _named(text: str) -> tuple[str, Named]:
     return name, Named(Path(source), dumps.Form(**fields))
 
 
-def _argument(text: str) -> tuple[str, Any]:
+def set_argument(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not (equals and name and value):
         raise ValueError(f"--set takes NAME=VALUE; got {text!r}")

@@ -141,6 +141,14 @@ def typical_inputs(kernel: Kernel, problem: Any) -> dict[str, Any]:
 
 
 def load_kernel(name: str) -> Kernel:
+    if not isinstance(kernel := load_named(name), Kernel):
+        came = "nothing of that name" if kernel is None else f"a {type(kernel).__name__}"
+        raise TypeError(f"{name} must be an npu_model.Kernel; got {came}")
+    return kernel
+
+
+def load_named(name: str) -> Any:
+    """A built-in kernel, or whatever module:NAME names; None if the module has no such thing."""
     module_name, colon, attribute = KERNELS.get(name, name).rpartition(":")
     # Tab completion gives a file's name, so accept that too.
     module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
@@ -157,12 +165,8 @@ def load_kernel(name: str) -> Kernel:
         raise ValueError(
             f"cannot import {module_name}: {error}; run from its folder, or put that on PYTHONPATH"
         ) from None
-    kernel = getattr(module, attribute, None)
-    if not isinstance(kernel, Kernel):
-        came = "nothing of that name" if kernel is None else f"a {type(kernel).__name__}"
-        raise TypeError(f"{name} must be an npu_model.Kernel; got {came}")
     announce_slow_compiles()
-    return kernel
+    return getattr(module, attribute, None)
 
 
 def _inputs(
