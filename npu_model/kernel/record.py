@@ -131,8 +131,11 @@ class Kernel:
         return f"<Kernel {self.name!r}>"
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FunctionKernel(Kernel):
     """A plain function under `emulate`. It has no program, and its inputs may be pytrees."""
+
+    function: Callable[..., Any]
 
 
 def as_kernel(kernel: Kernel) -> Kernel:

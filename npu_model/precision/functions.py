@@ -75,7 +75,7 @@ def _kernel(emulated: Emulated, inputs: Inputs) -> FunctionKernel:
     def reference(*, tiling: None = None, arithmetic: Arithmetic = EXACT, **inputs: Any) -> Any:
         if tiling is not None:
             raise ValueError(f"a plain function has no tiling; got {tiling!r}")
-        return _by_name(under(arithmetic)(**inputs))
+        return results_by_name(under(arithmetic)(**inputs))
 
     def definition(**inputs: Any) -> dict[str, Any]:
         return {key: np.asarray(x) for key, x in reference(**inputs, arithmetic=FLOAT64).items()}
@@ -85,7 +85,7 @@ def _kernel(emulated: Emulated, inputs: Inputs) -> FunctionKernel:
 
     definition.__signature__ = inspect.signature(emulated.fun)  # type: ignore[attr-defined]
     try:
-        outputs = tuple(_by_name(under(FLOAT32).result_shapes(**inputs)))
+        outputs = tuple(results_by_name(under(FLOAT32).result_shapes(**inputs)))
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             f"{name} must be a function that jax.jit can trace, written with jax.numpy; got: "
@@ -95,11 +95,16 @@ def _kernel(emulated: Emulated, inputs: Inputs) -> FunctionKernel:
         raise ValueError(f"{name} must return at least one array; got none")
     forms: tuple[Any, Any, Any, Any] = definition, reference, {}, no_program
     return FunctionKernel(
-        name, *forms, outputs=outputs, problem_of=lambda inputs: None, chip=emulated.chip.name
+        name,
+        *forms,
+        outputs=outputs,
+        problem_of=lambda inputs: None,
+        chip=emulated.chip.name,
+        function=emulated.fun,
     )
 
 
-def _by_name(results: Any) -> dict[str, Any]:
+def results_by_name(results: Any) -> dict[str, Any]:
     prefix = "" if isinstance(results, Mapping) or hasattr(results, "_fields") else "out"
     return {
         prefix + jax.tree_util.keystr(path, simple=True, separator="/"): x

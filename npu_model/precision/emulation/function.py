@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import pkgutil
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -106,6 +106,10 @@ class _Call:
         given = iter(arrays)
         return jax.tree.unflatten(self.tree, [x[1] if x else next(given) for x in self.statics])
 
+    def array_paths(self, fun: Callable[..., Any]) -> list[str]:
+        leaves = zip(argument_paths(fun, self.tree), self.statics, strict=True)
+        return [path for path, static in leaves if static is None]
+
 
 class Emulated:
     """What `emulate` returns."""
@@ -141,7 +145,7 @@ class Emulated:
         """
         found: dict[str, set[str]] = {}
         for step in self._traced(*self._split(args, kwargs), self.arithmetic)[0].walk():
-            if step.kind == "by_xla" or (step.kind == "as_written" and _rounds(step)):
+            if step.kind == "by_xla" or (step.kind == "as_written" and rounds(step)):
                 found.setdefault(step.name, set()).add(step.scope)
         return {name: sorted(scopes) for name, scopes in sorted(found.items())}
 
@@ -171,8 +175,7 @@ class Emulated:
         calls = tuple((name, arithmetic) for name, run in self._routes.items() if run is None)
         with jax.enable_x64(False), ROUTED_CALLS(calls):
             traced, results = jax.make_jaxpr(flat, return_shape=True)(*map(_as_traced, arrays))
-        leaves = zip(argument_paths(self.fun, call.tree), call.statics, strict=True)
-        paths = [path for path, static in leaves if static is None]
+        paths = call.array_paths(self.fun)
         body = steps.read(traced, paths, closed_over(self.fun), softmax="softmax" in self._routes)
         met = {step.kind for step in body.walk()}
         met |= {step.equation.params["name"] for step in body.walk() if step.kind == "sealed"}
@@ -207,6 +210,15 @@ class Emulated:
     def _route(self, name: str) -> Function:
         run: Function = self._routes.get(name) or pkgutil.resolve_name(_MATMUL).route.run
         return run
+
+
+def read_call(
+    emulated: Emulated, inputs: Mapping[str, Any]
+) -> tuple[Body, Any, list[str], list[Any]]:
+    """A call's steps, the shapes of its results, and the paths and values of its arrays."""
+    call, arrays = emulated._split((), inputs)
+    body, results = emulated._traced(call, arrays, emulated.arithmetic)
+    return body, results, call.array_paths(emulated.fun), arrays
 
 
 class _Met:
@@ -263,7 +275,8 @@ def _as_traced(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, dtype, weak_type=getattr(x, "weak_type", False))  # type: ignore[no-untyped-call]
 
 
-def _rounds(step: Step) -> bool:
+def rounds(step: Step) -> bool:
+    """Whether a step that is run as written can round a float."""
     results = step.equation.outvars
     has_floats = any(float_type(x.aval) or steps.is_wide(x) for x in results)
     exact = step.name in EXACT_IN_ANY_TYPE or step.name in _NOT_ARITHMETIC
