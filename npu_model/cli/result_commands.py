@@ -14,19 +14,33 @@ from npu_model.reports import Section, fields_text, render
 
 if TYPE_CHECKING:
     from npu_model.compare import Comparison
+    from npu_model.diagnosis import Diagnosis
 
 # The default standard passes an output of zeros if the golden is small, so it cannot decide alone.
 _GROSS_NRMSE = 0.02
 
 
+AllStandards = Annotated[
+    bool,
+    typer.Option("--all-standards", help="Print every vendor standard, not only the default one."),
+]
+
+
 def diagnose(
-    kernel: options.KernelUnlessProbe = None,
+    kernel: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="KERNEL",
+            help="Your own jax.numpy function or Kernel, as module:NAME, or one of gdr, softmax, "
+            "matmul and matmul-leaky-relu. Leave it out with --probe.",
+        ),
+    ] = None,
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
             metavar="PATH...",
-            help="A folder written by golden; or a file or folder of inputs, with the results in "
-            "it or in further ones.",
+            help="A file or folder of inputs, with the results in it or in further ones. Or a "
+            "folder that npu-model golden wrote.",
         ),
     ] = None,
     inputs: options.InputsFile = None,
@@ -77,15 +91,27 @@ def diagnose(
         Path | None,
         typer.Option("--plot", metavar="FILE", help="Draw the error map (.png, .svg or .pdf)."),
     ] = None,
+    program: Annotated[
+        bool,
+        typer.Option(
+            "--program",
+            help="Name the core and the line of the Kernel's tile program that write the first "
+            "wrong value.",
+        ),
+    ] = False,
+    all_standards: AllStandards = False,
     as_json: options.AsJson = False,
 ) -> Answer:
     """Tell whether results show rounding or a bug, and where.
 
-    The verdict is bit-equal, rounding or bug. Exit 1 on a bug.
+    The verdict is bit-equal, rounding or bug. The exit code is 1 for a bug. The report also says
+    if the kernel is only less precise than the reference, and not broken.
 
     \b
     Examples:
-      npu-model diagnose gdr dump.npz --plot errors.png
+      npu-model diagnose golden:rms_norm dump.npz --plot errors.png
+      npu-model diagnose golden:rms_norm --array x=x.bin:fp16:8,256 --array out=y.bin
+      npu-model diagnose gdr dump.npz
       npu-model diagnose softmax --array x=x.bin:fp16:4,8192,128 --array y=y.bin
       npu-model diagnose gdr inputs outputs --size tokens=200,heads=4
       npu-model diagnose gdr --inputs in.npz --observed dump.log --array chunk0_T=desc_7
@@ -95,47 +121,72 @@ def diagnose(
     path, further = (paths[0], paths[1:]) if paths else (None, [])
     tiling_options = chip, tiling, template, scheduler
     describes_a_call = any(
-        (further, inputs, observed, array, size, argument, arithmetic, *tiling_options)
+        (further, inputs, observed, array, size, argument, arithmetic, program, *tiling_options)
     )
     if (probe is None) == (kernel is None) or (probe and (describes_a_call or case or plot)):
         raise ValueError("give a KERNEL and its dump, or --probe FOLDER alone")
     output.check_paths(None, plot, inputs, path)
     from npu_model.cli.dump_options import Call, Files, diagnose_files
-    from npu_model.cli.job import TilingOptions, load_kernel, with_overrides
+    from npu_model.cli.function_dumps import diagnose_function
+    from npu_model.cli.job import TilingOptions, load_kernel, load_named, with_overrides
     from npu_model.diagnosis.report import BUG
     from npu_model.golden import diagnose_folder, identify_folder
     from npu_model.golden.manifest import MANIFEST
     from npu_model.numerics import EXACT
-    from npu_model.reports import Report
 
     if kernel is None:
         assert probe is not None
         learnt = identify_folder(probe)
         return answer(learnt, learnt.to_dict, as_json=as_json, is_finding=bool(learnt.unmodelled))
-    record = load_kernel(kernel)
-    report: Report
+    files = Files(inputs or path, [*(paths or ()), *(observed or ())], array or ())
+    folder = None
     notes: list[str]
-    if path is not None and (path / MANIFEST).exists():
-        if describes_a_call:
+    if callable(function := load_named(kernel)):
+        given: dict[str, object] = {
+            "size": size,
+            "case": case,
+            "tiling": tiling,
+            "template": template,
+        }
+        given |= {"scheduler": scheduler, "program": program}
+        if unsuited := [option for option, value in given.items() if value]:
+            raise ValueError(f"{kernel} is a plain function, so leave out --{unsuited[0]}")
+        found, notes = diagnose_function(function, files, argument or (), chip, arithmetic or ())
+    elif path is not None and (path / MANIFEST).exists():
+        if describes_a_call or all_standards:
             raise ValueError(
                 f"{path} has a manifest, so give only --case, --plot or --json with it"
             )
-        report = folder = diagnose_folder(record, path, case=case)
+        folder = diagnose_folder(load_kernel(kernel), path, case=case)
         found, notes = folder.worst, []
     else:
-        files = Files(inputs or path, [*(paths or ()), *(observed or ())], array or ())
         asked = TilingOptions(tiling or (), template, scheduler)
         chosen = with_overrides("--arithmetic", arithmetic, EXACT)
         call = Call(case, size or (), argument or (), chip, asked, chosen)
-        found, notes = diagnose_files(record, files, call)
+        found, notes = diagnose_files(load_kernel(kernel), files, call)
+        found = _with_own_program(found, chip) if program else found
+    report = folder or (found.with_all_standards() if all_standards else found)
+    if as_json and not folder:
         # The diagnosis prints its own notes, so only JSON needs them added.
-        report, notes = found, [*notes, *(found.notes if as_json else ())]
+        notes = [*notes, *found.notes]
     if plot:
         found.save_plot(plot)
-    data = {"kernel": record.name, **report.to_dict()}
+    data = {"kernel": found.kernel, **report.to_dict()}
     return answer(
         report, lambda: data, as_json=as_json, notes=notes, is_finding=found.verdict == BUG
     )
+
+
+def _with_own_program(found: "Diagnosis", chip: str | None) -> "Diagnosis":
+    from npu_model.chips import get_chip
+    from npu_model.diagnosis.writers import with_writer
+
+    if found.place is None:
+        return found
+    runs = found._shown.runs
+    kernel, problem = runs.kernel, runs.kernel.problem_of(runs.guide.inputs)
+    program = kernel.build_program(problem, chip=get_chip(chip or kernel.chip), tiling=found.tiling)
+    return with_writer(found, program)
 
 
 def golden(
@@ -229,14 +280,16 @@ def compare(
         int | None, _text_option("VALUES", "The length of ACTUAL's rows with their padding.")
     ] = None,
     standard: Annotated[
-        list[str] | None, _text_option("NAME", "The standard that sets the exit code; repeatable.")
+        list[str] | None, _text_option("NAME", "Judge by this standard. It may be repeated.")
     ] = None,
+    all_standards: AllStandards = False,
     as_json: options.AsJson = False,
 ) -> Answer:
     """Compare two arrays, in ulps and by the vendor's standards.
 
     Files may be .bin, .npy, .npz, .safetensors, .pt or DumpTensor text. FILE:NAME picks one
-    array of several. Exit 1 if the vendor's default standard fails or the NRMSE is over 2%.
+    array of several. The exit code is 1 if the vendor's default standard fails, or if the
+    normalised rms error (NRMSE) is over 2%.
 
     \b
     Examples:
@@ -252,9 +305,13 @@ def compare(
     types = {"actual": dtype, "golden": golden_dtype or dtype, "benchmark": dtype}
     arrays, notes = read_alike(sources, types, sizes, {"actual": (layout, row_pitch)})
     result = report(**arrays)
-    passed, reason = _decide(result, standard or [])
+    asked = [
+        one_of("--standard", n.lower().replace("-", "_"), result.standards) for n in standard or ()
+    ]
+    passed, reason = _decide(result, asked)
     data = {"passed": passed, "reason": reason, **result.to_dict()}
-    text = f"{result}\n\n{reason}"
+    shown = list(result.standards) if all_standards else asked
+    text = render([Section(reason), *result._details(shown)])
     return answer(text, lambda: data, as_json=as_json, notes=notes, is_finding=not passed)
 
 
@@ -267,12 +324,13 @@ def _sizes(text: str) -> tuple[int, ...]:
 
 def _decide(result: "Comparison", asked: list[str]) -> tuple[bool, str]:
     """Whether the comparison passes, and a sentence that says by which rule."""
+    from npu_model.compare.standards import default_standard
+
     verdicts = result.standards
-    names = [one_of("--standard", n.lower().replace("-", "_"), verdicts) for n in asked]
-    for name in names:
+    for name in asked:
         if verdicts[name].passed is None:
             raise ValueError(f"--standard {name} does not apply: {verdicts[name].detail}")
-    names = names or [name for name in ("mixed", "binary") if verdicts[name].passed is not None][:1]
+    names = asked or default_standard(verdicts)
     if not names:
         raise ValueError(
             f"no standard applies to {result.dtype} against {result.golden_dtype}; give --dtype"

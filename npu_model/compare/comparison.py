@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from npu_model.compare.metrics import (
     ulp,
     widen,
 )
-from npu_model.compare.standards import Verdict, verdicts
+from npu_model.compare.standards import Verdict, default_standard, verdicts
 from npu_model.reports import Report, Section
 
 _ULP_BOUNDS = (0.5, 1, 2, 4, 16, 256)
@@ -71,8 +72,21 @@ class Comparison(Report):
     worst_ulp: Element | None
     worst_abs: Element | None
     standards: dict[str, Verdict]
+    _all_standards: bool = False
+
+    def with_all_standards(self) -> "Comparison":
+        """The same comparison, which prints every vendor standard and not only the default."""
+        return dataclasses.replace(self, _all_standards=True)
 
     def sections(self) -> list[Section]:
+        verdict = [
+            Section(f"{'Passes' if self.standards[name].passed else 'Fails'} {name}.")
+            for name in default_standard(self.standards)
+        ]
+        return [*verdict, *self._details(list(self.standards) * self._all_standards)]
+
+    def _details(self, standards: Sequence[str]) -> list[Section]:
+        """The errors, and the verdicts of these standards or else of the default one."""
         size = math.prod(self.shape)
         lines = [
             f"{self.dtype} {list(self.shape)} against a {self.golden_dtype} golden",
@@ -89,15 +103,18 @@ class Comparison(Report):
             (f"{bound:g}", f"{round(share * size):,}", f"{share:.2%}")
             for bound, share in self.within_ulp.items()
         ]
-        rows = [(name, _WORDS[v.passed], v.detail) for name, v in self.standards.items()]
+        rows = [
+            (name, _WORDS[self.standards[name].passed], self.standards[name].detail)
+            for name in standards or default_standard(self.standards) or self.standards
+        ]
         return [
             Section("\n".join(lines)),
             Section("Error in ulps", ("at most", "values", "share"), shares),
-            Section("Vendor standards", ("name", "verdict", "why"), rows),
+            Section("Vendor standards", ("name", "verdict", "why"), rows, wraps=True),
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {
+        return {name: x for name, x in vars(self).items() if not name.startswith("_")} | {
             "within_ulp": {f"{bound:g}": share for bound, share in self.within_ulp.items()},
             "worst_ulp": self.worst_ulp and self.worst_ulp._asdict(),
             "worst_abs": self.worst_abs and self.worst_abs._asdict(),
@@ -135,7 +152,7 @@ def report(
         return Element(at, float(a[at]), float(g[at]))
 
     shares = scan.within / a.size if a.size else np.ones(len(_ULP_BOUNDS))
-    figures = {
+    figures: dict[str, Any] = {
         "nrmse": scan.nrmse(a, g),
         "max_abs_error": scan.largest.value,
         "max_ulp": scan.most_ulps.value,

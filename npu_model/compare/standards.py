@@ -6,7 +6,7 @@ One pass over the arrays gathers the sums, counts and maxima that all the standa
 import collections
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -175,6 +175,11 @@ def verdicts(
         cause = f"has no limits for {a.dtype}" if a.size else "there are no values"
         found = dict.fromkeys(_JUDGES, Verdict(None, cause))
     return found | {"binary": _binary(a, g)}
+
+
+def default_standard(found: Mapping[str, Verdict]) -> list[str]:
+    """The one that ops-test-kit applies unless told otherwise, or none if that does not apply."""
+    return [name for name in ("mixed", "binary") if found[name].passed is not None][:1]
 
 
 def _non_finite(count: float) -> Verdict:

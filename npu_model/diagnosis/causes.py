@@ -17,7 +17,7 @@ from npu_model.kernel.guide import Values
 from npu_model.numerics.guarded import NARROW_TYPES
 
 # A fault fits if it leaves at most this share of the dump's distance from the reference.
-_LEFT_OVER = 0.15
+LEFT_OVER = 0.15
 # The dump and a fault's values are both rounded, so the limit between them is this much wider.
 _FIT_LIMIT = 1.5
 # Values this many times too large get a wider tolerance.
@@ -43,7 +43,7 @@ class Matches(NamedTuple):
     of_one: dict[str, list[Match]]
 
 
-def _distance(array: DumpedArray, other: Values) -> float:
+def distance(array: DumpedArray, other: Values) -> float:
     """The distance from the dump, in expected errors. Large ones are damped, so none dominates."""
     tolerance = array.tolerance
     with np.errstate(all="ignore"):
@@ -83,8 +83,8 @@ def _remaining(array: DumpedArray, predicted: Values, most: float) -> float:
     if predicted.shape != array.stored.shape:
         return math.inf
     rows = array.wide_rows(predicted)
-    distance = _distance(array, rows)
-    return math.inf if distance > most or unexplained(array, rows).any() else distance
+    left = distance(array, rows)
+    return math.inf if left > most or unexplained(array, rows).any() else left
 
 
 def matching_faults(
@@ -92,19 +92,21 @@ def matching_faults(
 ) -> Matches:
     """Tries each of the kernel's known faults on these outputs."""
     guide, faults = runs.guide, runs.kernel.faults
+    if not faults:
+        return Matches([], {})
     rights = [runs.reference]
-    if faults and guide.trial_arithmetic() != guide.arithmetic:
+    if guide.trial_arithmetic() != guide.arithmetic:
         rights.append(runs.of("trial"))
-    distances = ([_distance(a, a.wide_rows(right[a.name])) for a in outputs] for right in rights)
+    distances = ([distance(a, a.wide_rows(right[a.name])) for a in outputs] for right in rights)
     before = min(distances, key=sum)
-    most, found = _LEFT_OVER * sum(before), Matches([], {})
+    most, found = LEFT_OVER * sum(before), Matches([], {})
     for name in faults:
         if most and not _same_bytes(predicted := runs.of_fault(name), rights[-1]):
             after = [_remaining(a, predicted[a.name], most) for a in outputs]
             if sum(after) < most:
                 found.of_all.append(Match(sum(after) / sum(before), name))
             for array, was, now in zip(outputs, before, after, strict=True):
-                if now < _LEFT_OVER * was:
+                if now < LEFT_OVER * was:
                     found.of_one.setdefault(array.name, []).append(Match(now / was, name))
         advance(1)
     for matches in (found.of_all, *found.of_one.values()):
@@ -226,7 +228,9 @@ def _all_types_are_swapped(wrong: Sequence[DumpedArray]) -> bool:
     """Whether the outputs fit the inputs once both are read as the other 16-bit type."""
     runs = wrong[0].runs
     outputs = [a for a in wrong if a.name in runs.kernel.outputs]
-    if not outputs or any(_nrmse(a, a.stored, a.reference) < _FAR for a in outputs):
+    if not outputs or any(
+        a.stored.itemsize != 2 or _nrmse(a, a.stored, a.reference) < _FAR for a in outputs
+    ):
         return False
 
     def reread(x: Any) -> Any:
@@ -255,8 +259,8 @@ def notes_on_a_named_fault(outputs: Sequence[DumpedArray]) -> Iterator[str]:
 
 def notes_on_an_unknown_fault(wrong: Sequence[DumpedArray], matches: Matches) -> Iterator[str]:
     for array in wrong:
-        if factor := _factor_text(array):
-            yield f"All of {array.name} is the reference's times {factor}."
+        if factor := common_factor(array):
+            yield f"All of {array.name} is the reference's times {_factor_text(array, factor)}."
         elif array.name in matches.of_one:
             name = matches.of_one[array.name][0].name
             description = array.runs.kernel.faults[name].description
@@ -279,7 +283,7 @@ def notes_on_resolution(arrays: Sequence[DumpedArray]) -> Iterator[str]:
             )
 
 
-def _factor_text(array: DumpedArray) -> str | None:
+def common_factor(array: DumpedArray) -> float | None:
     """The factor without which the array would be right, if there is one."""
     tolerance = array.tolerance
     seen, own = (x[tolerance.numbers] for x in (array.values, tolerance.reference))
@@ -289,6 +293,10 @@ def _factor_text(array: DumpedArray) -> str | None:
         return None
     if tolerance.deviation(array.values / factor).scores.max() > _FIT_LIMIT:
         return None
+    return factor
+
+
+def _factor_text(array: DumpedArray, factor: float) -> str:
     if abs(factor - 1) < 1e-3:
         return f"1 {'+' if factor > 1 else '-'} {abs(factor - 1):.2g}"
     return f"{factor:.{min(float_info(array.dtype).precision + 1, 6)}g}"

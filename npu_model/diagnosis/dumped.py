@@ -5,10 +5,11 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from npu_model.compare.metrics import float_info, is_float, other_bits, round_to, same_value, widen
-from npu_model.diagnosis.runs import Runs
+from npu_model.diagnosis.runs import Runs, in_common_type
 from npu_model.diagnosis.tolerance import (
     GAIN_LIMIT,
     SPAN_LIMIT,
@@ -22,7 +23,7 @@ from npu_model.diagnosis.tolerance import (
     span_maxima,
     span_sums,
 )
-from npu_model.kernel import Kernel, named_outputs
+from npu_model.kernel import FunctionKernel, Kernel, named_outputs
 from npu_model.kernel.guide import Values
 from npu_model.numerics.guarded import NARROW_TYPES
 
@@ -125,6 +126,11 @@ class DumpedArray:
     def is_wrong(self) -> bool:
         return bool(self.differing and self.deviation.scores.max() > 1)
 
+    @property
+    def wrong_values(self) -> Values:
+        """In the layout of rows, the values that stand out in the wrong spans."""
+        return _standing_out(self.deviation.errors, self.deviation.scores > 1)
+
     def is_wrong_by_own_error(self) -> bool:
         """Judges by `own_tolerance` from now on, and returns whether the array is wrong."""
         self.tolerance, self.deviation = self.own_tolerance, self.own_deviation
@@ -176,16 +182,28 @@ def _float_type(x: Values) -> np.dtype[Any]:
     return x.dtype if is_float(x.dtype) else np.dtype(np.float64)
 
 
+def _is_tree_of_arrays(observed: Any) -> bool:
+    """Whether it holds several results, and is not one array written as lists of numbers."""
+    if not isinstance(observed, list | tuple):
+        return False
+    return all(hasattr(x, "dtype") for x in jax.tree.leaves(observed))
+
+
 def by_name(kernel: Kernel, observed: Any) -> dict[str, Any]:
     """A mapping as it is, a tuple as all outputs, and one array as the main output."""
     if isinstance(observed, Mapping):
+        if isinstance(kernel, FunctionKernel) and len(observed) == len(kernel.outputs) == 1:
+            return dict(zip(kernel.outputs, observed.values(), strict=True))
         return {name: x for name, x in observed.items() if x is not None}
+    if isinstance(kernel, FunctionKernel) and _is_tree_of_arrays(observed):
+        observed = tuple(jax.tree.leaves(observed))
     if isinstance(observed, tuple):
         return by_name(kernel, named_outputs(kernel, observed))
     return {kernel.outputs[0]: observed}
 
 
-def dumped_array(name: str, value: Any, resolution: float, runs: Runs) -> DumpedArray:
+def checked_dump(name: str, value: Any, runs: Runs) -> tuple[Values, Values]:
+    """An observed array in the reference's shape, and which of its values are judged."""
     reference = runs.reference[name]
     stored = _in_shape(name, _floats(name, value, reference.dtype), reference.shape)
     judged = np.ones(reference.shape, bool)
@@ -193,12 +211,12 @@ def dumped_array(name: str, value: Any, resolution: float, runs: Runs) -> Dumped
         judged &= ~np.ma.getmaskarray(value).reshape(reference.shape)
     if (unwritten := runs.guide.unwritten(name)) is not None:
         judged &= ~unwritten
-    return DumpedArray(name, stored, judged, resolution, runs)
+    return stored, judged
 
 
 def _floats(name: str, value: Any, own: np.dtype[Any]) -> Values:
     try:
-        array = np.asarray(value)
+        array = in_common_type(np.asarray(value))
     except (TypeError, ValueError):
         raise TypeError(
             f"observed[{name!r}] must be an array; got a {type(value).__name__}"
@@ -235,19 +253,24 @@ def flat_indices(array: DumpedArray) -> Values:
 
 
 def labels_at(array: DumpedArray, flat: Values) -> dict[str, Values]:
-    index = np.unravel_index(flat, array.stored.shape or (1,))
+    index = np.unravel_index(flat, array.stored.shape) if array.stored.shape else ()
     return array.runs.guide.locate(array.name, index)
 
 
 def wrong_indices(array: DumpedArray, spans: Values) -> Values:
     """The flat indices, ascending, of the values that stand out in the wrong `spans`."""
-    errors = abs(array.deviation.errors)
+    return np.sort(flat_indices(array)[_standing_out(array.deviation.errors, spans)])
+
+
+def _standing_out(errors: Values, spans: Values) -> Values:
+    errors = abs(errors)
     worst = span_maxima(errors)
     least = np.where(
         worst > VALUE_LIMIT, VALUE_LIMIT, np.where(worst > SPAN_LIMIT, SPAN_LIMIT, GAIN_LIMIT)
     )
     least = np.where(spans, np.minimum(least, worst), np.inf)
-    return np.sort(flat_indices(array)[errors >= per_value(least, errors.shape[2])])
+    marked: Values = errors >= per_value(least, errors.shape[2])
+    return marked
 
 
 def place_of(array: DumpedArray, flat: int) -> dict[str, Any]:

@@ -65,15 +65,16 @@ def _side_by_side(x: Values) -> Values:
 def _label(axis: Axis, labels: dict[str, Values], line: Callable[..., object]) -> None:
     """Draws the borders along one axis, and numbers it in the kernel's words."""
     edges = {word: np.flatnonzero(np.diff(x)) + 1 for word, x in labels.items() if np.ptp(x)}
-    borders = [w for w in edges if w in _HEAVY + _LIGHT and len(edges[w]) <= _MOST_BORDERS]
+    heavy = [word for word in edges if word in _HEAVY or word.startswith("axis")]
+    borders = [w for w in edges if w in (*heavy, *_LIGHT) and len(edges[w]) <= _MOST_BORDERS]
     for word in borders:
         for edge in edges[word].tolist():
-            line(edge, color="navy", linewidth=1.0 if word in _HEAVY else 0.4)
+            line(edge, color="navy", linewidth=1.0 if word in heavy else 0.4)
     if not edges:
         axis.set_ticks([])
         return
     title = finest = max(edges, key=lambda word: len(edges[word]))
-    size, blocks = len(labels[finest]), [word for word in edges if word in (*_HEAVY, "chunk")]
+    size, blocks = len(labels[finest]), [word for word in edges if word in (*heavy, "chunk")]
     if blocks and (np.diff(labels[finest]) < 0).any():
         # The numbers start again in each block, so the ticks name the blocks.
         bounds = np.unique(np.concatenate([[0, size], *(edges[word] for word in blocks)]))

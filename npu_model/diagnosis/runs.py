@@ -26,8 +26,17 @@ _MOST_PERTURBED = 15
 _LARGE = 2**21
 
 
-def _on_host(arrays: Arrays) -> Results:
-    return {name: np.asarray(x) for name, x in arrays.items()}
+def on_host(arrays: Arrays) -> Results:
+    return {name: in_common_type(np.asarray(x)) for name, x in arrays.items()}
+
+
+def in_common_type(x: Values) -> Values:
+    """Floats of 8 bits or fewer as float32, and integers of fewer than 8 bits as int8."""
+    if x.itemsize > 1 or not x.dtype.name.startswith(("float", "int", "uint")):
+        return x
+    if x.dtype.name.startswith("float"):
+        return x.astype(np.float32)
+    return x if x.dtype.kind in "iu" else x.astype(np.int8)
 
 
 def _perturbed(inputs: Arrays, seed: int) -> dict[str, Any]:
@@ -65,7 +74,7 @@ class Runs:
             names = {*self.stages, *kernel.outputs} & kernel.stages.keys()
             results = self.run_stages(inputs, names, **options)
         if not results.keys() >= set(kernel.outputs):
-            results |= _on_host(named_outputs(kernel, kernel.reference(**{**inputs, **options})))
+            results |= on_host(named_outputs(kernel, kernel.reference(**{**inputs, **options})))
         return results
 
     def run_stages(
@@ -73,10 +82,10 @@ class Runs:
     ) -> Results:
         assert self.kernel.run_stages is not None
         options = {"tiling": self.guide.tiling, "names": sorted(names), "given": given, **options}
-        return _on_host(self.kernel.run_stages(**{**inputs, **options}))
+        return on_host(self.kernel.run_stages(**{**inputs, **options}))
 
     def float64(self, inputs: Arrays) -> Results:
-        truth = _on_host(named_outputs(self.kernel, self.kernel.definition(**inputs)))
+        truth = on_host(named_outputs(self.kernel, self.kernel.definition(**inputs)))
         return truth | (
             self.run_stages(inputs, self.stages, arithmetic=FLOAT64) if self.stages else {}
         )
@@ -108,14 +117,14 @@ class Runs:
         """What "reference", "truth", "saturating", "trial" or an alternative gives on a sample."""
         if (source, sample) not in self._done:
             inputs = self.inputs[sample] if sample else self.guide.inputs
-            self._done[source, sample] = _on_host(self._implementation(source)(inputs))
+            self._done[source, sample] = on_host(self._implementation(source)(inputs))
         return self._done[source, sample]
 
     def of_fault(self, name: str) -> Results:
         """A known fault's outputs. Small ones are kept for the next dump."""
         if (results := self._faults.get(name)) is None:
             options = {"tiling": self.guide.tiling, "arithmetic": self.guide.trial_arithmetic()}
-            results = _on_host(self.kernel.faults[name].outputs(self.guide.inputs, **options))
+            results = on_host(self.kernel.faults[name].outputs(self.guide.inputs, **options))
             if sum(x.size for x in results.values()) <= _LARGE:
                 self._faults[name] = results
         return results

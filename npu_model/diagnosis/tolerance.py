@@ -21,7 +21,7 @@ SPAN_LIMIT, VALUE_LIMIT, GAIN_LIMIT = 3.0, 10.0, 1.25
 SCATTER = 7.0
 # Intermediates differ more between correct implementations than results do.
 STAGE_MARGIN = 4.0
-_HUGE = 1e12
+HUGE = 1e12
 # Fewer rows than this could have a common factor by chance.
 _LEAST_ROWS = 8
 # An Exp and a Div that are each an ulp off could make a factor this near to 1.
@@ -48,6 +48,12 @@ def span_maxima(x: Values) -> Values:
 def per_value(by_span: Values, size: int, axis: int = 2) -> Values:
     """Gives each value the figure of its span."""
     return np.repeat(by_span, np.diff(_starts(size), append=size), axis=axis)
+
+
+def span_means(x: Values) -> Values:
+    """Gives each value the mean of its span."""
+    lengths = np.diff(_starts(x.shape[2]), append=x.shape[2])
+    return per_value(span_sums(x) / lengths, x.shape[2])
 
 
 def smoothed(squares: Values, live: Values, samples: int) -> Values:
@@ -169,7 +175,7 @@ class Tolerance:
         hidden = self.judged & np.isnan(self.truth) & np.isnan(self.reference) & ~np.array(excused)
         hidden &= np.isfinite(observed)
         first, second = (
-            np.where(hidden, _HUGE, self.errors(observed, centre, self.sigma))
+            np.where(hidden, HUGE, self.errors(observed, centre, self.sigma))
             for centre in (self.truth, self.reference)
         )
         return Deviation(first, np.minimum(self.scores(first), self.scores(second)))
@@ -178,7 +184,7 @@ class Tolerance:
         """Positive where `observed` is too large in magnitude. A stray NaN is a huge error."""
         difference = self.in_range(observed) - centre
         excess = np.maximum(abs(difference) - self.allowance, 0)
-        errors = np.copysign(np.fmin(excess / sigma, _HUGE), difference * centre)
+        errors = np.copysign(np.fmin(excess / sigma, HUGE), difference * centre)
         return np.where(self.numbers, errors, 0)
 
     def scores(self, errors: Values) -> Values:

@@ -4,24 +4,32 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from npu_model.compare.metrics import nrmse
+from npu_model.ascendc.launch import Launch
+from npu_model.compare.metrics import is_float, nrmse
 from npu_model.compare.standards import verdicts
 from npu_model.diagnosis import causes
 from npu_model.diagnosis.dumped import (
     DumpedArray,
     by_name,
-    dumped_array,
+    checked_dump,
     extent_of,
     place_of,
     wrong_indices,
 )
+from npu_model.diagnosis.functions import FunctionArray, FunctionRuns
+from npu_model.diagnosis.imprecision import cause_of, is_small
+from npu_model.diagnosis.integers import IntegerArray
 from npu_model.diagnosis.report import BIT_EQUAL, BUG, ROUNDING, Diagnosis, Finding
 from npu_model.diagnosis.runs import Runs
-from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, known_names
+from npu_model.diagnosis.writers import paired, with_writer
+from npu_model.ir.program import Program, as_program
+from npu_model.kernel import FunctionKernel, Inputs, Kernel, as_inputs, known_names
 from npu_model.kernel.operands import check_size
 from npu_model.numerics import EXACT, Arithmetic
+from npu_model.precision.functions import kernel_and_arithmetic
 from npu_model.progress import progress_bar
 
 # Trying one fault advances the progress bar by 1, and each of the three other steps by this.
@@ -29,57 +37,67 @@ _STEP = 8
 
 
 def diagnose(
-    kernel: Kernel,
+    kernel: Kernel | Callable[..., Any],
     inputs: Inputs,
     observed: Any,
     *,
     tiling: Any = None,
     arithmetic: Arithmetic = EXACT,
     resolution: Mapping[str, float] | None = None,
+    program: Program | Launch | None = None,
 ) -> Diagnosis:
     """Tells whether a kernel's results are the reference's, differ by rounding, or are wrong.
 
-    Each span of 64 values is held against the error that the reference and other correct
-    implementations make in that same place, on these inputs.
+    Each error is compared with those that correct implementations make in that same place, on
+    these inputs.
 
     Args:
-        kernel: Such as `gdr_jax.KERNEL`.
-        inputs: The reference's arguments, by name.
-        observed: Outputs and intermediates by name, laid out as `intermediates` gives them, and
-            masked (`numpy.ma`) where they were not dumped. Or the main output, or all as a tuple.
+        kernel: A function written with `jax.numpy`, which is called as `kernel(**inputs)`, or a
+            `Kernel` such as `gdr_jax.KERNEL`.
+        inputs: Its arguments, by name.
+        observed: The main output, all outputs as a tuple, or an `ascendc.Launch`. Or outputs and
+            intermediates by name, laid out as `intermediates` gives them. Values that were not
+            dumped may be masked (`numpy.ma`).
         tiling: The one that the dump was made with; None for the reference's default.
         arithmetic: The one under which "bit-equal" is meant.
         resolution: By name, how far dumped values may be from the kernel's: 5e-7 for DumpTensor.
+        program: The program or launch that made the dump. The report then names the core and the
+            source line that wrote the first wrong value.
 
     Returns:
         The verdict, with the place, the stage and the cause of a bug.
 
     Example:
-        >>> from softmax_jax import KERNEL
-        >>> inputs = KERNEL.cases["folded_bins"]()
-        >>> y = np.array(KERNEL.reference(**inputs))
-        >>> diagnose(KERNEL, inputs, {"y": y}).verdict
-        'bit-equal'
-        >>> y[1, 300] = y[1, 299]
-        >>> found = diagnose(KERNEL, inputs, {"y": y})
-        >>> found.verdict, found.place["index"], found.place["bin"], found.fault
-        ('bug', (1, 300, 0), 2, None)
+        >>> x = np.float32([[1, 2, 5], [7, 10, 11]])
+        >>> y = x * np.float32(1 / 3)
+        >>> diagnose(lambda x: x / 3, {"x": x}, y).verdict
+        'rounding'
+        >>> y[1, 2] = y[1, 1]
+        >>> found = diagnose(lambda x: x / 3, {"x": x}, y)
+        >>> found.verdict, found.place["index"]
+        ('bug', (1, 2))
     """
     diagnoser = Diagnoser(kernel, inputs, tiling=tiling, arithmetic=arithmetic)
-    return diagnoser.diagnose(observed, resolution=resolution)
+    return diagnoser.diagnose(observed, resolution=resolution, program=program)
 
 
 class Diagnoser:
     """`diagnose` for several dumps of one call, which share the runs of the reference."""
 
     def __init__(
-        self, kernel: Kernel, inputs: Inputs, *, tiling: Any = None, arithmetic: Arithmetic = EXACT
+        self,
+        kernel: Kernel | Callable[..., Any],
+        inputs: Inputs,
+        *,
+        tiling: Any = None,
+        arithmetic: Arithmetic = EXACT,
     ) -> None:
         if not isinstance(arithmetic, Arithmetic) or arithmetic.narrowing == "none":
             raise TypeError(f"arithmetic must be a chip's, such as EXACT; got {arithmetic!r}")
         inputs = dict(as_inputs(inputs))
-        as_kernel(kernel).problem_of(inputs)
-        check_size("inputs", sum(getattr(x, "size", 1) for x in inputs.values()))
+        check_size("inputs", sum(getattr(x, "size", 1) for x in jax.tree.leaves(inputs)))
+        kernel, arithmetic = kernel_and_arithmetic(kernel, inputs, None, arithmetic)
+        kernel.problem_of(inputs)
         self.kernel, self.guide = kernel, kernel.guide(inputs, tiling, arithmetic)
         self._runs: dict[tuple[str, ...], Runs] = {}
 
@@ -87,11 +105,32 @@ class Diagnoser:
         """The runs that give these outputs and intermediates."""
         kernel = self.kernel
         stages = tuple(n for n in known_names(kernel) if n in names and n not in kernel.outputs)
-        return self._runs.setdefault(stages, Runs(kernel, self.guide, stages))
+        kind = FunctionRuns if isinstance(kernel, FunctionKernel) else Runs
+        return self._runs.setdefault(stages, kind(kernel, self.guide, stages))
+
+    def _outputs_of(self, launch: Launch) -> dict[str, Any]:
+        """A launch's outputs under the reference's names, and in its shapes."""
+        wanted, theirs = self.runs_for(()).reference, launch.outputs
+        sizes = {name: x.size for name, x in theirs.items()}
+        if not (pairs := paired(wanted, sizes, launch.name)):
+            ours, held = (
+                ", ".join(f"{name} {list(x.shape)}" for name, x in arrays.items())
+                for arrays in (wanted, theirs)
+            )
+            raise ValueError(f"the launch must have an output like {ours}; got {held or 'none'}")
+        return {name: theirs[own].ravel() for name, own in pairs.items()}
 
     def diagnose(
-        self, observed: Any, *, resolution: Mapping[str, float] | None = None
+        self,
+        observed: Any,
+        *,
+        resolution: Mapping[str, float] | None = None,
+        program: Program | Launch | None = None,
     ) -> Diagnosis:
+        if isinstance(observed, Launch):
+            observed, program = self._outputs_of(observed), program or observed
+        if program is not None and not isinstance(program, Launch):
+            as_program(program)
         given, known = self.guide.gather(by_name(self.kernel, observed)), known_names(self.kernel)
         if not (names := [name for name in known if name in given]):
             held = ", ".join(map(str, given)) or "nothing"
@@ -100,12 +139,25 @@ class Diagnoser:
         steps = _checked_resolution(resolution, names)
         others = ", ".join(str(name) for name in given if name not in known)
         notes = [f"Neither outputs nor stages, so ignored: {others}."] * bool(others)
+        if isinstance(self.kernel, FunctionKernel) and len(names) < len(known):
+            notes.append(
+                f"Not in the dump, so not judged: {', '.join(n for n in known if n not in names)}."
+            )
         total = 3 * _STEP + len(self.kernel.faults)
         with progress_bar("Diagnosing", total) as advance, np.errstate(all="ignore"):
             runs = self.runs_for(names)
-            arrays = [dumped_array(name, given[name], steps[name], runs) for name in names]
+            arrays = [_dumped_array(name, given[name], steps[name], runs) for name in names]
             advance(_STEP)
-            return _diagnosis(runs, arrays, notes, advance)
+            found = _diagnosis(runs, arrays, notes, advance)
+        return found if program is None else with_writer(found, program)
+
+
+def _dumped_array(name: str, value: Any, resolution: float, runs: Runs) -> DumpedArray:
+    stored, judged = checked_dump(name, value, runs)
+    if isinstance(runs, FunctionRuns):
+        return FunctionArray(name, stored, judged, resolution, runs)
+    kind = DumpedArray if is_float(runs.reference[name].dtype) else IntegerArray
+    return kind(name, stored, judged, resolution, runs)
 
 
 def _checked_resolution(
@@ -146,12 +198,19 @@ def _diagnosis(
             # Another order of sums may err this much, but would not have a known fault's bits.
             wrong = [a for a in outputs if a.is_wrong_by_own_error()]
         fields |= _of_bug(runs, wrong, known) if wrong else _of_rounding(runs, outputs, known)
+        if wrong and not fields.get("fault") and (cause := cause_of(wrong)):
+            fields |= {"fault": cause.fault, "explanation": cause.explanation}
+            fields |= {"less_precise": cause.less_precise}
+            if cause.is_harmless:
+                fields |= {"verdict": ROUNDING, "resembles": cause.fault, "fault": None}
+                fields |= {"stage": None, "place": None, "extent": {}}
+                wrong = []
         if not fields.get("fault"):
             notes += causes.notes_on_an_unknown_fault(wrong, matches)
         elif outputs:
             notes += causes.notes_on_a_named_fault(outputs)
     notes += [*causes.notes_on_overflow(judged), *causes.notes_on_resolution(judged)]
-    findings = {a.name: _finding(a, truth[a.name]) for a in judged}
+    findings = {a.name: _finding(a, truth[a.name], a in wrong) for a in judged}
     return Diagnosis(findings=findings, notes=tuple(notes), **fields)
 
 
@@ -162,14 +221,14 @@ def _standards(array: DumpedArray, truth: Any) -> Any:
     return verdicts(actual, truth[array.judged], benchmark=benchmark)
 
 
-def _finding(array: DumpedArray, truth: Any) -> Finding:
+def _finding(array: DumpedArray, truth: Any, is_wrong: bool) -> Finding:
     judged, right = array.judged, truth[array.judged]
     errors = [nrmse(x[judged], right) for x in (array.stored, array.reference)]
     counts = int(judged.sum()), array.differing
     if not array.differing:
         return Finding(BIT_EQUAL, *counts, 0, 0.0, *errors)
     scores = array.deviation.scores
-    wrong = len(wrong_indices(array, scores > 1)) if array.is_wrong else 0
+    wrong = int(array.wrong_values.sum()) if is_wrong else 0
     return Finding(BUG if wrong else ROUNDING, *counts, wrong, float(scores.max()), *errors)
 
 
@@ -182,7 +241,12 @@ def _of_rounding(
     if alternative or not matches:
         return {"verdict": ROUNDING, "resembles": alternative}
     fault = runs.kernel.faults[matches[0].name]
-    return {"verdict": ROUNDING, "resembles": fault.name, "explanation": fault.description}
+    return {
+        "verdict": ROUNDING,
+        "resembles": fault.name,
+        "explanation": fault.description,
+        "less_precise": fault.less_precise,
+    }
 
 
 def _of_bug(runs: Runs, wrong: list[DumpedArray], matches: list[causes.Match]) -> dict[str, Any]:
@@ -205,6 +269,7 @@ def _of_bug(runs: Runs, wrong: list[DumpedArray], matches: list[causes.Match]) -
     if names:
         fault = faults[names[0]]
         fields |= {"fault": fault.name, "explanation": fault.description}
+        fields |= {"less_precise": fault.less_precise and all(map(is_small, wrong))}
         fields |= {"also_fits": tuple(names[1:]), "stage": first.name if in_stage else fault.stage}
     else:
         fields |= causes.reading_fault(wrong, first.name)

@@ -31,12 +31,14 @@ class Fault:
         stage: The first intermediate or output that is wrong.
         outputs: `outputs(inputs, *, tiling=None, arithmetic=EXACT)` gives the wrong outputs by
             name. On inputs that do not trigger the fault it gives the right ones.
+        less_precise: Whether the kernel still computes the right thing, but rounds it worse.
     """
 
     name: str
     description: str
     stage: str
     outputs: Callable[..., Mapping[str, Array]] = dataclasses.field(repr=False)
+    less_precise: bool = False
 
 
 class FaultTable(Mapping[str, Fault], Generic[CallType]):
@@ -63,13 +65,15 @@ class FaultTable(Mapping[str, Fault], Generic[CallType]):
     def __repr__(self) -> str:
         return repr(self._faults)
 
-    def add(self, stage: str, description: str) -> Callable[[Effect[CallType]], Effect[CallType]]:
+    def add(
+        self, stage: str, description: str, *, less_precise: bool = False
+    ) -> Callable[[Effect[CallType]], Effect[CallType]]:
         """A decorator that lists a function as the fault of the same name."""
 
         def decorate(effect: Effect[CallType]) -> Effect[CallType]:
             name = effect.__name__
             outputs = functools.partial(self._outputs, name)
-            self._faults[name] = Fault(name, description, stage, outputs)
+            self._faults[name] = Fault(name, description, stage, outputs, less_precise)
             self._effects[name] = effect
             return effect
 

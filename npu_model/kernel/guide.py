@@ -56,8 +56,8 @@ class Guide:
 
     def as_rows(self, name: str, x: Values) -> Values:
         """`x` as [blocks, rows, columns], where errors scale by row and by column of a block."""
-        rows, columns = (1, 1, *x.shape)[-2:]
-        return x.reshape(-1, rows, columns)
+        *blocks, rows, columns = 1, 1, *x.shape
+        return x.reshape(math.prod(blocks), rows, columns)
 
     def unwritten(self, name: str) -> Values | None:
         """A mask, which broadcasts to the array, of the values that may hold anything."""
@@ -99,5 +99,7 @@ class Guide:
         """Where values lie, in the kernel's words, given an array of indices for each axis.
 
         A plot draws a border wherever the sequence, batch, head, chunk, bin or tile changes.
+        By default the last two axes are "row" and "column", and those before "axis0" and so on.
         """
-        return dict(zip(("column", "row"), reversed(index), strict=False))
+        words = [*(f"axis{axis}" for axis in range(len(index) - 2)), "row", "column"]
+        return dict(zip(words[len(words) - len(index) :], index, strict=True))

@@ -97,7 +97,7 @@ def leading_infinity(call: SoftmaxCall) -> Results:
     return call.run_with(sum=jnp.where(all_masked, np.nan, call.values["sum"]))
 
 
-@FAULTS.add("sum", "the sum runs row by row in x's 16-bit type, and stalls")
+@FAULTS.add("sum", "the sum runs row by row in x's 16-bit type, and stalls", less_precise=True)
 def sum_in_16_bits(call: SoftmaxCall) -> Results:
     ar, dtype = call.arithmetic, call.problem.x_dtype
     if dtype.itemsize > 2:
@@ -106,7 +106,7 @@ def sum_in_16_bits(call: SoftmaxCall) -> Results:
     return call.run_with(sum=row_by_row(lambda a, b: ar.round_to(ar.add(a, b), dtype), terms))
 
 
-@FAULTS.add("sum", "the sum is cast to x's 16-bit type, and can overflow")
+@FAULTS.add("sum", "the sum is cast to x's 16-bit type, and can overflow", less_precise=True)
 def sum_stored_in_16_bits(call: SoftmaxCall) -> Results:
     if call.problem.x_dtype.itemsize > 2:
         return call.run()
@@ -120,7 +120,7 @@ def times_reciprocal(call: SoftmaxCall) -> Results:
     return call.replace(arithmetic=dataclasses.replace(call.arithmetic, div="reciprocal")).run()
 
 
-@FAULTS.add("y", "the cast to 16 bits rounds towards zero")
+@FAULTS.add("y", "the cast to 16 bits rounds towards zero", less_precise=True)
 def truncating_cast(call: SoftmaxCall) -> Results:
     y = call.values["y"]
     if y.dtype.itemsize > 2:

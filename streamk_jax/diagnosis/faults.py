@@ -24,10 +24,12 @@ from streamk_jax.exact.stages import cast_to
 FAULTS, FUSED_FAULTS = FaultTable(make_call), FaultTable(make_fused_call)
 
 
-def _of_both(stage: str, description: str) -> Callable[[Effect[MatmulCall]], Effect[MatmulCall]]:
+def _of_both(
+    stage: str, description: str, *, less_precise: bool = False
+) -> Callable[[Effect[MatmulCall]], Effect[MatmulCall]]:
     """Lists a fault for both kernels. The fused one calls its output y."""
-    fused = FUSED_FAULTS.add("y" if stage == "c" else stage, description)
-    return lambda effect: fused(FAULTS.add(stage, description)(effect))
+    fused = FUSED_FAULTS.add("y" if stage == "c" else stage, description, less_precise=less_precise)
+    return lambda effect: fused(FAULTS.add(stage, description, less_precise=less_precise)(effect))
 
 
 def _by_element(call: MatmulCall, by_item: NDArray[Any]) -> NDArray[np.int32]:
@@ -64,7 +66,7 @@ def _without_bias(call: MatmulCall) -> MatmulCall:
     return call.replace(bias=np.zeros(call.bias.shape, call.bias.dtype))
 
 
-@_of_both("sum", "partials are cast and added in the result's type")
+@_of_both("sum", "partials are cast and added in the result's type", less_precise=True)
 def sum_in_output_type(call: MatmulCall) -> Results:
     def cast(x: Array) -> Array:
         return cast_to(x, call.problem.result_dtype, call.arithmetic, "cast")

@@ -31,7 +31,7 @@ def test_a_raw_file_takes_its_shape_from_the_other(run_json):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "code", "last_line"),
+    ("arguments", "code", "first_line"),
     [
         ("right.bin golden.bin --golden-dtype float32 --shape 64x-1", 0, "Passes mixed."),
         (
@@ -45,9 +45,20 @@ def test_a_raw_file_takes_its_shape_from_the_other(run_json):
         ("base.npz:count base.npz:count", 0, "Passes binary."),
     ],
 )
-def test_the_exit_code_follows_the_stated_rule(run, arguments, code, last_line):
+def test_the_exit_code_follows_the_stated_rule(run, arguments, code, first_line):
     result = run(f"compare {arguments} --dtype float16")
-    assert (result[0], last_line in result[1].splitlines()) == (code, True)
+    assert (result[0], result[1].splitlines()[0]) == (code, first_line)
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [("", "mixed"), ("--standard cosine", "cosine"), ("--all-standards", "mixed cosine msprobe")],
+)
+def test_one_standard_is_shown_unless_all_are_asked_for(run, options, shown):
+    _, text, _ = run(f"compare right.bin golden.npy --dtype float16 {options}")
+    assert [
+        name for name in ("mixed", "cosine", "msprobe") if f"  {name} " in text
+    ] == shown.split()
 
 
 def test_formats_and_layouts_meet(run_json, tmp_path):

@@ -133,3 +133,10 @@ def test_goldens_read_back_as_bit_equal(run, run_json, options, tmp_path, monkey
 def test_a_real_bugs_dump_as_it_is(run_json):
     data = run_json("diagnose gdr", data_path("gdr/bug_scratch.npz"), code=1)
     assert (data["fault"], data["stage"], data["notes"]) == ("scratch_overflow", "T", [])
+
+
+@pytest.mark.slow
+def test_a_kernels_own_program_names_the_writer(run_json):
+    data = run_json(f"diagnose softmax {RAW_X} --array y=y.bin --set axis=1 --program", code=1)
+    assert data["writer"]["core"] == f"vector core {data['place']['core']}"
+    assert ".py:" in data["writer"]["line"]

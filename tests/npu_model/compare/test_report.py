@@ -57,7 +57,7 @@ def test_nan_and_infinity_are_counted_apart():
 def test_an_array_has_no_error_against_itself(value):
     found = report(value, value)
     assert (found.differing, found.max_ulp, found.nrmse, found.worst_ulp) == (0, 0, 0, None)
-    assert "binary          pass" in str(found)
+    assert "binary          pass" in str(found.with_all_standards())
 
 
 def test_bad_arguments_are_named():

@@ -345,6 +345,39 @@ def test_a_kernel_without_a_guide_or_faults():
     assert (found.verdict, found.extent["row"], found.fault) == ("bug", "41", None)
 
 
+def test_a_less_precise_kernel_is_told_from_a_broken_one():
+    diagnoser, inputs = softmax_call()
+    for name, less_precise in (("truncating_cast", True), ("last_bin_dropped", False)):
+        found = diagnoser.diagnose(SOFTMAX.faults[name].outputs(inputs))
+        assert (found.verdict, found.less_precise) == ("bug", less_precise)
+    diagnoser, _ = float32_softmax(LOGITS)
+    e = np.float32(np.float16(np.exp(LOGITS)))
+    found = diagnoser.diagnose(e / e.sum(1, keepdims=True))
+    assert (found.verdict, found.less_precise, found.fault) == ("bug", True, None)
+    assert not diagnoser.diagnose(right(diagnoser) * np.float32(1 + 2**-12)).less_precise
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_a_kernels_integers_may_be_off_by_one_now_and_then(rounded):
+    def definition(x):
+        return np.rint(np.float64(x) / 0.05) if rounded else np.float64(x) / 0.05
+
+    def reference(x, tiling=None, arithmetic=EXACT):
+        return np.rint(x / np.float32(0.05)).astype(np.int8)
+
+    forms = {"definition": definition, "reference": reference, "problem_of": dict}
+    x = np.random.default_rng(0).uniform(-6, 6, (100, 500)).astype(np.float32)
+    x[3, 4] = x[50, 60] = 0.125
+    diagnoser, q = Diagnoser(dataclasses.replace(rmsnorm.KERNEL, **forms), {"x": x}), reference(x)
+    q[3, 4] = q[50, 60] = 3
+    found = diagnoser.diagnose(q)
+    assert (found.verdict, found.findings["y"].differing) == ("rounding", 2)
+    assert diagnoser.diagnose(np.int8(x / 0.05)).fault == "wrong_rounding_mode"
+    assert diagnoser.diagnose(reference(x * np.float32(1.01))).fault == "wrong_scale"
+    q[7, 8] += 2
+    assert diagnoser.diagnose(q).extent == {"row": "7", "column": "8"}
+
+
 def test_bit_equal_is_meant_under_the_given_arithmetic():
     inputs, coarse = logits(COLUMNS), Arithmetic(exp="ulp_up", div="reciprocal", mmad="serial")
     y = SOFTMAX.reference(**inputs, arithmetic=coarse)
