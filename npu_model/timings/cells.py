@@ -88,8 +88,10 @@ class Row:
 
     def cell(self, *names: str) -> str:
         """The first of these columns that has a value, as the file has it."""
-        found = (self._typed(name) for name in names)
-        return next((text for text in found if not is_absent(_in_ascii(text))), "")
+        for name in names:
+            if (text := self._typed(name)) and not is_absent(_in_ascii(text)):
+                return text
+        return ""
 
     def text(self, *names: str) -> str:
         """A keyword, which may have been typed in full-width letters."""
