@@ -102,31 +102,34 @@ def float64_outputs(**inputs: Any) -> tuple[NDArray[np.float64], NDArray[np.floa
     for name in inputs:
         one_of("each input", name, ARGUMENTS)
     lengths = np.array(problem_of(inputs).lengths, np.int32)
-    q, k, v, beta, states = (
-        np.array(inputs[name], np.float64)
-        for name in ("query", "key", "value", "beta", "initial_state")
-    )
+    q, k, v, beta = (np.array(inputs[n], np.float64) for n in ("query", "key", "value", "beta"))
+    states = np.asarray(inputs["initial_state"])
     g = np.zeros_like(beta) if inputs.get("g") is None else np.asarray(inputs["g"], np.float64)
     q *= np.asarray(inputs.get("scale", 1.0), np.float64)
-    states[lengths == 0] = 0
     if not len(v):
-        return v, states
+        return v, np.zeros(states.shape)
+    # The states may be the largest input, so float16 ones are widened one at a time. XLA would
+    # flush the subnormals of float32 ones.
+    states = states.astype(np.float16 if states.dtype == np.float16 else np.float64, copy=False)
     sequence = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    is_first = np.diff(sequence, prepend=-1) > 0
     with jax.enable_x64(True):
-        states, out = _packed_recurrence(states, sequence, q, k, v, g, beta)
-        return np.asarray(out), np.asarray(states)
+        states, out = _packed_recurrence(states, sequence, is_first, q, k, v, g, beta)
+        return np.asarray(out), np.asarray(states).mT
 
 
 @jax.jit
-def _packed_recurrence(states: Array, *tokens: Array) -> tuple[Array, Array]:
-    def step(states: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
-        sequence, q, k, v, g, beta = token
+def _packed_recurrence(initial: Array, *tokens: Array) -> tuple[Array, Array]:
+    def step(carry: tuple[Array, Array], token: tuple[Array, ...]) -> tuple[Any, Array]:
+        (state, finals), (sequence, is_first, q, k, v, g, beta) = carry, token
         q, k = (jnp.repeat(x, len(v) // len(x), axis=0) for x in (q, k))
-        state, out = _delta_step(states[sequence], q, k, v, g, beta)
-        return lax.dynamic_update_index_in_dim(states, state, sequence, 0), out
+        state = lax.cond(is_first, lambda: initial[sequence].mT.astype(v.dtype), lambda: state)
+        state, out = _delta_step(state, q, k, v, g, beta)
+        return (state, lax.dynamic_update_index_in_dim(finals, state, sequence, 0)), out
 
-    states, out = lax.scan(step, states.mT, tokens)
-    return states.mT, out
+    finals = jnp.zeros(initial.mT.shape, np.float64)
+    (_, finals), out = lax.scan(step, (finals[0], finals), tokens)
+    return finals, out
 
 
 def _delta_step(

@@ -5,6 +5,7 @@ from gdr_jax.diagnosis.cases import CASES, cases_for
 from gdr_jax.diagnosis.faults import FAULTS
 from gdr_jax.diagnosis.guide import DeltaRuleGuide
 from gdr_jax.exact import STAGES, reference
+from gdr_jax.exact.loop import value_counts
 from gdr_jax.exact.plan import VECTOR_ONLY
 from gdr_jax.exact.routed import ROUTE
 from gdr_jax.program import build_program
@@ -37,6 +38,7 @@ KERNEL = Kernel(
     cases_for=cases_for,
     guide=DeltaRuleGuide,
     route=ROUTE,
+    value_counts=value_counts,
     chip=DEFAULT_CHIP,
     size_aliases={
         "tokens": ("lengths",),

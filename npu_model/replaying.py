@@ -12,6 +12,7 @@ from jax import Array
 from npu_model.chips import Chip, get_chip
 from npu_model.compare.metrics import differing_values, nrmse
 from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, named_outputs, version_of
+from npu_model.kernel.sizes import check_memory, check_results
 from npu_model.numerics import Arithmetic
 from npu_model.numerics.sites import Changed, hardware_fields
 from npu_model.precision import (
@@ -28,7 +29,11 @@ from npu_model.sim.timing.estimate import Estimate, buffers_text, estimate, time
 
 # Intermediates take about 50 bytes for each input value, so they are kept only up to this many.
 MAX_VALUES_BY_STAGE = 2**25
+# Small inputs can have large intermediates too. Each of those takes up to 20 bytes.
+MAX_STAGE_VALUES = 2**27
 MAX_VALUES = 2**28
+# A little under what replays without intermediates were measured to take, for each value.
+_BYTES_PER_INPUT, _BYTES_PER_RESULT = 4, 10
 SITES_SHOWN, STAGES_SHOWN = 4, 9
 # The quick budget covers only casts. It is used if it is this close to the measured error.
 EXPLAINED_WITHIN = 0.1
@@ -42,7 +47,7 @@ class Replay(Report):
         outputs: By name.
         output_nrmse: Each output's `rms(error) / rms(truth)`.
         stage_nrmse: The same for the reference's intermediates, against the algorithm in float64.
-            Empty if the kernel has none, or the inputs are over 2**25 values.
+            Empty if the kernel has none, or they are too large to keep.
         estimate: The modelled run. Print it to see where the time goes.
         differing: If the program was executed: how many values of each output differ from the
             reference's in their bits. Otherwise None.
@@ -72,7 +77,7 @@ class Replay(Report):
     def budget(self) -> ErrorBudget | None:
         """Where the main output's error comes from, worked out when first asked for.
 
-        None if the output is not finite, the inputs are over 2**25 values, or JAX cannot
+        None if the output is not finite, the intermediates are too large, or JAX cannot
         differentiate the reference; the report then says which.
         """
         return None if isinstance(self._budget, str) else self._budget
@@ -81,8 +86,11 @@ class Replay(Report):
     def _budget(self) -> ErrorBudget | str:
         if not math.isfinite(self.nrmse):
             return "the error is not finite"
-        if sum(np.size(x) for x in self._arguments.values()) > MAX_VALUES_BY_STAGE:
-            return f"the inputs hold over {MAX_VALUES_BY_STAGE:,} values"
+        if not _keeps_stages(self.kernel, self.problem, self._arguments):
+            return (
+                f"the inputs hold over {MAX_VALUES_BY_STAGE:,} values, or the intermediates over "
+                f"{MAX_STAGE_VALUES:,}"
+            )
         options = {"tiling": self.tiling, "cotangents": 1, "arithmetic": self.arithmetic}
         try:
             quick = error_budget(self.kernel, self._arguments, casts_only=True, **options)
@@ -157,14 +165,20 @@ def outputs_source(result: Replay) -> str:
     return f"the executed program ({verdict} the reference)"
 
 
-def count_values(inputs: Inputs) -> int:
-    """How many values the inputs hold, or an error if they are too many to run."""
+def check_runnable(kernel: Kernel, problem: Any, inputs: Inputs) -> None:
+    """Raises if the reference and the definition would be too large to run."""
     if (values := sum(np.size(x) for x in inputs.values())) > MAX_VALUES:
         raise ValueError(
             f"inputs may hold at most {MAX_VALUES:,} values; got {values:,}: use a part of "
             "them, or use estimate, which needs sizes only"
         )
-    return values
+    check_results(counts := kernel.value_counts(problem))
+    check_memory("this run", _BYTES_PER_INPUT * values + _BYTES_PER_RESULT * counts.results)
+
+
+def _keeps_stages(kernel: Kernel, problem: Any, inputs: Inputs) -> bool:
+    values, stages = sum(np.size(x) for x in inputs.values()), kernel.value_counts(problem).stages
+    return values <= MAX_VALUES_BY_STAGE and stages <= MAX_STAGE_VALUES
 
 
 def replay(
@@ -197,7 +211,7 @@ def replay(
     chip, version = get_chip(chip), version_of(as_kernel(kernel), variant)
     arithmetic = chip.arithmetic if arithmetic is None else arithmetic
     problem = kernel.problem_of(as_inputs(inputs))
-    values = count_values(inputs)
+    check_runnable(kernel, problem, inputs)
     tiling = next(iter(kernel.tilings(problem, chip))) if tiling is None else tiling
     if isinstance(arithmetic, Changed):
         if execute:
@@ -209,7 +223,7 @@ def replay(
 
     arguments, by_stage = {**inputs, **version.reference}, {}
     with progress_bar("Replaying", 3) as advance:
-        if kernel.run_stages and values <= MAX_VALUES_BY_STAGE:
+        if kernel.run_stages and _keeps_stages(kernel, problem, arguments):
             results: Any = intermediates(kernel, arguments, tiling=tiling, arithmetic=arithmetic)
             advance(1)
             by_stage = stage_errors(kernel, arguments, results, tiling)

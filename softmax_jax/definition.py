@@ -18,6 +18,7 @@ from npu_model.kernel.operands import (
     true_or_false,
     type_name,
 )
+from npu_model.kernel.sizes import ValueCounts
 
 # Far above any memory, and low enough that counts of bytes and instructions fit int64.
 MAX_VALUES = 2**48
@@ -117,11 +118,21 @@ def float64_outputs(**inputs: Any) -> NDArray[np.float64]:
     """
     problem = problem_of(inputs)
     where = True if inputs.get("where") is None else np.asarray(inputs["where"])
-    x = np.where(where, np.asarray(inputs["x"], np.float64), -np.inf).reshape(problem.sizes)
+    # In place, since each float64 copy is four times the size of a 16-bit x.
+    y = np.array(inputs["x"], np.float64, order="C")
+    np.copyto(y, -np.inf, where=np.logical_not(where))
+    rows = y.reshape(problem.sizes)
     with np.errstate(invalid="ignore"):
-        e = np.exp(x - x.max(axis=1, keepdims=True, initial=-np.inf))
-        y = e / e.sum(axis=1, keepdims=True)
-    return np.where(where, y.reshape(problem.shape), 0.0)
+        rows -= rows.max(axis=1, keepdims=True, initial=-np.inf)
+        np.exp(rows, out=rows)
+        rows /= rows.sum(axis=1, keepdims=True)
+    np.copyto(y, 0.0, where=np.logical_not(where))
+    return y
+
+
+def value_counts(problem: Problem) -> ValueCounts:
+    """The large intermediates are the exponentials and y."""
+    return ValueCounts(math.prod(problem.shape), 2 * math.prod(problem.shape))
 
 
 def problem_of(inputs: Mapping[str, Any]) -> Problem:

@@ -2,7 +2,7 @@
 
 from npu_model.kernel import Kernel
 from npu_model.kernel.faults import stage_runner
-from softmax_jax.definition import complete_inputs, float64_outputs, problem_of
+from softmax_jax.definition import complete_inputs, float64_outputs, problem_of, value_counts
 from softmax_jax.diagnosis.cases import CASES, cases_for
 from softmax_jax.diagnosis.faults import FAULTS
 from softmax_jax.diagnosis.guide import SoftmaxGuide
@@ -28,5 +28,6 @@ KERNEL = Kernel(
     cases_for=cases_for,
     guide=SoftmaxGuide,
     route=ROUTE,
+    value_counts=value_counts,
     chip=DEFAULT_CHIP,
 )

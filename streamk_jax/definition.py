@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from npu_model.arguments import one_of, whole_number
 from npu_model.chips import Chip
 from npu_model.kernel.operands import (
+    check_size,
     float_operand,
     ignored_inputs,
     real_array,
@@ -20,6 +21,7 @@ from npu_model.kernel.operands import (
     true_or_false,
     type_name,
 )
+from npu_model.kernel.sizes import ValueCounts
 
 # Item maps index in int32.
 MAX_SIZE = 2**31 - 1
@@ -168,7 +170,7 @@ def float64_matmul_leaky_relu(**inputs: Any) -> NDArray[np.float64]:
     problem = fused_problem_of(inputs)
     d = _product(inputs, problem, FUSED_ARGUMENTS)
     with np.errstate(invalid="ignore"):
-        return np.where(d >= 0, d, problem.negative_slope * d)
+        return np.multiply(d, problem.negative_slope, out=d, where=d < 0)
 
 
 def _product(
@@ -179,7 +181,17 @@ def _product(
     a, b = (np.asarray(inputs[name], np.float64) for name in ("a", "b"))
     bias = np.asarray(inputs["bias"] if problem.bias else 0, np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
-        return (a.mT if problem.trans_a else a) @ (b.mT if problem.trans_b else b) + bias
+        product: NDArray[np.float64] = (a.mT if problem.trans_a else a) @ (
+            b.mT if problem.trans_b else b
+        )
+        product += bias
+    return product
+
+
+def value_counts(problem: Problem) -> ValueCounts:
+    """The partial sums, their sum, its cast and the result are each about the result's size."""
+    results = problem.batches * problem.m * problem.n
+    return ValueCounts(results, 4 * results)
 
 
 def problem_of(inputs: Mapping[str, Any]) -> Problem:
@@ -300,6 +312,12 @@ def _completed(
         if inputs[name].shape[:-2] != (problem.batch,):
             notes.append(f"Spread {name} over one batch axis of {problem.batch}.")
             spread = np.broadcast_to(inputs[name], (*leading, *matrix))
+            # Merging several axes copies the matrices that they repeat.
+            if (
+                sum(size > 1 for size in leading) > 1
+                and 1 < inputs[name][..., :1, :1].size < problem.batches
+            ):
+                check_size(f"{name}, repeated over the batch,", spread.size)
             inputs[name] = spread.reshape(problem.batch, *matrix)
     return inputs, notes + ignored_inputs(arrays, known)
 

@@ -11,6 +11,7 @@ from streamk_jax.definition import (
     float64_matmul_leaky_relu,
     fused_problem_of,
     problem_of,
+    value_counts,
 )
 from streamk_jax.diagnosis.cases import CASES, FUSED_CASES, cases_for
 from streamk_jax.diagnosis.faults import FAULTS, FUSED_FAULTS
@@ -41,6 +42,7 @@ KERNEL = Kernel(
     size_aliases={"mnk": ("m", "n", "k")},
     chip=DEFAULT_CHIP,
     route=ROUTE,
+    value_counts=value_counts,
 )
 
 FUSED_KERNEL = dataclasses.replace(

@@ -27,7 +27,7 @@ INTERNAL = {
     "streamk_jax.FusedProblem": "batches element_bytes full_float32 operands",
     "streamk_jax.Schedule": "slices slot_floats tail_tiles whole_tiles",
     "npu_model.Chip": "copy_pipe with_fitted",
-    "npu_model.Kernel": "guide route",
+    "npu_model.Kernel": "guide route value_counts",
     "npu_model.Rounding": "cast format_text words",
     "npu_model.Program": "recording",
     "npu_model.ascendc.Source": "prelude epilogue flags tiling_key",

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gdr_jax.definition import Problem, check_problem
+from gdr_jax.exact.loop import value_counts
 from gdr_jax.tiling.host import default_tiling
 from gdr_jax.tiling.tiles import CHUNK, Tiling, chunk_paths
 from npu_model.kernel.operands import check_size
+from npu_model.kernel.sizes import check_results
 
 
 def random_inputs(
@@ -58,13 +60,21 @@ def random_inputs(
         "key": _unit(key),
         "value": rng.standard_normal((tokens, heads, problem.value_dim)),
         "beta": 1 / (1 + np.exp(-rng.standard_normal((tokens, heads)))),
-        "initial_state": rng.normal(0, state_size, state_shape),
+        "initial_state": _normal_float16(rng, state_size, state_shape),
     }
     inputs: dict[str, Any] = {name: x.astype(np.float16) for name, x in arrays.items()}
     inputs["actual_seq_lengths"] = np.array(problem.lengths, np.int32)
     if problem.has_g:
         inputs["g"] = (-rates * rng.uniform(0, 2, (tokens, heads))).astype(np.float32)
     return inputs | {"scale": np.array(problem.key_dim**-0.5, np.float32)}
+
+
+def _normal_float16(rng: np.random.Generator, deviation: float, shape: tuple[int, ...]) -> Any:
+    """One sequence's state at a time, since thousands of them in float64 would take gigabytes."""
+    values = np.empty(shape, np.float16)
+    for each in values:
+        each[...] = rng.normal(0, deviation, each.shape)
+    return values
 
 
 def _unit(x: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -107,6 +117,7 @@ def cases_for(problem: Problem, tiling: Tiling | None) -> Iterator[tuple[str, st
     )
     state = problem.value_heads * problem.value_dim * problem.key_dim
     check_size("a case", sum(problem.lengths) * by_token + len(problem.lengths) * state)
+    check_results(value_counts(problem))
     yield "typical", "keys with a mean cosine of 0.5; weak to strong decay", random_inputs(problem)
     yield (
         "correlated_keys",

@@ -6,6 +6,7 @@ only through the choice of paths. One head at a time keeps the working set in th
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from gdr_jax.exact.plan import FixedPaths, Plan, Steps, Variant, chunks
 from gdr_jax.exact.tokens import run_tokens
 from gdr_jax.stages.updates import next_state_of_rows
 from gdr_jax.tiling.tiles import CHUNK
+from npu_model.arguments import ceil_div
+from npu_model.kernel.sizes import ValueCounts
 from npu_model.kernel.stages import Recorder, Results
 from npu_model.numerics import Arithmetic
 from npu_model.numerics.arithmetic import sealed
@@ -282,3 +285,14 @@ def intermediate_shape(name: str, problem: Problem) -> tuple[int, ...]:
     """[chunks of all sequences, Hv, ...], with the axes that `AXES` lists."""
     sizes = {"C": CHUNK, "Dk": problem.key_dim, "Dv": problem.value_dim}
     return len(chunks(problem.lengths)), problem.value_heads, *(sizes[a] for a in AXES[name])
+
+
+def value_counts(problem: Problem) -> ValueCounts:
+    """Every chunk is padded to 64 rows, and every sequence has a state, however short they are."""
+    steps = sum(ceil_div(length, CHUNK) for length in problem.lengths) * problem.value_heads
+    sizes = {"C": CHUNK, "Dk": problem.key_dim, "Dv": problem.value_dim}
+    states = len(problem.lengths) * problem.value_heads * problem.key_dim * problem.value_dim
+    rows = steps * CHUNK * max(problem.key_dim, problem.value_dim)
+    in_a_step = sum(math.prod(sizes[axis] for axis in axes) for axes in AXES.values())
+    # The states are held three times: as they start, and before and after their rounding.
+    return ValueCounts(rows + states, steps * in_a_step + rows + 3 * states)

@@ -9,6 +9,7 @@ from npu_model.chips import Chip
 from npu_model.kernel.faults import Fault
 from npu_model.kernel.guide import Guide
 from npu_model.kernel.routes import Route
+from npu_model.kernel.sizes import ValueCounts
 from npu_model.tile import Program
 
 Inputs = Mapping[str, Any]
@@ -50,6 +51,10 @@ def _no_tiling(problem: Any, chip: Chip) -> Iterable[None]:
     return [None]
 
 
+def _not_counted(problem: Any) -> ValueCounts:
+    return ValueCounts()
+
+
 def _as_given(arrays: Inputs) -> tuple[dict[str, Any], list[str]]:
     return dict(arrays), []
 
@@ -88,6 +93,7 @@ class Kernel:
         cases_for: `(problem, tiling)`: inputs that test a kernel of these sizes, by name, each with
             a line on what it covers. Without it, `golden` writes `cases`.
         route: For the built-in kernels, how `emulate` hands them their work. Not public.
+        value_counts: For the built-in kernels, the size of a problem's results. Not public.
 
     Example:
         >>> from streamk_jax import KERNEL
@@ -116,6 +122,7 @@ class Kernel:
     guide: type[Guide] = Guide
     cases_for: Callable[[Any, Any], Iterable[tuple[str, str, dict[str, Any]]]] | None = None
     route: Route | None = None
+    value_counts: Callable[[Any], ValueCounts] = _not_counted
 
     def __post_init__(self) -> None:
         if isinstance(self.outputs, str) or not self.outputs:

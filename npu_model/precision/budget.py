@@ -12,6 +12,7 @@ from npu_model.arguments import one_of, whole_number
 from npu_model.chips import Chip
 from npu_model.kernel import FunctionKernel, Inputs, Kernel, as_inputs, variant_arguments
 from npu_model.kernel.operands import check_size
+from npu_model.kernel.sizes import check_results
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic
 from npu_model.numerics.sites import Changed, matching_sites
@@ -138,6 +139,8 @@ def error_budget(
     draws = whole_number("cotangents", cotangents, least=1, most=64)
     seed = whole_number("seed", seed, least=0, most=2**32 - 1)
     call = {"tiling": tiling, **as_inputs(inputs), **variant_arguments(kernel, variant)}
+    if not isinstance(kernel, FunctionKernel):
+        check_results(kernel.value_counts(kernel.problem_of(inputs)))
     traced, operands = _traced(kernel, call, output, arithmetic, bool(casts_only))
     if method == "auto":
         few = len(traced.formats) <= FEW_SITES

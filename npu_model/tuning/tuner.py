@@ -20,7 +20,7 @@ from npu_model.kernel import (
     version_of,
 )
 from npu_model.progress import track
-from npu_model.replaying import count_values
+from npu_model.replaying import check_runnable
 from npu_model.reports import fields_text
 from npu_model.tuning.ranking import Candidate, Ranking
 from npu_model.tuning.search import Search
@@ -124,7 +124,7 @@ def _check_inputs(kernel: Kernel, problem: Any, inputs: Inputs) -> None:
         raise ValueError(
             f"inputs must be those of the problem, {fields_text(problem)}; got {fields_text(own)}"
         )
-    count_values(inputs)
+    check_runnable(kernel, problem, inputs)
 
 
 def _with_errors(

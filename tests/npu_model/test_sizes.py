@@ -1,0 +1,102 @@
+"""Small inputs with large results are refused at once, or run without their intermediates."""
+
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+
+import gdr_jax
+import softmax_jax
+import streamk_jax
+from gdr_jax.diagnosis.cases import random_inputs
+from npu_model import diagnose, error_budget, get_chip, intermediates, replay, replaying, tune
+from npu_model.kernel import sizes
+from npu_model.testing import cases
+
+
+def ones(*shape):
+    return np.broadcast_to(np.float16(1), shape)
+
+
+def one_token_sequences(count, heads, dim):
+    rows = dict.fromkeys(("query", "key", "value"), ones(count, heads, dim))
+    rest = {"beta": ones(count, heads), "initial_state": ones(count, heads, dim, dim)}
+    return rows | rest | {"actual_seq_lengths": np.ones(count, np.int32)}
+
+
+LARGE_RESULTS = {
+    "outer product": (streamk_jax.KERNEL, {"a": ones(20000, 8), "b": ones(8, 20000)}),
+    "fused": (streamk_jax.FUSED_KERNEL, {"a": ones(200, 1000, 8), "b": ones(8, 1000)}),
+    "states": (gdr_jax.KERNEL, one_token_sequences(4000, 2, 128)),
+    "padded chunks": (gdr_jax.KERNEL, one_token_sequences(20000, 16, 8)),
+}
+CALLS = {
+    "replay": lambda kernel, inputs: replay(kernel, inputs, chip=kernel.chip),
+    "tune": lambda kernel, x: tune(kernel, kernel.problem_of(x), chip=kernel.chip, inputs=x),
+    "diagnose": lambda kernel, inputs: diagnose(kernel, inputs, {kernel.outputs[0]: ones(1)}),
+    "budget": error_budget,
+    "golden": lambda kernel, inputs: next(cases(kernel, kernel.problem_of(inputs))),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(("kernel", "inputs"), LARGE_RESULTS.values(), ids=LARGE_RESULTS)
+def test_large_results_are_refused_before_they_are_made(kernel, inputs, call):
+    get_chip(kernel.chip)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="may hold at most 134,217,728 values"):
+            CALLS[call](kernel, inputs)
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+def test_batch_axes_that_repeat_both_operands_are_not_copied_without_limit():
+    arrays = {"a": ones(3000, 1, 16, 16), "b": ones(1, 3000, 16, 16)}
+    with pytest.raises(ValueError, match="a, repeated over the batch, may hold at most"):
+        streamk_jax.KERNEL.complete_inputs(arrays)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        (gdr_jax.KERNEL, "packed"),
+        (softmax_jax.KERNEL, "folded_bins"),
+        (streamk_jax.KERNEL, "ragged"),
+    ],
+)
+def test_the_counts_are_near_what_the_reference_makes(kernel, case):
+    inputs = kernel.cases[case]()
+    shapes = jax.eval_shape(lambda: intermediates(kernel, inputs))
+    counts = kernel.value_counts(kernel.problem_of(inputs))
+    assert counts.stages == pytest.approx(sum(x.size for x in shapes.values()), rel=0.1)
+    assert counts.results >= sum(shapes[name].size for name in kernel.outputs)
+
+
+def test_large_intermediates_are_not_kept(monkeypatch):
+    kernel, inputs = softmax_jax.KERNEL, softmax_jax.KERNEL.cases["folded_bins"]()
+    monkeypatch.setattr(replaying, "MAX_STAGE_VALUES", inputs["x"].size)
+    result = replay(kernel, inputs, chip=kernel.chip)
+    assert (result.stage_nrmse, result.budget) == ({}, None)
+    assert 0 < result.nrmse < 1e-3
+
+
+@pytest.mark.parametrize("call", ["replay", "tune", "diagnose"])
+def test_a_run_that_cannot_fit_in_memory_is_refused(monkeypatch, tmp_path, call):
+    (limit := tmp_path / "memory.max").write_text(f"{2**28}\n")
+    (unlimited := tmp_path / "other").write_text("max\n")
+    monkeypatch.setattr(sizes, "_CONTAINER_LIMITS", (unlimited, limit, tmp_path / "absent"))
+    with pytest.raises(ValueError, match=r"needs about .* GiB .* may use 0\.2 GiB"):
+        CALLS[call](streamk_jax.KERNEL, {"a": ones(8000, 8), "b": ones(8, 8000)})
+
+
+def test_packed_sequences_keep_their_own_states_in_float64():
+    problem = gdr_jax.Problem((2, 0, 1), 1, 2, 4, 3)
+    inputs = random_inputs(problem)
+    _, states = gdr_jax.KERNEL.definition(**inputs)
+    last = {name: x[2:] for name, x in inputs.items() if np.ndim(x)}
+    _, alone = gdr_jax.KERNEL.definition(**inputs | last)
+    np.testing.assert_array_equal(states[2:], alone)
+    assert not states[1].any()
