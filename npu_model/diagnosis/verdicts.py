@@ -28,6 +28,7 @@ from npu_model.diagnosis.writers import paired, with_writer
 from npu_model.ir.program import Program, as_program
 from npu_model.kernel import FunctionKernel, Inputs, Kernel, as_inputs, known_names
 from npu_model.kernel.operands import check_size
+from npu_model.kernel.sizes import check_dump
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.precision.functions import kernel_and_arithmetic
 from npu_model.progress import progress_bar
@@ -135,7 +136,7 @@ class Diagnoser:
         if not (names := [name for name in known if name in given]):
             held = ", ".join(map(str, given)) or "nothing"
             raise ValueError(f"observed must hold some of {', '.join(known)}; got {held}")
-        check_size("observed", sum(getattr(given[name], "size", 1) for name in names))
+        check_dump(sum(getattr(given[name], "size", 1) for name in names))
         steps = _checked_resolution(resolution, names)
         others = ", ".join(str(name) for name in given if name not in known)
         notes = [f"Neither outputs nor stages, so ignored: {others}."] * bool(others)

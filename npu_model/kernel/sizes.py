@@ -8,8 +8,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from npu_model.kernel.operands import MAX_VALUES
+from npu_model.kernel.operands import MAX_VALUES, check_size
 
+# A little under what diagnose was measured to take for each value of a dump.
+_BYTES_PER_DUMPED_VALUE = 180
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -32,6 +34,11 @@ def check_results(counts: ValueCounts) -> None:
             f"{counts.results:,}: use fewer rows or sequences, "
             "or use estimate, which needs no values"
         )
+
+
+def check_dump(values: int) -> None:
+    check_size("observed", values)
+    check_memory(f"judging {values:,} dumped values", _BYTES_PER_DUMPED_VALUE * values)
 
 
 def check_memory(what: str, size_bytes: int) -> None:

@@ -92,6 +92,12 @@ def test_a_run_that_cannot_fit_in_memory_is_refused(monkeypatch, tmp_path, call)
         CALLS[call](streamk_jax.KERNEL, {"a": ones(8000, 8), "b": ones(8, 8000)})
 
 
+def test_a_dump_that_cannot_be_judged_in_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(sizes, "allowed_bytes", lambda: 2**30)
+    with pytest.raises(ValueError, match="judging 16,000,000 dumped values needs about"):
+        diagnose(streamk_jax.KERNEL, {"a": ones(4000, 8), "b": ones(8, 4000)}, ones(4000, 4000))
+
+
 def test_packed_sequences_keep_their_own_states_in_float64():
     problem = gdr_jax.Problem((2, 0, 1), 1, 2, 4, 3)
     inputs = random_inputs(problem)
