@@ -294,5 +294,6 @@ def value_counts(problem: Problem) -> ValueCounts:
     states = len(problem.lengths) * problem.value_heads * problem.key_dim * problem.value_dim
     rows = steps * CHUNK * max(problem.key_dim, problem.value_dim)
     in_a_step = sum(math.prod(sizes[axis] for axis in axes) for axes in AXES.values())
+    out = sum(problem.lengths) * problem.value_heads * problem.value_dim
     # The states are held three times: as they start, and before and after their rounding.
-    return ValueCounts(rows + states, steps * in_a_step + rows + 3 * states)
+    return ValueCounts(rows + states, steps * in_a_step + out + 3 * states)
