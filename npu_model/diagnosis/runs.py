@@ -15,7 +15,7 @@ import numpy as np
 
 from npu_model.compare.metrics import float_info, is_float
 from npu_model.diagnosis.tolerance import SPAN
-from npu_model.kernel import FunctionKernel, Kernel, named_outputs
+from npu_model.kernel import Kernel, named_outputs
 from npu_model.kernel.guide import Arrays, Guide, Implementation, Values
 from npu_model.kernel.sizes import check_memory, check_results
 from npu_model.numerics import FLOAT64
@@ -70,10 +70,8 @@ class Runs:
     _faults: dict[str, Results] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.kernel, FunctionKernel):
-            counts = self.kernel.value_counts(self.kernel.problem_of(self.guide.inputs))
-            check_results(counts)
-            check_memory("diagnosing this call", _BYTES_PER_RESULT * counts.results)
+        check_results(counts := self.kernel.value_counts(self.kernel.problem_of(self.guide.inputs)))
+        check_memory("diagnosing this call", _BYTES_PER_RESULT * counts.results)
 
     def run(self, inputs: Arrays, **options: Any) -> Results:
         """The reference, with `options` in place of the guide's tiling and arithmetic."""

@@ -12,7 +12,7 @@ from npu_model.arguments import one_of, whole_number
 from npu_model.chips import Chip
 from npu_model.kernel import FunctionKernel, Inputs, Kernel, as_inputs, variant_arguments
 from npu_model.kernel.operands import check_size
-from npu_model.kernel.sizes import check_results
+from npu_model.kernel.sizes import ValueCounts, check_results
 from npu_model.numerics import EXACT, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic
 from npu_model.numerics.sites import Changed, matching_sites
@@ -139,8 +139,7 @@ def error_budget(
     draws = whole_number("cotangents", cotangents, least=1, most=64)
     seed = whole_number("seed", seed, least=0, most=2**32 - 1)
     call = {"tiling": tiling, **as_inputs(inputs), **variant_arguments(kernel, variant)}
-    if not isinstance(kernel, FunctionKernel):
-        check_results(kernel.value_counts(kernel.problem_of(inputs)))
+    check_results(_value_counts(kernel, inputs))
     traced, operands = _traced(kernel, call, output, arithmetic, bool(casts_only))
     if method == "auto":
         few = len(traced.formats) <= FEW_SITES
@@ -186,6 +185,14 @@ def rounding_sites(
     kernel, arithmetic = kernel_and_arithmetic(kernel, inputs, chip, arithmetic)
     call = {"tiling": tiling, **as_inputs(inputs), **variant_arguments(kernel, variant)}
     return dict(_traced(kernel, call, kernel.outputs[0], arithmetic, False)[0].all_formats)
+
+
+def _value_counts(kernel: Kernel, inputs: Inputs) -> ValueCounts:
+    try:
+        return kernel.value_counts(kernel.problem_of(inputs))
+    except (ValueError, TypeError):
+        # A reference may take options that its problem lacks. It reports bad inputs itself.
+        return ValueCounts()
 
 
 def _traced(
