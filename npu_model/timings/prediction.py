@@ -1,9 +1,8 @@
 """`predict`: the model's time for each row of a table, beside the measured one."""
 
-import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,98 +11,17 @@ from npu_model.chips.catalog import chip_text, part_names
 from npu_model.files import PathLike
 from npu_model.isa.types import PIPES
 from npu_model.progress import track
-from npu_model.reports import Report, Section
 from npu_model.sim.timing.costs import constants_of
 from npu_model.sim.timing.ranges import Modelled
 from npu_model.timings.measurement import Measurement
 from npu_model.timings.own_kernels import Build, Kernels, builders_of
-from npu_model.timings.prediction_report import errors_of, prediction_sections
+from npu_model.timings.prediction_report import Prediction, Predictions
 from npu_model.timings.programs import launch_key, modelled, rows_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BAND = 1.25  # the plot shades ratios within this factor
-
-
-@dataclasses.dataclass(frozen=True)
-class Prediction:
-    """A row's modelled time, or None and the reason. `pipes_us` has the pipes that it measured."""
-
-    row: Measurement
-    time_us: float | None = None
-    range: tuple[float, float] | None = None
-    launch_us: float | None = None
-    pipes_us: dict[str, float] = dataclasses.field(default_factory=dict)
-    caveat: str = ""
-    reason: str = ""
-    assumed: str = ""  # of the chip
-
-    @property
-    def ratio(self) -> float | None:
-        """Predicted over measured."""
-        return self.time_us / self.row.time_us if self.time_us and self.row.time_us else None
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "id": self.row.id,
-            "op": self.row.op,
-            "predicted_us": self.time_us,
-            "measured_us": self.row.time_us,
-            "range": self.range,
-            "launch_us": self.launch_us,
-            "pipes": {
-                pipe: {"predicted_us": time, "measured_us": self.row.pipes_us[pipe]}
-                for pipe, time in self.pipes_us.items()
-            },
-            "caveat": self.caveat or None,
-            "reason": self.reason or None,
-        }
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Predictions(Report):
-    rows: tuple[Prediction, ...]
-
-    @property
-    def ratios_by_op(self) -> dict[str, list[float]]:
-        ratios: dict[str, list[float]] = {}
-        for each in self.rows:
-            for op in (each.row.op, "all") if each.ratio else ():
-                ratios.setdefault(op, []).append(each.ratio or 0)
-        return dict(sorted(ratios.items(), key=lambda item: item[0] == "all"))
-
-    @property
-    def modelled_share(self) -> float | None:
-        """The share of the measured time that is in modelled rows; None if no row has a time."""
-        total = sum(each.row.time_us or 0 for each in self.rows)
-        return 1 - sum(self._unmodelled_us().values()) / total if total else None
-
-    def _unmodelled_us(self) -> dict[str, float]:
-        times: dict[str, float] = collections.defaultdict(float)
-        for each in self.rows:
-            if each.time_us is None and each.row.time_us:
-                times[each.row.op] += each.row.time_us
-        return dict(sorted(times.items(), key=lambda item: -item[1]))
-
-    def to_dict(self) -> dict[str, Any]:
-        errors = {
-            op: {
-                "rows": len(ratios),
-                **dict(zip(("median", "p90", "worst"), errors_of(ratios), strict=True)),
-            }
-            for op, ratios in self.ratios_by_op.items()
-        }
-        return {
-            "rows": [each.to_dict() for each in self.rows],
-            "relative_errors": errors,
-            "modelled_share": self.modelled_share,
-            "unmodelled_us": self._unmodelled_us(),
-        }
-
-    def sections(self, full: bool = False) -> list[Section]:
-        """The answer, then the tables: every row if `full`, and else what fits a screen."""
-        return prediction_sections(self, full)
 
 
 def predict(

@@ -1,20 +1,18 @@
-"""The text of the reports of `predict` and `calibrate`."""
+"""What `predict` returns, and the parts of its report that `calibrate` shares."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.cells import set_cell_size
 
-from npu_model.reports import Section, columns_of, counted, first_items, first_rows, wrapped
+from npu_model.reports import Report, Section, columns_of, counted, first_items, first_rows, wrapped
 from npu_model.sim.timing.estimate import pipe_text
 from npu_model.timings.measurement import Measurement
 from npu_model.timings.programs import by_launch, median_of
-
-if TYPE_CHECKING:
-    from npu_model.timings.prediction import Prediction, Predictions
 
 _LAUNCHES_SHOWN, _OPS_SHOWN, _REASONS_SHOWN = 10, 5, 4
 _LONGEST_NAME = 24
@@ -25,14 +23,94 @@ _MARKS = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """A row's modelled time, or None and the reason. `pipes_us` has the pipes that it measured."""
+
+    row: Measurement
+    time_us: float | None = None
+    range: tuple[float, float] | None = None
+    launch_us: float | None = None
+    pipes_us: dict[str, float] = dataclasses.field(default_factory=dict)
+    caveat: str = ""
+    reason: str = ""
+    assumed: str = ""  # of the chip
+
+    @property
+    def ratio(self) -> float | None:
+        """Predicted over measured."""
+        return self.time_us / self.row.time_us if self.time_us and self.row.time_us else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "id": self.row.id,
+            "op": self.row.op,
+            "predicted_us": self.time_us,
+            "measured_us": self.row.time_us,
+            "range": self.range,
+            "launch_us": self.launch_us,
+            "pipes": {
+                pipe: {"predicted_us": time, "measured_us": self.row.pipes_us[pipe]}
+                for pipe, time in self.pipes_us.items()
+            },
+            "caveat": self.caveat or None,
+            "reason": self.reason or None,
+        }
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Predictions(Report):
+    rows: tuple[Prediction, ...]
+
+    @property
+    def ratios_by_op(self) -> dict[str, list[float]]:
+        ratios: dict[str, list[float]] = {}
+        for each in self.rows:
+            for op in (each.row.op, "all") if each.ratio else ():
+                ratios.setdefault(op, []).append(each.ratio or 0)
+        return dict(sorted(ratios.items(), key=lambda item: item[0] == "all"))
+
+    @property
+    def modelled_share(self) -> float | None:
+        """The share of the measured time that is in modelled rows; None if no row has a time."""
+        total = sum(each.row.time_us or 0 for each in self.rows)
+        return 1 - sum(self._unmodelled_us().values()) / total if total else None
+
+    def _unmodelled_us(self) -> dict[str, float]:
+        times: dict[str, float] = collections.defaultdict(float)
+        for each in self.rows:
+            if each.time_us is None and each.row.time_us:
+                times[each.row.op] += each.row.time_us
+        return dict(sorted(times.items(), key=lambda item: -item[1]))
+
+    def to_dict(self) -> dict[str, Any]:
+        errors = {
+            op: {
+                "rows": len(ratios),
+                **dict(zip(("median", "p90", "worst"), errors_of(ratios), strict=True)),
+            }
+            for op, ratios in self.ratios_by_op.items()
+        }
+        return {
+            "rows": [each.to_dict() for each in self.rows],
+            "relative_errors": errors,
+            "modelled_share": self.modelled_share,
+            "unmodelled_us": self._unmodelled_us(),
+        }
+
+    def sections(self, full: bool = False) -> list[Section]:
+        """The answer, then the tables: every row if `full`, and else what fits a screen."""
+        return _sections(self, full)
+
+
 class _Launch(NamedTuple):
     """The rows of one launch, which a profile repeats for every layer and step."""
 
-    prediction: "Prediction"  # with the rows' median time
+    prediction: Prediction  # with the rows' median time
     runs: int
 
 
-def prediction_sections(result: "Predictions", full: bool) -> list[Section]:
+def _sections(result: Predictions, full: bool) -> list[Section]:
     first = {id(each.row): each for each in result.rows}
     launches = [
         _Launch(dataclasses.replace(first[id(rows[0])], row=median_of(rows)), len(rows))
@@ -53,7 +131,7 @@ def prediction_sections(result: "Predictions", full: bool) -> list[Section]:
     ]
 
 
-def _totals(result: "Predictions") -> str:
+def _totals(result: Predictions) -> str:
     count = sum(each.time_us is not None for each in result.rows)
     text = f"Modelled {count:,} of {counted(len(result.rows), 'row')}."
     if both := [each for each in result.rows if each.ratio]:
