@@ -20,6 +20,7 @@ from npu_model.ir.arrays import Ints
 
 MAX_CALLS = 4_000_000
 TIME_LIMIT_S = 30
+MALLOC_FILLS = {"zero": 0x00, "nan": 0xFF}  # the byte that aclrtMalloc's memory starts with
 # A program that is waiting takes no processor time. It gets this many times the limit by the clock.
 _PATIENCE = 10
 _POLL_MS = 100
@@ -61,6 +62,7 @@ class Command(NamedTuple):
     output: Output
     chip_name: str
     time_limit_s: int
+    malloc_fill: str
 
 
 class Child:
@@ -139,7 +141,8 @@ def started(command: Command) -> Iterator[Child]:
         stack.callback(os.close, requests)
         stack.callback(os.close, replies)
         shared = its_requests, its_replies, memory
-        settings = (*shared, command.time_limit_s, MAX_CALLS, command.chip_name)
+        fill = MALLOC_FILLS[command.malloc_fill]
+        settings = (*shared, command.time_limit_s, MAX_CALLS, fill, command.chip_name)
         try:
             process = subprocess.Popen(
                 [command.program, *command.arguments],

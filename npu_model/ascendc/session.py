@@ -179,8 +179,8 @@ class _Session:
 
     def _place_allocations(self) -> None:
         launch, names = self.launches[-1], self._request.names
-        written: list[tuple[int, Buffer]] = []
-        for (number, size, is_written), name in self._announced:
+        filled: list[tuple[int, Buffer]] = []
+        for (number, size, is_written, fill), name in self._announced:
             name = names.get(number, name)
             taken = {buffer.name for buffer in launch.trace.allocations.values()}
             unique = name if name and name not in taken else f"{name or 'GM'} {len(taken)}"
@@ -189,9 +189,11 @@ class _Session:
                 launch.named.add(buffer)
             if is_written:
                 launch.given.add(buffer)
-                written.append((number, buffer))
+            # The machine's own memory starts as all ones.
+            if is_written or not fill:
+                filled.append((number, buffer))
         # Once all have their place, the memory has its final size.
-        for number, buffer in written:
+        for number, buffer in filled:
             self._child.read_memory(number, launch.trace.machine.view(buffer))
         self._announced.clear()
 

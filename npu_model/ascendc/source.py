@@ -12,7 +12,7 @@ from typing import Any
 from npu_model.arguments import one_of, whole_number
 from npu_model.ascendc import toolchain
 from npu_model.ascendc.arguments import Request, launcher
-from npu_model.ascendc.child import TIME_LIMIT_S, Command, Output
+from npu_model.ascendc.child import MALLOC_FILLS, TIME_LIMIT_S, Command, Output
 from npu_model.ascendc.errors import NotModelledError
 from npu_model.ascendc.launch import Launch, Run
 from npu_model.ascendc.rewriting import CUBE_ONLY, KINDS, Kernel, Rewritten, own_files, rewrite
@@ -46,6 +46,7 @@ class Source:
         prelude: C++ that goes before the file.
         epilogue: C++ that goes after it.
         flags: Further options for the compiler.
+        malloc_fill: What memory from aclrtMalloc holds until it is written: "zero" or "nan".
     """
 
     path: Path
@@ -61,6 +62,7 @@ class Source:
     prelude: str = dataclasses.field(default="", repr=False)
     epilogue: str = dataclasses.field(default="", repr=False)
     flags: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    malloc_fill: str = "zero"
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -241,7 +243,8 @@ class Source:
         if not self.kind:
             self._require_one_kind(k.kind for each in self._builds.values() for k in each.kernels)
         sys.stdout.flush()
-        command = Command(program, args, cwd, output, self.chip.name, limit)
+        fill = one_of("malloc_fill", self.malloc_fill, MALLOC_FILLS)
+        command = Command(program, args, cwd, output, self.chip.name, limit, fill)
         ran = run_program(command, self.chip, request, auto_sync=self.auto_sync)
         self._require_one_kind(launch.kind for launch in ran.launches)
         return ran

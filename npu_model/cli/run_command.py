@@ -75,6 +75,14 @@ def run(
         bool,
         typer.Option("--no-auto-sync", help="Check it as built with --cce-auto-sync=off."),
     ] = False,
+    malloc_fill: Annotated[
+        str,
+        typer.Option(
+            "--malloc-fill",
+            metavar="zero|nan",
+            help="What memory from aclrtMalloc holds until it is written.",
+        ),
+    ] = "zero",
     time_limit: Annotated[
         int | None,
         typer.Option(
@@ -135,6 +143,7 @@ def run(
         kind=kind or source.kind,
         auto_sync=source.auto_sync and not no_auto_sync,
         time_limit_s=time_limit or source.time_limit_s,
+        malloc_fill=malloc_fill,
     )
     printed = _STANDARD_ERROR if as_json else None
     try:

@@ -20,9 +20,14 @@ def _padded(size_bytes: int) -> int:
 
 
 class MemoryMap:
-    """The shared GM tensors come first, then each group's own memories."""
+    """The shared GM tensors come first, then each group's own memories.
 
-    def __init__(self, recording: Recording) -> None:
+    `overread_bytes` is how far a read may pass the end of a tensor in GM and still be executed.
+    Only tensors that are added with `append` get a gap of more than `GUARD_BYTES` for that.
+    """
+
+    def __init__(self, recording: Recording, overread_bytes: int = GUARD_BYTES) -> None:
+        self.overread_bytes = overread_bytes
         self.shared: dict[Buffer, int] = {}
         self.shared_bytes = 0
         sizes: dict[object, int] = {REGISTERS: recording.registers.nbytes}
@@ -47,7 +52,7 @@ class MemoryMap:
     def append(self, buffer: Buffer) -> int:
         """Adds a buffer that all groups share, after everything else. Returns where it starts."""
         self.shared[buffer] = self.total_bytes
-        self.total_bytes += _padded(buffer.size_bytes)
+        self.total_bytes += round_up(buffer.size_bytes, GUARD_BYTES) + self.overread_bytes
         return self.shared[buffer]
 
     def group_start(self, group: Ints) -> Ints:

@@ -59,8 +59,11 @@ aclError aclmdlRIDestroy(aclmdlRI graph) {
     return ACL_SUCCESS;
 }
 
+// The acl manual leaves the contents undefined, but several of the vendor's samples pass only if
+// they are zero. Whatever fills it, the memory counts as unwritten for the findings.
 aclError aclrtMalloc(void** memory, size_t size, aclrtMemMallocPolicy) {
-    *memory = npu_model::allocations()[npu_model::new_allocation(size)].start;
+    int number = npu_model::new_allocation(size, -1, false, npu_model::settings().malloc_fill);
+    *memory = npu_model::allocations()[number].start;
     return ACL_SUCCESS;
 }
 

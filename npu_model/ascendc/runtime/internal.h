@@ -38,6 +38,7 @@ enum class Message : int64_t {
 struct Settings {
     int requests, replies, memory;  // file descriptors
     int64_t seconds, most_calls;
+    int malloc_fill;  // the byte with which aclrtMalloc fills its memory
     std::string chip_name;
 };
 
@@ -53,10 +54,13 @@ void restart_clock();
 extern bool in_handler;
 
 // memory.cpp
+constexpr uint8_t kUnwritten = 0xff;  // All ones are NaN in every float type.
+
 struct Allocation {
     uint8_t* start = nullptr;  // as the program sees it; null once it is freed
     uint8_t* bytes = nullptr;  // the runtime's own view, which is never protected
     int64_t size = 0;
+    uint8_t fill = 0;  // what its unwritten bytes hold
     bool is_written = false, is_scratch = false;
     bool is_stale = false;    // whether recorded calls have changed it in this launch
     bool has_stores = false;  // of the scalar unit
@@ -65,7 +69,8 @@ struct Allocation {
 };
 
 std::vector<Allocation>& allocations();
-int new_allocation(int64_t size, int place = -1, bool is_written = false);
+int new_allocation(int64_t size, int place = -1, bool is_written = false,
+                   uint8_t fill = kUnwritten);
 void free_allocation(int number);
 // The allocation that a pointer was derived from, or -1.
 int allocation_of(const void* pointer);

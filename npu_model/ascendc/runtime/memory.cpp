@@ -24,7 +24,6 @@ constexpr int kPlaceBits = 33, kMostAllocations = 4096;
 constexpr int kFileBits = 31;
 constexpr int64_t kWindowBytes = 1 << 22, kFetchedBytes = 1 << 16, kBlock = 32;
 constexpr int64_t kBlocksAhead = 256;
-constexpr uint8_t kUnwritten = 0xff;
 
 struct UbCopy {
     std::vector<uint8_t> bytes, is_stale;  // the second for each block
@@ -120,20 +119,22 @@ Operand operand_at(const uint8_t* pointer, ElementType type) {
     return {type, {}, pointer, true};
 }
 
-// Which bytes of a page were stored to. A store of 0xff into unwritten memory changes nothing, so
-// the rest of a word that has changed counts too, if it looks unwritten.
+// Which bytes of a page were stored to. A store of the value that unwritten memory already holds
+// changes nothing, so the rest of a word that has changed counts too, if it looks unwritten.
 std::vector<bool> stored_bytes(const OpenPage& page) {
+    int number = allocation_of(page.start);
+    uint8_t fill = number < 0 ? kUnwritten : allocations()[number].fill;
     std::vector<bool> stored(page_bytes());
     for (int64_t word = 0; word < page_bytes(); word += 4) {
         if (!memcmp(page.start + word, &page.before[word], 4) && word != page.first_store / 4 * 4) {
             continue;
         }
         for (int64_t at = word; at < word + 4; ++at) {
-            stored[at] = page.start[at] != page.before[at] || page.before[at] == kUnwritten;
+            stored[at] = page.start[at] != page.before[at] || page.before[at] == fill;
         }
     }
     stored[page.first_store] = true;
-    if (int number = allocation_of(page.start); number >= 0) {
+    if (number >= 0) {
         const Allocation& own = allocations()[number];
         for (int64_t at = own.start + own.size - page.start; at < page_bytes(); ++at) {
             stored[at] = page.start[at] != page.before[at] || at == page.first_store;
@@ -238,7 +239,7 @@ std::vector<Allocation>& allocations() {
     return *all;
 }
 
-int new_allocation(int64_t size, int place, bool is_written) {
+int new_allocation(int64_t size, int place, bool is_written, uint8_t fill) {
     auto& all = allocations();
     if (place < 0) {
         // Python gives the kernel's arguments the first places, so others count from the end.
@@ -253,7 +254,8 @@ int new_allocation(int64_t size, int place, bool is_written) {
     own.bytes = mapped(0, in_pages(size), PROT_READ | PROT_WRITE, offset);
     own.size = size;
     own.is_written = is_written;
-    if (!is_written) memset(own.bytes, kUnwritten, size);
+    own.fill = fill;
+    if (!is_written) memset(own.bytes, fill, size);
     return place;
 }
 
@@ -272,7 +274,7 @@ int allocation_of(const void* pointer) {
 
 void announce_allocation(int number, const char* name) {
     const Allocation& own = allocations()[number];
-    send(Message::kAllocation, {number, own.size, own.is_written}, name);
+    send(Message::kAllocation, {number, own.size, own.is_written, own.fill}, name);
 }
 
 uint8_t* global_scratch(int64_t size_bytes, const char* name) {

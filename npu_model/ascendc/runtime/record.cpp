@@ -328,8 +328,8 @@ void read_element(const Operand& element, void* value, size_t size) {
     // The check cannot follow a value through C++, so it is told here. No call makes this NaN.
     bool is_float = element.type <= ElementType::kFloat32;
     uint64_t all_ones = ~0ULL;
-    if (size <= sizeof all_ones && !memcmp(value, &all_ones, size) &&
-        (is_float || is_unwritten(element))) {
+    bool is_nan = is_float && !memcmp(value, &all_ones, size);
+    if (is_nan || is_unwritten(element)) {
         report(Severity::kWarning, "unwritten", "write those bytes first, or do not use the value",
                "it reads memory that nothing has written, which on a chip may hold anything");
     }

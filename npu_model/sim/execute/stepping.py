@@ -46,6 +46,8 @@ Packed = npt.NDArray[np.int32]
 
 # The interpreter is compiled for each size of memory, so most programs get this one.
 _LEAST_MEMORY_BYTES = 2**26
+# Kernels that round a matrix up to whole fractals read past its end, and do not use the excess.
+_OVERREAD_BYTES = 2**16
 _STEPS_AT_ONCE, _STEPS_IN_ONE_LOOP = 256, 2**13
 # From this many rows, all kinds of step share one loop, which is compiled for the batch.
 _ROWS_FOR_ONE_LOOP = 50_000
@@ -164,7 +166,7 @@ class Machine:
             buffers=(Buffer("padding", VECTOR_REGISTERS, BLOCK_BYTES),),
             registers=np.zeros(REGISTER_FILE_BYTES, np.uint8),
         )
-        self._layout = MemoryMap(empty)
+        self._layout = MemoryMap(empty, _OVERREAD_BYTES)
         self._memory: Array | None = None
         self._size_bytes = 0
         self._kinds: dict[Kind, int] = {}

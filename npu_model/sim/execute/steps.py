@@ -295,11 +295,14 @@ def _excess(table: CallTable, slot: int, rows: Ints, layout: MemoryMap, g: Geome
     return excess
 
 
-def _faults(table: CallTable, slot: int, rows: Ints, g: Geometry, excess: Ints) -> dict[str, Bools]:
+def _faults(
+    table: CallTable, slot: int, rows: Ints, layout: MemoryMap, g: Geometry
+) -> dict[str, Bools]:
     """Each reason why an operand cannot be executed, with the rows that it holds for."""
     writes = table.static(lambda op: op.writes(slot), rows=rows)
     in_gm = table.of_operand(slot, lambda operand, _: operand.buffer.memory == "GM", rows=rows)
-    outside = (g.at < 0) | (excess > np.where(writes & ~in_gm, 0, GUARD_BYTES))
+    allowed = np.select([writes & ~in_gm, ~writes & in_gm], [0, layout.overread_bytes], GUARD_BYTES)
+    outside = (g.at < 0) | (_excess(table, slot, rows, layout, g) > allowed)
     used = g.elements > 0
     return {
         "lies outside the memory or tensor that it addresses": outside & used,
@@ -311,8 +314,7 @@ def executable(table: CallTable, rows: Ints, layout: MemoryMap) -> Bools:
     """Whether each row's operands lie where `Steps` accepts them."""
     fine = np.ones(len(rows), bool)
     for slot in table.recording.slots:
-        g = table.geometry(slot, rows)
-        for wrong in _faults(table, slot, rows, g, _excess(table, slot, rows, layout, g)).values():
+        for wrong in _faults(table, slot, rows, layout, table.geometry(slot, rows)).values():
             fine &= ~wrong
     return fine
 
@@ -322,14 +324,14 @@ def _flat(
 ) -> Geometry:
     """An operand at flat addresses. One that cannot be executed is an error."""
     geometry = table.geometry(slot, rows)
-    excess = _excess(table, slot, rows, layout, geometry)
-    for reason, wrong in _faults(table, slot, rows, geometry, excess).items():
+    for reason, wrong in _faults(table, slot, rows, layout, geometry).items():
         for row in rows[wrong][:1]:
             op = table.op_at(row)
             raise ValueError(
                 f"{op.call} at {op.line} cannot be executed: its "
                 f"{op.instruction.parameters[slot].name} {reason}; check() gives the bytes"
             )
+    excess = _excess(table, slot, rows, layout, geometry)
     spilling = table.static(lambda op: op.writes(slot), rows=rows) & (excess > 0)
     for number in np.unique(table.op[rows[spilling]]):
         op, most = table.recording.ops[number], excess[table.op[rows] == number].max()
