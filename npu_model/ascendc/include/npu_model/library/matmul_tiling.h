@@ -10,18 +10,7 @@
 namespace matmul_tiling {
 
 using TPosition = AscendC::TPosition;
-enum class CubeFormat {
-    ND,
-    NZ,
-    ZN,
-    ZZ,
-    NN,
-    ND_ALIGN,
-    SCALAR,
-    VECTOR,
-    ROW_MAJOR = ND,
-    COLUMN_MAJOR = 8
-};
+using CubeFormat = npu_model::matmul_config::CubeFormat;
 enum class MatrixTraverse { NOSET, FIRSTM, FIRSTN };
 enum class MatrixMadType { NORMAL, HF32, MXMODE };
 enum class DequantType { SCALAR, TENSOR };

@@ -7,6 +7,24 @@
 
 #include "npu_model/core/tensors.h"
 
+namespace npu_model::matmul_config {
+
+// Both the kernel and its host tiling name this.
+enum class CubeFormat {
+    ND,
+    NZ,
+    ZN,
+    ZZ,
+    NN,
+    ND_ALIGN,
+    SCALAR,
+    VECTOR,
+    ROW_MAJOR = ND,
+    COLUMN_MAJOR = 8
+};
+
+}  // namespace npu_model::matmul_config
+
 #define NPU_MODEL_TILING_FIELD(type, name)        \
     type name = 0;                                \
     void set_##name(type given) { name = given; } \
