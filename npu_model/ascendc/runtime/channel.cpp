@@ -97,8 +97,9 @@ const Settings& settings() {
         auto* read = new Settings;
         const char* text = getenv("NPU_MODEL_CHANNEL");
         int length = 0;
-        if (!text || sscanf(text, "%d %d %d %ld %ld %d %n", &read->requests, &read->replies,
-                            &read->memory, &read->seconds, &read->most_calls, &read->malloc_fill, &length) != 6) {
+        if (!text ||
+            sscanf(text, "%d %d %d %ld %ld %d %n", &read->requests, &read->replies, &read->memory,
+                   &read->seconds, &read->most_calls, &read->malloc_fill, &length) != 6) {
             fputs("this program runs only under npu-model\n", stderr);
             _exit(2);
         }

@@ -1,54 +1,8 @@
-// The Matmul object: its walk over tiles and batches, and in a mixed kernel the messages between a
-// vector core and its cube core. The vector core records both sides, in an order that can happen.
-#include "../internal.h"
-#include "cube.h"
+// The Matmul object's walk over tiles and batches.
+#include "matmul_messages.h"
 
 namespace npu_model::library {
 namespace {
-
-// A vector core's count of the cube's replies, which arrive in order.
-struct Client {
-    int64_t sent = 0, received = 0;
-};
-
-// Of a cube core whose vector cores share A and B, and so ask for each product together.
-struct Meetings {
-    int64_t asked = 0, served = 0;
-};
-
-Client& client() { return per_core<Client>(); }
-
-void message(const char* method, int partner, const char* pipe = nullptr) {
-    Record record(method);
-    record.number("partner", partner);
-    if (pipe) record.text("pipe", pipe);
-    record.emit();
-}
-
-void await_replies(int64_t count) {
-    for (; client().received < count; ++client().received) {
-        message("await_message", core().sub_block_index);
-    }
-}
-
-// A vector core's DataCopy to TSCM.
-void copy_on_cube(Record& copy, const LocalRegion& dst) {
-    int partner = core().sub_block_index;
-    message("post_message", partner, "MTE3");
-    OnCubeCore scope;
-    struct LastCopies {
-        int64_t addresses[2] = {-1, -1};
-    };
-    auto& addresses = per_core<LastCopies>().addresses;
-    if ((addresses[partner] = dst.address) == addresses[!partner]) {
-        refuse("one place in TSCM for both vector cores of a cube");
-    }
-    placed_by_author(dst.position, dst.address, dst.size_bytes);
-    message("await_message", partner);
-    order("MTE1", "MTE2");
-    copy.emit();
-    order("MTE2", "MTE1");
-}
 
 uint64_t new_version() {
     static uint64_t last = 0;
@@ -115,66 +69,6 @@ void check_setup(const MatmulSetup& s, bool is_client) {
 
 }  // namespace
 
-bool registers_as_server(bool cube_only) {
-    if (cube_only || on_310p()) return false;
-    if (!core().vectors_per_cube && !core().has_cube) {
-        fail("REGIST_MATMUL_OBJ in a kernel that is launched on vector cores only");
-    }
-    return core().vectors_per_cube && core().has_cube;
-}
-
-void register_object(MatmulEngine& object, bool cube_only) {
-    if (!cube_only && !core().has_cube) object.connect();
-}
-
-void MatmulEngine::connect() {
-    is_client_ = true;
-    core().send_to_cube = copy_on_cube;
-    sub_block_ = core().sub_block_index;
-}
-
-// As on the chip, an object on a vector core does nothing unless it is connected.
-bool MatmulEngine::is_active() const { return is_client_ || core().has_cube; }
-
-template <class Body>
-void MatmulEngine::on_cube(bool replies, const Body& body) {
-    has_run_ = true;
-    if (!is_client_) return body();
-    // The chip sends a message by MTE3, so it follows the vector core's earlier stores.
-    int partner = core().sub_block_index;
-    message("post_message", partner, "MTE3");
-    client().sent += replies;
-    OnCubeCore scope;
-    message("await_message", partner);
-    body();
-    if (replies) message("post_message", partner, "FIX");
-}
-
-// Runs `body` on the cube with the place of a result. A2 has no path from there to UB, so a result
-// for UB passes through GM.
-template <class Body>
-void MatmulEngine::deliver(const Target& dst, bool waits, int64_t rows, int64_t columns,
-                           const Body& body) {
-    Hardware memory = dst.start.memory();
-    if (memory != Hardware::UB || on_310p()) {
-        if (memory == Hardware::L1 && is_client_) refuse("Matmul to TSCM on vector cores");
-        on_cube(true, [&] { body(dst); });
-    } else {
-        if (!is_client_) refuse("Matmul from a cube core straight to UB");
-        Target staging = dense(dst.start, rows, columns);
-        int64_t count = staging.pitch * (staging.strip ? round_up(columns, staging.strip) : rows);
-        Type type = dst.start.type;
-        staging.start = staged(c_staging_, type, count * size_of(type), "Matmul's C");
-        on_cube(true, [&] { body(staging); });
-        await_replies(client().sent);
-        fetch(dst, staging.start, rows, columns, true);
-    }
-    if (!is_client_) return;
-    if (waits) await_replies(client().sent);
-    // The cube serves its two vector cores in turn.
-    yield();
-}
-
 MatmulEngine::~MatmulEngine() {
     if (has_run_ && is_launching()) End();
 }
@@ -225,28 +119,6 @@ void MatmulEngine::set_scales(const Operand& scales) {
 
 void MatmulEngine::SetHF32(bool enable, int32_t transMode) {
     product_.hf32 = enable, product_.hf32_ties_even = !transMode;
-}
-
-Operand MatmulEngine::staged(Staging& staging, ElementType type, int64_t size_bytes,
-                             const char* name) {
-    if (size_bytes > staging.size_bytes) {
-        size_bytes = round_up(size_bytes, kBlockBytes);
-        staging = {global_scratch(size_bytes, name), size_bytes};
-    }
-    return {type, {}, staging.start, true};
-}
-
-// A2's cube cannot read UB either.
-Operand MatmulEngine::sent_to_gm(Staging& staging, const Operand& matrix, const char* name) {
-    if (!is_client_ || matrix.memory() != Hardware::UB) return matrix;
-    // The cube must be done with what the place held before.
-    if (staging.start) on_cube(true, [] { order("MTE2", "FIX"); }), await_replies(client().sent);
-    int64_t size_bytes = round_up(matrix.local.size_bytes, kBlockBytes);
-    Operand copy = staged(staging, matrix.type, size_bytes, name);
-    Record record("data_copy");
-    record.tensor("dst", copy.as(Type::kUint8)).tensor("src", matrix.as(Type::kUint8));
-    record.number("count", size_bytes).emit();
-    return copy;
 }
 
 void MatmulEngine::set_factor(bool is_a, const Operand& matrix, bool transposed) {
@@ -371,20 +243,6 @@ Target MatmulEngine::whole(const Operand& dst, int atomic) const {
     return target;
 }
 
-void MatmulEngine::fetch(const Target& dst, const Operand& packed, int64_t rows, int64_t columns,
-                         bool waits) {
-    int64_t unit = std::max<int64_t>(dst.strip, 1),
-            count = dense(packed, rows, columns).pitch * unit;
-    int64_t runs = dst.strip ? ceil_div(columns, dst.strip) : rows;
-    if (dst.pitch * unit == count) count *= std::exchange(runs, 1);
-    if (waits) order("V", "MTE2");
-    Record copy("copy_rows");
-    copy.tensor("dst", dst.start).tensor("src", packed).number("count", count);
-    copy.number("rows", runs).numbers("pitches", {dst.pitch * unit, count}).emit();
-    // The second flag keeps the next message, and so the next result, behind this copy.
-    if (waits) order("MTE2", "V"), order("MTE2", "MTE3");
-}
-
 void MatmulEngine::multiply_all(const Product& p, const Target& target, bool is_sequential) {
     if (setup_.fixed.cfg.isPartialOutput) refuse("isPartialOutput with another call than Iterate");
     if (is_sequential && tile_count() > 1) refuse("enSequentialWrite for several tiles at once");
@@ -466,20 +324,12 @@ void MatmulEngine::iterate_all(const Operand& dst, bool waits, int atomic, bool 
     if (atomic && !dst.in_gm) refuse("IterateAll to a LocalTensor with enAtomic");
     bool is_joint =
         is_client_ && setup_.a.is_shared && setup_.b.is_shared && core().sub_block_count > 1;
-    Meetings* meetings = nullptr;
     if (is_joint) {
-        if (!dst.in_gm || is_idle)
+        if (!dst.in_gm || is_idle) {
             refuse("Matmul with A and B both shared, to UB or with fakeMsg,");
-        bool is_second = core().sub_block_index;
-        meetings = (OnCubeCore(), &per_core<Meetings>());
-        if (is_second) message("post_message", 1, "MTE3"), ++meetings->asked;
-        auto is_ready = [&] { return (meetings->asked > meetings->served) != is_second; };
-        if (!wait_until(
-                [](const void* f) { return (*static_cast<const decltype(is_ready)*>(f))(); },
-                &is_ready)) {
-            fail("with A and B both shared, both vector cores must call IterateAll equally often");
         }
-        if (is_second) {
+        meet_other_vector_core();
+        if (core().sub_block_index) {
             ++client().sent, has_run_ = true;
             return waits ? await_replies(client().sent) : void();
         }
@@ -490,7 +340,7 @@ void MatmulEngine::iterate_all(const Operand& dst, bool waits, int atomic, bool 
     deliver(whole(dst, atomic), waits, t.singleCoreM, t.singleCoreN, [&](const Target& target) {
         if (is_joint) message("await_message", 1);
         multiply_all(p, target, is_sequential);
-        if (is_joint) message("post_message", 1, "FIX"), ++meetings->served, note_progress();
+        if (is_joint) answer_second_vector_core();
     });
 }
 
@@ -584,14 +434,6 @@ Operand MatmulEngine::next_batch(const Operand& dst, int64_t count) {
     from.start = at(workspace_, taken_++ * rows * from.pitch);
     if (given(dst)) fetch(dense(dst, rows, columns), from.start, rows, columns, true);
     return from.start;
-}
-
-void MatmulEngine::WaitIterateAll() {
-    if (is_client_) await_replies(client().sent);
-}
-
-void MatmulEngine::WaitGetTensorC() {
-    if (is_client_) order("MTE2", "V");
 }
 
 void MatmulEngine::End() {
