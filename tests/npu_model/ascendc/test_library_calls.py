@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from npu_model import ascendc, check
-from tests.npu_model.ascendc import library_cases as cases
-from tests.npu_model.ascendc.library_cases import BF16, F16, F32
+from tests.npu_model.ascendc.library import harness, lanewise, moves, rows
+from tests.npu_model.ascendc.library.harness import BF16, F16, F32
 
 _SHORT, _UNEVEN, _LONG = (19, 48, 41), (11, 208, 203), (3, 2200, 2200)
-_BY_ROWS = (cases.softmax_cases, cases.norm_cases, cases.reduction_cases)
+_BY_ROWS = (rows.softmax_cases, rows.norm_cases, rows.reduction_cases)
 
 
 def _labelled(**groups):
@@ -21,31 +21,33 @@ def _by_rows(dtype, shape):
 
 # A suite is one kernel. The first has the calls that most kernels use.
 _COMMON = ("Sigmoid", "Tanh", "Power", "Floor", "Log", "Sin", "Gelu", "Sigmoid in place")
-_FLOAT = cases.lanewise_cases(F32)
+_FLOAT = lanewise.lanewise_cases(F32)
 SUITES = {
     "common": _labelled(
         float={name: _FLOAT[name] for name in _COMMON}
-        | cases.softmax_cases(F32, *_UNEVEN)
-        | cases.broadcast_cases(F32)
+        | rows.softmax_cases(F32, *_UNEVEN)
+        | moves.broadcast_cases(F32)
     ),
-    "functions": _labelled(float=_FLOAT, half=cases.lanewise_cases(F16), int=cases.integer_cases()),
+    "functions": _labelled(
+        float=_FLOAT, half=lanewise.lanewise_cases(F16), int=lanewise.integer_cases()
+    ),
     "rows": _labelled(
         float=_by_rows(F32, _UNEVEN), half=_by_rows(F16, _SHORT), long=_by_rows(F32, _LONG)
     ),
     "moves": _labelled(
-        float=cases.broadcast_cases(F32) | cases.selection_cases(F32),
-        half=cases.broadcast_cases(F16)
-        | cases.selection_cases(F16)
-        | cases.layout_cases()
-        | cases.quantisation_cases(F16),
-        int8=cases.broadcast_cases(np.int8),
+        float=moves.broadcast_cases(F32) | moves.selection_cases(F32),
+        half=moves.broadcast_cases(F16)
+        | moves.selection_cases(F16)
+        | moves.layout_cases()
+        | moves.quantisation_cases(F16),
+        int8=moves.broadcast_cases(np.int8),
     ),
     "A2": _labelled(
-        A2=cases.top_k_cases()
-        | cases.masked_row_cases()
-        | cases.shifted_softmax_cases()
-        | cases.format_cases()
-        | cases.quantisation_cases(BF16)
+        A2=rows.top_k_cases()
+        | rows.masked_row_cases()
+        | rows.shifted_softmax_cases()
+        | moves.format_cases()
+        | moves.quantisation_cases(BF16)
     ),
 }
 RUNS = [
@@ -63,7 +65,7 @@ def _marks(suite, chip):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     return functools.cache(
-        lambda suite, chip: cases.run_cases(SUITES[suite], chip, tmp_path_factory.mktemp("cases"))
+        lambda suite, chip: harness.run_cases(SUITES[suite], chip, tmp_path_factory.mktemp("cases"))
     )
 
 
@@ -72,7 +74,7 @@ def run(tmp_path_factory):
     [pytest.param(*each, name, marks=_marks(*each)) for each in RUNS for name in SUITES[each[0]]],
 )
 def test_a_call_agrees_with_numpy(run, suite, chip, name):
-    cases.assert_agrees(SUITES[suite][name], run(suite, chip)[1][name])
+    harness.assert_agrees(SUITES[suite][name], run(suite, chip)[1][name])
 
 
 @pytest.mark.parametrize(
