@@ -18,7 +18,7 @@ import numpy.typing as npt
 from npu_model.ascendc.errors import KernelError
 from npu_model.ir.arrays import Ints
 
-MAX_CALLS = 4_000_000
+MAX_CALLS = 6_000_000
 TIME_LIMIT_S = 30
 MALLOC_FILLS = {"zero": 0x00, "nan": 0xFF}  # the byte that aclrtMalloc's memory starts with
 # A program that is waiting takes no processor time. It gets this many times the limit by the clock.

@@ -22,6 +22,7 @@ from npu_model.ir.tensor import Buffer
 from npu_model.ir.tree import Op
 from npu_model.isa import scalar
 from npu_model.isa.types import REGISTER_BYTES, REGISTERS, UNITS, unsigned
+from npu_model.progress import track
 from npu_model.sim.execute.stepping import REGISTER_FILE_BYTES, Bytes, Machine, Rows
 from npu_model.tile.recorder import States
 
@@ -110,8 +111,8 @@ class Trace:
 
     def add_calls(self, calls: Ints, values: Ints) -> None:
         """Records and executes them."""
-        done = 0
-        for first in range(0, len(calls), _CALLS_AT_ONCE):
+        done, starts = 0, range(0, len(calls), _CALLS_AT_ONCE)
+        for first in track(starts, "Executing") if len(starts) > 1 else starts:
             batch, rows = self._batch_of(calls[first:][:_CALLS_AT_ONCE].tolist(), values[done:])
             self.batches.append(batch)
             done += len(batch.values)

@@ -47,6 +47,8 @@ def flattened(recording: Recording) -> FlatCalls:
 
 def fold(calls: FlatCalls) -> Streams:
     """Each group's calls, in as few loops as can be found."""
+    if not len(calls.op):
+        return {}
     folder, streams = _Folder(calls), {}
     for group in np.unique(calls.group).tolist():
         rows = np.flatnonzero(calls.group == group)
@@ -58,16 +60,26 @@ class _Folder:
     """Works from the outside in. A loop's body is its first iteration, with terms added."""
 
     def __init__(self, calls: FlatCalls) -> None:
-        self._ops, self._op, self._names = calls.ops, calls.op, list(calls.columns)
-        self._numbers = np.zeros((len(calls.op), len(self._names)), np.int64)
+        self._ops, self._op = calls.ops, calls.op
         self._sized = calls.op.copy()  # a hash of each call's op and sizes
-        factors = np.random.default_rng(0).integers(2**62, size=len(self._names))
-        for place, (name, values) in enumerate(calls.columns.items()):
-            used = np.array([name in op.columns for op in calls.ops], bool)[calls.op]
-            self._numbers[:, place] = kept = values * used
+        example = np.zeros(len(calls.ops), np.int64)
+        example[calls.op] = np.arange(len(calls.op))
+        factors = np.random.default_rng(0).integers(2**62, size=len(calls.columns))
+        # Most columns are the same in all calls of an op. Only the others are kept for each call.
+        fixed, varying = dict[Column, list[int]](), dict[Column, Ints]()
+        for factor, (name, values) in zip(factors, calls.columns.items(), strict=True):
+            kept = values * np.array([name in op.columns for op in calls.ops], bool)[calls.op]
+            if (kept == kept[example][calls.op]).all():
+                fixed[name] = kept[example].tolist()
+                continue
+            varying[name] = kept
             if is_shape(name):
-                self._sized += kept * factors[place]
-        self._places = [[self._names.index(name) for name in op.columns] for op in calls.ops]
+                self._sized += kept * factor
+        self._names = list(varying)
+        self._numbers = np.array([*varying.values()], np.int64).reshape(-1, len(calls.op)).T
+        self._fixed = [[each[n] for each in fixed.values()] for n in range(len(calls.ops))]
+        names = [*varying, *fixed]
+        self._places = [[names.index(name) for name in op.columns] for op in calls.ops]
         # Sets of terms, by number. Calls can share a loop only if their outer terms are the same.
         self._terms: list[tuple[Term, ...]] = [()]
         self._term_numbers = {self._terms[0]: 0}
@@ -89,6 +101,7 @@ class _Folder:
         for op, numbers, own in zip(
             self._op[rows].tolist(), self._numbers[rows].tolist(), terms.tolist(), strict=True
         ):
+            numbers += self._fixed[op]
             yield Call(self._ops[op], tuple(numbers[n] for n in self._places[op]), self._terms[own])
 
     def _loop(self, rows: Ints, outer: Ints) -> Loop:

@@ -46,7 +46,7 @@ UNIT_FLAGS = (0, 2, 3)
 
 
 def matmul_add(x: Context, c: Array, a: Array, b: Array) -> Array:
-    """`c + a @ b` for operands that are one fractal deep. A new sum starts from zeros."""
+    """`c + a @ b`. Integer factors are one fractal deep. A new sum starts from zeros."""
     if is_float(a):
         kind = "hf32" if x.attributes["hf32"] else "float32" if a.dtype == FLOAT32 else "16-bit"
         even = x.attributes.get("hf32_ties_even")

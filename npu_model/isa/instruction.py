@@ -217,7 +217,7 @@ class Partial(NamedTuple):
 # one axis of lanes, padded to a power of two: any lanes for the flow LANES, one repeat for REPEAT
 # and for operands with groups of lanes, and every repeat for CALL. A result may be shorter, and
 # in a wider type. For MATRIX the sources are always the old sum, which may be zeros, and one
-# fractal's depth of each factor, all as matrices.
+# fractal's depth of each factor, or several for floats, all as matrices.
 Meaning = Callable[..., Any]
 
 

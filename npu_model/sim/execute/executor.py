@@ -156,8 +156,7 @@ def _run_together(
     memory: Array, batch: Batch, count: int, kinds: tuple[Kind, ...], arithmetic: Arithmetic
 ) -> Array:
     limits = np.int32(0), np.int32(count)
-    result: Array = interpreter.run(memory, batch, *limits, kinds=kinds, arithmetic=arithmetic)
-    return result
+    return interpreter.run(memory, batch, *limits, kinds=kinds, arithmetic=arithmetic)
 
 
 def _run_in_turn(

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from npu_model.isa.instruction import READ, WRITE, Context, Partial
 from npu_model.isa.types import BLOCK_BYTES, FRACTAL, DType, unsigned
@@ -23,7 +24,7 @@ from npu_model.sim.execute.steps import (
     RUN,
     STRIDED,
     TILE,
-    TILE_FRACTALS,
+    TILE_DEPTHS,
     WORD_BYTES,
     Kind,
     Place,
@@ -38,17 +39,29 @@ FAULT_WORDS = 2
 NO_FAULT = np.uint32(0xFFFF_FFFF)
 
 
-@functools.partial(jax.jit, static_argnames=("kinds", "arithmetic"), donate_argnames="memory")
 def run(
     memory: Array,
-    table: Array,
-    start: Array,
-    stop: Array,
+    table: ArrayLike,
+    start: ArrayLike,
+    stop: ArrayLike,
     *,
     kinds: tuple[Kind, ...],
     arithmetic: Arithmetic,
 ) -> Array:
     """Runs the steps `start..stop`. A step's `kind` indexes `kinds`, unless that has one entry."""
+    compiled = _within_a_trace if isinstance(memory, jax.core.Tracer) else _on_one_thread
+    result: Array = compiled(memory, table, start, stop, kinds, arithmetic)
+    return result
+
+
+def _run_steps(
+    memory: Array,
+    table: Array,
+    start: Array,
+    stop: Array,
+    kinds: tuple[Kind, ...],
+    arithmetic: Arithmetic,
+) -> Array:
     # Kinds whose changes have one shape share a loop, and are the branches of its switch.
     groups: dict[tuple[int, ...], list[int]] = {}
     for number, kind in enumerate(kinds):
@@ -77,6 +90,13 @@ def run(
         return state
 
     return lax.while_loop(lambda state: state[0] < stop, run_groups, (start, memory))[1]
+
+
+_jit = functools.partial(jax.jit, _run_steps, static_argnums=(4, 5), donate_argnums=0)
+# XLA sizes a step by the whole memory, and so would share it among threads. The hand-over takes
+# several times as long as most steps do. Only an outermost jit can have compiler options.
+_on_one_thread = _jit(compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
+_within_a_trace = _jit()
 
 
 def _entry(values: Array, number: Array) -> Array:
@@ -294,22 +314,22 @@ def _blocks(arithmetic: Arithmetic, kind: Kind, memory: Array, step: Step) -> Ch
 def _tile(arithmetic: Arithmetic, kind: Kind, memory: Array, step: Step) -> Change:
     """A square of result fractals, through all of K. Those past the edge are not stored."""
     (dst, left, right, *_), x = step.places, _context(arithmetic, kind, step, (), step.first)
-    side, spread = TILE_FRACTALS * FRACTAL, lax.iota(np.int32, TILE_FRACTALS)
-    depth, k = BLOCK_BYTES // kind.types[1].itemsize, x.numbers["k"]
+    side, spread = kind.width * FRACTAL, lax.iota(np.int32, kind.width)
+    fractals_deep, k = TILE_DEPTHS[kind.width], x.numbers["k"]
+    depth = fractals_deep * BLOCK_BYTES // kind.types[1].itemsize
 
-    def strip(at: Array, turn: Array, dtype: DType) -> Array:
-        """One fractal deep. Zeros stand for what is past k."""
-        words = _read_blocks(memory, at, FRACTAL * BLOCK_WORDS).reshape(side, BLOCK_WORDS)
-        bits = elements_of(words, unsigned(dtype))
+    def strip(start: Array, side_stride: Array, k_stride: Array, turn: Array, t: DType) -> Array:
+        """[side, depth] of one factor. Zeros stand for what is past k."""
+        along = turn * fractals_deep + lax.iota(np.int32, fractals_deep)
+        at = start + spread[:, None] * side_stride + along[None, :] * k_stride
+        words = _read_blocks(memory, at, FRACTAL * BLOCK_WORDS)
+        words = swap_middle(words, *at.shape, FRACTAL, BLOCK_WORDS).reshape(side, -1)
+        bits = elements_of(words, unsigned(t))
         return jnp.where(turn * depth + lax.iota(np.int32, depth)[None] < k, bits, 0)
 
     def add_depth(turn: Array, c: Array) -> Array:
-        a = strip(
-            left.at + spread * left.repeat_stride + turn * left.block_stride, turn, kind.types[1]
-        )
-        b = strip(
-            right.at + turn * right.repeat_stride + spread * right.block_stride, turn, kind.types[2]
-        )
+        a = strip(left.at, left.repeat_stride, left.block_stride, turn, kind.types[1])
+        b = strip(right.at, right.block_stride, right.repeat_stride, turn, kind.types[2])
         factors = (_values(a, kind.types[1]), _values(b.T, kind.types[2]))
         return x.stored(kind.meaning(x, c, *factors))
 
@@ -321,6 +341,6 @@ def _tile(arithmetic: Arithmetic, kind: Kind, memory: Array, step: Step) -> Chan
     start = jnp.zeros_like(old) if kind.parameters[0].role == WRITE else old
     turns = (k + depth - 1) // depth
     c = lax.fori_loop(np.int32(0), turns, add_depth, _values(start.reshape(side, side), x.dtype))
-    fractals = swap_middle(_bits(c), TILE_FRACTALS, FRACTAL, TILE_FRACTALS, FRACTAL)
+    fractals = swap_middle(_bits(c), kind.width, FRACTAL, kind.width, FRACTAL)
     inside = (spread[:, None] < step.first) & (spread[None, :] < step.stop)
     return jnp.where(inside, at >> 2, -1), fractals.reshape(*at.shape, -1)

@@ -11,14 +11,18 @@ from npu_model.ir.arrays import Bools, Ints, distinct
 from npu_model.ir.table import CallTable, Geometry
 from npu_model.ir.tree import Op
 from npu_model.isa.instruction import CALL, LANES, MATRIX, READ, REPEAT, Meaning, Parameter, move
-from npu_model.isa.types import BLOCK_BYTES, FRACTAL, DType, unsigned
+from npu_model.isa.types import BLOCK_BYTES, FLOATS, FRACTAL, DType, unsigned
 from npu_model.sim.memory_map import GUARD_BYTES, MemoryMap
 
 # How a step reaches memory. STRIDED suits any call but a matrix product, which goes by TILE. The
 # other two are faster: RUN for operands that are unbroken, and BLOCKS for moving whole blocks.
 STRIDED, RUN, BLOCKS, TILE = range(4)
 NARROW, WIDE = 128, 2048  # the usual widths of a step: in lanes, or words for RUN, or blocks
-TILE_FRACTALS = 4  # a step computes this many fractals of a product, down and across
+# The width of a TILE step is the fractals of the product that it computes, down and across. Each
+# width takes a number of fractals of K at a time. The large one is about four times as fast.
+SMALL_TILE, LARGE_TILE = 4, 8
+TILE_DEPTHS = {SMALL_TILE: 1, LARGE_TILE: 4}
+_FRACTAL_PRODUCTS_FOR_LARGE_TILES = 2**19  # From this many, they repay their compiling.
 WORD_BYTES = 4
 BLOCK_WORDS = BLOCK_BYTES // WORD_BYTES
 MAX_NUMBERS = 4  # that one instruction's meaning can read
@@ -116,7 +120,7 @@ class Steps:
         slots = range(max(len(table.recording.slots), LEAST_PLACES))
         self.overruns: list[str] = []
         operands = [_flat(table, slot, rows, layout, self.overruns) for slot in slots]
-        shape = _shape_of(table, rows, operands, fast=fast)
+        shape = _shape_of(table, rows, operands, np.bincount(self._row_number), fast=fast)
         self._advance, self._is_tile, dst = shape.advance, shape.form == TILE, operands[0]
 
         examples, which = distinct(table.op[rows], shape.form, shape.width, shape.coincides)
@@ -136,7 +140,7 @@ class Steps:
         columns = [kind, first, stop, table.op[rows], *_bounds(table, rows, layout), *masks]
         columns += [*_numbers(table, rows), *itertools.chain(*places)]
         self._packed = np.stack(columns, axis=1).astype(np.int32)
-        tiles = -(-first // TILE_FRACTALS) * -(-stop // TILE_FRACTALS)
+        tiles = -(-first // self._advance) * -(-stop // self._advance)
         counts = np.where(self._is_tile, tiles, -(-stop // self._advance))
         self._starts = np.concatenate([[0], np.cumsum(counts[self._row_number])])
 
@@ -156,8 +160,9 @@ class Steps:
         step.stop[lanes] = np.minimum(step.stop[lanes], (number[lanes] + 1) * advance)
 
         c, a, b, *_ = step.places
-        across = -(-step.stop[tile] // TILE_FRACTALS)
-        row, column = (TILE_FRACTALS * x for x in np.divmod(number[tile], across))
+        side = self._advance[owner[tile]]
+        across = -(-step.stop[tile] // side)
+        row, column = (side * x for x in np.divmod(number[tile], across))
         step.first[tile] -= row
         step.stop[tile] -= column
         c.at[tile] += row * c.repeat_stride[tile] + column * c.block_stride[tile]
@@ -177,7 +182,10 @@ class _Shape(NamedTuple):
     coincides: Bools
 
 
-def _shape_of(table: CallTable, rows: Ints, operands: list[Geometry], *, fast: bool) -> _Shape:
+def _shape_of(
+    table: CallTable, rows: Ints, operands: list[Geometry], runs: Ints, *, fast: bool
+) -> _Shape:
+    """`runs` says how often each row is run."""
     dst, slots = operands[0], range(len(operands))
     flow = table.static(_flow, "U6", rows)
     indirect = np.array([table.of_operand(n, lambda _, p: p.indirect, rows=rows) for n in slots])
@@ -205,7 +213,10 @@ def _shape_of(table: CallTable, rows: Ints, operands: list[Geometry], *, fast: b
     advance = np.where(parallel | (flow == CALL), width, 1 << shared_bits)
     widest = np.maximum(np.max([g.size for g in operands], axis=0), WORD_BYTES)
     advance = np.where(form == RUN, width * WORD_BYTES // widest, advance)
-    width = np.where(form == TILE, 0, width)
+    if (tiles := form == TILE).any():
+        c, a = (g.take(tiles) for g in operands[:2])
+        floats = table.of_operand(0, lambda o, _: o.dtype in FLOATS, rows=rows[tiles])
+        width[tiles] = advance[tiles] = _tile_widths(c, a, runs[tiles], floats)
     for row in rows[width > MAX_WIDTH][:1]:
         op = table.op_at(row)
         raise ValueError(
@@ -213,6 +224,21 @@ def _shape_of(table: CallTable, rows: Ints, operands: list[Geometry], *, fast: b
             f"{MAX_WIDTH:,} lanes at once; split it"
         )
     return _Shape(form, width, advance, flow, bits, coincides)
+
+
+def _tile_widths(c: Geometry, a: Geometry, runs: Ints, floats: Bools) -> Ints:
+    """An integer sum saturates after each fractal of K, so only floats can take large tiles."""
+    down, across = c.repeats, c.lanes // FRACTAL**2
+    deep = a.lanes // np.maximum(a.block, 1)
+
+    def products(width: int) -> Ints:
+        """Of one fractal by another, counting those past the edges."""
+        steps = -(-down // width) * -(-across // width) * -(-deep // TILE_DEPTHS[width])
+        return steps * width**2 * TILE_DEPTHS[width]
+
+    suits = floats & (products(LARGE_TILE) <= 2 * products(SMALL_TILE))
+    repays = (products(SMALL_TILE) * runs)[suits].sum() >= _FRACTAL_PRODUCTS_FOR_LARGE_TILES
+    return np.where(suits & repays, LARGE_TILE, SMALL_TILE)
 
 
 def _bits(count: Ints | int) -> Ints:
