@@ -8,7 +8,7 @@ from npu_model.ir.expansion import Expansion
 from npu_model.ir.program import Program, as_program
 from npu_model.ir.recording import Recording
 from npu_model.ir.table import expanded
-from npu_model.ir.tree import Loop
+from npu_model.ir.tree import Loop, Op
 from npu_model.isa.types import ALIGNMENT
 from npu_model.progress import track
 from npu_model.sim.hazards import races
@@ -90,7 +90,13 @@ def check(program: Program, *, auto_sync: bool = True) -> Findings:
         for o in operands:
             ends = (o.geometry.at + o.span)[o.used & o.where("UB") & (o.exact | o.writes)]
             touched = max(touched, int(ends.max(initial=0)))
-        hazards += races.races_within_clusters(table, accesses, ordering, met, auto_sync=auto_sync)
+        raced = [*races.races_within_clusters(table, accesses, ordering, met, auto_sync=auto_sync)]
+        # The compiler's flags take time to find, and can only remove races.
+        if raced and auto_sync and any(map(_is_scalar_access_of_ub, recording.ops)):
+            links = races.with_automatic_flags(operands, links)
+            ordering = Ordering(table, links, order, auto_sync=True)
+            raced = [*races.races_within_clusters(table, accesses, ordering, met, auto_sync=True)]
+        hazards += raced
         hazards += () if len(links.stuck) else judge.within(table, ordering, met)
         taint.follow(operands)
         if all_calls:
@@ -104,6 +110,10 @@ def check(program: Program, *, auto_sync: bool = True) -> Findings:
     hazards += [hazard for hazard in from_ranges if identity(hazard) not in found]
     total = program.counts().total()
     return Findings(hazards, _coverage(calls, total, all_calls=all_calls))
+
+
+def _is_scalar_access_of_ub(op: Op) -> bool:
+    return op.pipe == "S" and any(operand.buffer.memory == "UB" for operand in op.operands)
 
 
 def _sample(loop: Loop) -> int | None:

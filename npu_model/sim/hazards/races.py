@@ -17,6 +17,7 @@ from npu_model.sim.hazards.operands import Operands
 from npu_model.sim.hazards.ordering import Ordering
 from npu_model.sim.hazards.segments import Conflicts, conflicts, segments_of
 from npu_model.sim.hazards.tensors import Party
+from npu_model.sim.links import Links
 from npu_model.sim.memory_map import MemoryMap
 
 _S, _V, _M = (PIPES.index(pipe) for pipe in ("S", "V", "M"))
@@ -136,6 +137,25 @@ def races_within_clusters(
         pairs = np.flatnonzero(suspect)
         pairs = pairs[~ordering.holds(first[pairs], second[pairs])]
         yield from _hazards(table.recording, accesses, Conflicts._make(x[pairs] for x in found))
+
+
+def with_automatic_flags(operands: list[Operands], links: Links) -> Links:
+    """`links`, with each scalar access of UB waiting for the last access that it conflicts with.
+
+    The compiler puts a flag there. It holds up the scalar unit, and so every later call too.
+    """
+    table, accesses = operands[0].table, accesses_of(operands, auto_sync=False)
+    in_ub = np.zeros(len(accesses.row), bool)
+    for slot in table.recording.slots:
+        uses_ub = table.of_operand(slot, lambda o, _: o.buffer.memory == "UB", rows=accesses.row)
+        in_ub |= uses_ub & (accesses.slot == slot)
+    accesses, source = accesses.take(in_ub), links.source.copy()
+    for found in conflicts(accesses.start, accesses.stop, accesses.writes > 0):
+        first, second = accesses.row[found.earlier], accesses.row[found.later]
+        waits = (table.pipe[first] != _S) & (table.pipe[second] == _S)
+        waits &= table.core[first] == table.core[second]
+        np.maximum.at(source, second[waits], first[waits])
+    return links._replace(source=source)
 
 
 def races_between_clusters(recording: Recording, shared: Accesses) -> Iterator[Hazard]:
