@@ -61,8 +61,16 @@ class Launch(Report):
         # A call that could not be executed has a finding of its own, unless `check` passed it over.
         reported = {call.line for hazard in checked.errors for call in hazard.calls}
         missed = [h for h in self._seen.unexecuted if h.calls[0].line not in reported]
-        found = [respelt(hazard, self._seen.names) for hazard in (*checked, *missed)]
+        real = (hazard for hazard in (*checked, *missed) if not self._is_the_models_own(hazard))
+        found = [respelt(hazard, self._seen.names) for hazard in real]
         return Findings([*self._seen.hazards, *found], checked.coverage)
+
+    def _is_the_models_own(self, hazard: Hazard) -> bool:
+        """The 310P's Brcb takes the end of UB. Our library calls use it; the vendor's need not."""
+        return hazard.kind == "over-capacity" and any(
+            call.call == "brcb" and self._seen.names[call.call, call.line] != "Brcb"
+            for call in hazard.calls
+        )
 
     @functools.cached_property
     def estimate(self) -> Estimate:
