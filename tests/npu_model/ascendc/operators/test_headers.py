@@ -32,10 +32,13 @@ __global__ __aicore__ void div(GM_ADDR out, int refused) {
         ToFloat(ToBfloat16(3.14159f)),
         CountLeadingZero(0x0100000000000020), CountBitsCntSameAsSignBit(0x0100000000000020),
         GetSFFValue<1>(0x1000000000000100), GetSFFValue<0>(~0ULL), GetBitCount<0>(7),
-        ub, ub == TOTAL_UB_SIZE && l1 == TOTAL_L1_SIZE && l0c == TOTAL_L0C_SIZE};
+        ub, ub == TOTAL_UB_SIZE && l1 == TOTAL_L1_SIZE && l0c == TOTAL_L0C_SIZE,
+        MakeLayout(MakeShape(3, 4, 5), MakeStride(20, 5, 1))(MakeCoord(1, 2, 3)),
+        Crd2Idx(MakeCoord(11, 12), MakeShape(MakeShape(2, 4), MakeShape(3, 5)),
+                MakeStride(MakeStride(3, 6), MakeStride(1, 24)))};
     GlobalTensor<float> gm;
     gm.SetGlobalBuffer((__gm__ float*)out);
-    for (int i = 0; i < 18; ++i) gm.SetValue(i, values[i]);
+    for (int i = 0; i < 20; ++i) gm.SetValue(i, values[i]);
 }
 """
 
@@ -47,10 +50,10 @@ def loaded(tmp_path, text, **options):
 
 @pytest.mark.parametrize("chip", ["910B3", pytest.param("310P", marks=pytest.mark.slow)])
 def test_scalar_helpers_and_a_call_that_is_refused_only_when_reached(tmp_path, chip):
-    source, out = loaded(tmp_path, HELPERS, chip=chip), ascendc.empty(18, "float32")
+    source, out = loaded(tmp_path, HELPERS, chip=chip), ascendc.empty(20, "float32")
     ub = 196352 if chip == "910B3" else get_chip(chip).ub_bytes
-    # The counts of bits and the bfloat16 are the examples of the vendor's manual.
-    wanted = [1.5, 0.5, -1, 2, 64, 3, 2, -3, 2050, 2050, 3.140625, 7, 6, 8, -1, 61, ub, 1]
+    # The counts of bits, the bfloat16 and the layouts are the examples of the vendor's manual.
+    wanted = [1.5, 0.5, -1, 2, 64, 3, 2, -3, 2050, 2050, 3.140625, 7, 6, 8, -1, 61, ub, 1, 33, 129]
     np.testing.assert_array_equal(source.launch({"out": out, "refused": 0}).outputs["out"], wanted)
     with pytest.raises(ascendc.NotModelledError, match=r"k.cpp:8: SetCtrlSpr is not modelled"):
         source.launch({"out": out, "refused": 1})
