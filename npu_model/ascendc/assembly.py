@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from npu_model.ascendc.polling import Poll, with_polls_as_waits
 from npu_model.ascendc.trace import Batch, Trace
 from npu_model.ir.arrays import ragged_range
 from npu_model.ir.folding import FlatCalls, fold
@@ -16,7 +17,9 @@ from npu_model.isa.types import REGISTER_BYTES
 from npu_model.sim.execute.stepping import Rows, table_of
 
 
-def assemble(trace: Trace, name: str, line: str, settled: Mapping[Buffer, Buffer]) -> Program:
+def assemble(
+    trace: Trace, name: str, line: str, settled: Mapping[Buffer, Buffer]
+) -> tuple[Program, list[Poll]]:
     """`settled` has each allocation of GM with its role. `line` is where the kernel ends."""
     calls = list[Call]()
     for template in trace.templates:
@@ -33,10 +36,9 @@ def assemble(trace: Trace, name: str, line: str, settled: Mapping[Buffer, Buffer
     counts = np.array([len(template.calls) for template in trace.templates], np.int64)
     row, step = ragged_range(counts[whole.template])
     numbers = (np.cumsum(counts) - counts)[whole.template[row]] + step
-    rows, streams = (
-        Rows(numbers, whole.group[row], whole.start[row], whole.values),
-        dict[int, Body](),
-    )
+    rows = Rows(numbers, whole.group[row], whole.start[row], whole.values)
+    calls, rows, polls = with_polls_as_waits(trace.chip, calls, rows)
+    streams = dict[int, Body]()
     for group in np.unique(rows.group).tolist():
         table = table_of(trace.chip, calls, rows.take(np.flatnonzero(rows.group == group)))
         ops = table.recording.ops
@@ -49,7 +51,8 @@ def assemble(trace: Trace, name: str, line: str, settled: Mapping[Buffer, Buffer
     routed, added = route(streams, trace.chip, line)
     buffers = (*settled.values(), *trace.local_buffers, *trace.builder.own_buffers, *added)
     registers = np.concatenate([own, scalars.view(np.uint8)])
-    return Program(Recording(name, trace.chip, False, 1, buffers, {}, {}, registers, routed))
+    recording = Recording(name, trace.chip, False, 1, buffers, {}, {}, registers, routed)
+    return Program(recording), polls
 
 
 def _joined(batches: list[Batch]) -> Batch:

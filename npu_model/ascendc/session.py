@@ -16,6 +16,7 @@ from npu_model.ascendc.launch import Launch, Observations, Run
 from npu_model.ascendc.records import MEMORIES
 from npu_model.ascendc.rewriting import KINDS
 from npu_model.ascendc.sites import Site, Sites
+from npu_model.ascendc.spelling import respelt
 from npu_model.ascendc.trace import Trace
 from npu_model.chips import Chip
 from npu_model.ir.arrays import Ints
@@ -206,7 +207,8 @@ class _Session:
             if buffer in used or buffer in launch.named
         }
         line = launch.site._replace(frames=launch.site.frames[:1]).line
-        notes = list(launch.notes)
+        program, polls = assemble(trace, launch.name, line, settled)
+        notes = [*launch.notes, *(poll.note for poll in polls)]
         if launch.is_inferred and launch.kind != "vector" and not self._chip.unified:
             notes.append(
                 "The source does not say which cores the kernel runs on, so that was inferred; "
@@ -223,8 +225,9 @@ class _Session:
             )
             for op, reason in trace.machine.faults.items()
         ]
-        seen = Observations(self._hazards(launch), unexecuted, trace.names, notes, auto_sync)
-        program = assemble(trace, launch.name, line, settled)
+        stale = (respelt(hazard, trace.names) for poll in polls for hazard in poll.hazards())
+        hazards = [*self._hazards(launch), *stale]
+        seen = Observations(hazards, unexecuted, trace.names, notes, auto_sync)
         outputs, approximate = self._outputs(trace), tuple(launch.approximate)
         return Launch(
             launch.name, launch.block_dim, launch.kind, outputs, program, approximate, seen

@@ -39,6 +39,7 @@ MAX_SCALARS_AT_ONCE = 2**19
 SCALARS = Buffer("scalars", REGISTERS, MAX_SCALARS_AT_ONCE * REGISTER_BYTES)
 
 _FIRST_SIGNAL = 100  # above the ids of cross-core flags
+_UNCACHED = {"bypasses_cache": True}
 
 # What these record depends on their addresses in more ways than by adding them.
 _NEED_ADDRESSES = frozenset(
@@ -123,16 +124,17 @@ class TemplateBuilder(Builder):
         results = [each._register for each in returned if isinstance(each, InRegister)]
         return Template(calls, self._states, list(self._conversions.values()), results)
 
-    def read_element(self, element: Tensor) -> None:
+    def read_element(self, element: Tensor, is_cached: bool) -> None:
         """The program has the value from its own copy, so one register serves for all."""
         key = self._context.unit, element.dtype
         if key not in self._read_values:
             self._read_values[key] = self._new_register(element.dtype)
-        self._record(scalar.GET_VALUE, broadcast(self._read_values[key]), broadcast(element))
+        accesses = broadcast(self._read_values[key]), broadcast(element)
+        self._record(scalar.GET_VALUE, *accesses, attributes=None if is_cached else _UNCACHED)
 
-    def write_element(self, element: Tensor, value: Number) -> None:
-        source = self._in_register(value, element.dtype)
-        self._record(scalar.SET_VALUE, broadcast(element), broadcast(source))
+    def write_element(self, element: Tensor, value: Number, is_cached: bool = True) -> None:
+        accesses = broadcast(element), broadcast(self._in_register(value, element.dtype))
+        self._record(scalar.SET_VALUE, *accesses, attributes=None if is_cached else _UNCACHED)
 
     def queue_step(
         self,

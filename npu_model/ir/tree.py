@@ -141,6 +141,11 @@ class Op(NamedTuple):
         """How it combines with what GM holds, as one indivisible step: "add", "max" or "min"."""
         return dict(self.attributes).get("atomic")
 
+    @property
+    def bypasses_cache(self) -> bool:
+        """Whether a scalar access of GM goes past the scalar unit's data cache."""
+        return bool(dict(self.attributes).get("bypasses_cache"))
+
     def writes(self, slot: int) -> bool:
         return slot < len(self.operands) and self.instruction.parameters[slot].role != READ
 

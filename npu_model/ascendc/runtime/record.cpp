@@ -287,7 +287,7 @@ void Record::emit() {
     }
     if (++trace->count > settings().most_calls) {
         stop(Message::kRefusal, "a launch of more than " + std::to_string(settings().most_calls) +
-                                    " calls, which may be an endless loop,");
+                                    " calls (an endless loop, or too large a problem)");
     }
     trace->calls.push_back(int64_t(found->second) << 16 | number);
     trace->values.insert(trace->values.end(), values_, values_ + value_count_);
@@ -309,7 +309,7 @@ void Record::emit(int64_t* results, int count) {
     memcpy(results, values.data(), 8 * count);
 }
 
-void read_element(const Operand& element, void* value, size_t size) {
+void read_element(const Operand& element, void* value, size_t size, bool is_cached) {
     if (!element.in_gm && !core().has_vector && element.memory() == Hardware::UB) {
         memset(value, 0, size);
         return;
@@ -323,7 +323,7 @@ void read_element(const Operand& element, void* value, size_t size) {
         Reads& reads = per_core<Reads>();
         if (std::exchange(reads.last, element.global) == element.global || !++reads.count) yield();
     }
-    Record("read_element").tensor("element", element).emit();
+    Record("read_element").tensor("element", element).flag("is_cached", is_cached).emit();
     read_bytes(element, value, size);
     // The check cannot follow a value through C++, so it is told here. No call makes this NaN.
     bool is_float = element.type <= ElementType::kFloat32;
@@ -335,10 +335,17 @@ void read_element(const Operand& element, void* value, size_t size) {
     }
 }
 
-void write_element(const Operand& element, const void* value, size_t size) {
+void write_element(const Operand& element, const void* value, size_t size, bool is_cached) {
+    // Before a core's first store, the others get a turn. One that polls for it is then seen to
+    // spin.
+    struct Stores {
+        bool has_begun;
+    };
+    if (element.in_gm && !std::exchange(per_core<Stores>().has_begun, true)) yield();
     Record("write_element")
         .tensor("element", element)
         .scalar("value", element.type, value, size)
+        .flag("is_cached", is_cached)
         .emit();
     trace->has_effects = true;
     if (element.in_gm || core().has_vector) note_store(element, value, size);

@@ -41,7 +41,8 @@ def writes_gm(op: Op) -> bool:
 
 
 def is_scalar_store(op: Op) -> bool:
-    return writes_gm(op) and isinstance(op.instruction.cost, AccessCost)
+    """Whether it stores to GM through the data cache, which writes whole lines back."""
+    return writes_gm(op) and isinstance(op.instruction.cost, AccessCost) and not op.bypasses_cache
 
 
 class Tensors:

@@ -47,6 +47,14 @@ def test_a_program_that_fails_gives_exit_code_1(run):
     assert f"{line('peeks', 'program.asc')}: the host code crashed: it follows a pointer" in error
 
 
+@pytest.mark.parametrize(("fill", "value"), [([], "40"), (["--malloc-fill", "nan"], "-?nan")])
+def test_fresh_device_memory_reads_as_zero_or_nan_and_is_reported(run, fill, value):
+    code, out, _ = run(*PROGRAM, *fill, "--", "forgets")
+    assert re.match(f'"<<<" gave {value}\n', out)
+    assert code == 1
+    assert "error: unwritten: DataCopy reads bytes that nothing wrote" in out
+
+
 def test_a_captured_launch_runs_only_when_its_graph_does(run):
     assert run(*PROGRAM, "--", "replays")[1].startswith('"<<<" gave 81\nLaunch 1 of 4')
 

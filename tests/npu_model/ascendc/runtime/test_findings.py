@@ -54,7 +54,41 @@ def test_without_auto_sync_the_scalar_unit_needs_flags():
     assert kernel("stores").launch({"y": floats(8)}).hazards == []
     source = dataclasses.replace(kernel("stores"), auto_sync=False)
     fixes = {hazard.fix.partition("(")[0] for hazard in source.launch({"y": floats(8)}).hazards}
-    assert fixes == {"SetFlag<HardEvent::V_S>", "SetFlag<HardEvent::S_MTE3>"}
+    assert fixes == {f"SetFlag<HardEvent::{event}>" for event in ("V_S", "S_MTE3", "V_MTE3")}
+
+
+def polls(writer, how):
+    arguments = {"x": ROWS[0], "y": floats(64), "workspace": floats(64), "words": np.zeros(2, "i4")}
+    return kernel("polls").launch(arguments | {"writer": writer, "how": how}, block_dim=2)
+
+
+@pytest.mark.parametrize("writer", [0, 1])
+@pytest.mark.parametrize("how", [0, 1], ids=["GetValue", "ReadGmByPassDCache"])
+def test_polling_gm_is_a_wait_for_the_other_core(writer, how):
+    launch = polls(writer, how)
+    np.testing.assert_array_equal(launch.outputs["y"], ROWS[0])
+    assert launch.outputs["words"].tolist() == [7, 8 * how]
+    assert launch.hazards == []
+    assert launch.notes[0].startswith(f"{line('polls')} polls GM")
+    assert any(step.line == line("hands over") for step in launch.estimate.critical_path)
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "comment"),
+    [(2, "-after-", "hands over"), (3, "stale-cache", "polls"), (4, "-after-", "looks once")],
+    ids=["the word overtakes the row", "the cache is not cleaned", "one read is no wait"],
+)
+def test_faults_in_polling(how, kind, comment):
+    errors = polls(0, how).hazards.errors
+    assert line(comment) in [
+        call.line for each in errors if kind in each.kind for call in each.calls
+    ]
+
+
+def test_a_read_past_a_tensor_is_an_error_but_is_executed():
+    launch = kernel("overreads").launch({"x": ROWS[0, :60], "y": floats(64)})
+    np.testing.assert_array_equal(launch.outputs["y"], [*ROWS[0, :60], *[np.nan] * 4])
+    assert "it reads outside x" in launch.hazards.errors[0].message
 
 
 def test_a_wait_that_hangs_has_a_finding_and_no_time():

@@ -94,13 +94,6 @@ def test_on_the_950_too_a_wait_need_not_name_its_mode():
     assert kernel("rotate", "950PR").launch(arguments, block_dim=2).hazards == []
 
 
-def test_a_core_that_polls_lets_the_others_run():
-    arguments = {"word": np.zeros(1, np.int32), "y": ascendc.empty(1, "int32")}
-    outputs = kernel("polls").launch(arguments, block_dim=2).outputs
-    assert {name: x.tolist() for name, x in outputs.items()} == {"word": [7], "y": [7]}
-    assert arguments["word"] == 0
-
-
 def test_blocks_take_turns_and_have_variables_of_their_own():
     launch = kernel("in_order").launch({"total": np.zeros(1, np.int32)}, block_dim=3)
     assert (launch.outputs["total"][0], launch.hazards) == (10_11_12, [])

@@ -72,7 +72,8 @@ private:
 };
 
 // GetValue and SetValue.
-void read_element(const Operand& element, void* value, size_t size);
-void write_element(const Operand& element, const void* value, size_t size);
+// `is_cached` says whether an element of GM passes through the scalar unit's data cache.
+void read_element(const Operand& element, void* value, size_t size, bool is_cached = true);
+void write_element(const Operand& element, const void* value, size_t size, bool is_cached = true);
 
 }  // namespace npu_model

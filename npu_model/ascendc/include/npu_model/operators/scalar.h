@@ -108,12 +108,23 @@ uint64_t GetScalarBitcodeValue(T value) {
     return bits;
 }
 
-// The model has no data cache, so this is a plain read.
 template <class T>
 T ReadGmByPassDCache(T* address) {
     GlobalTensor<T> tensor;
     tensor.SetGlobalBuffer(address);
-    return tensor.GetValue(0);
+    T value;
+    npu_model::read_element(tensor, &value, sizeof(T), false);
+    return value;
+}
+
+template <class T>
+void WriteGmByPassDCache(T* address, T value) {
+    if (npu_model::chip().family == npu_model::Family::k310P) {
+        npu_model::refuse("WriteGmByPassDCache on the 310P");
+    }
+    GlobalTensor<T> tensor;
+    tensor.SetGlobalBuffer(address);
+    npu_model::write_element(tensor, &value, sizeof(T), false);
 }
 
 enum class EngineType { AIC, AIV };

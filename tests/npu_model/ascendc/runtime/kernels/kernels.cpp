@@ -156,11 +156,29 @@ __global__ __aicore__ void paired(GM_ADDR a, GM_ADDR b, GM_ADDR c, bool signals)
     multiply_and_double(a, b, c, signals);
 }
 
-// Block 0 waits for the last block by reading a word of GM.
-__global__ __vector__ void polls(GM_ADDR word, GM_ADDR y) {
-    if (GetBlockIdx()) return global<int32_t>(word).SetValue(0, 7);
-    while (!global<int32_t>(word).GetValue(0)) continue;
-    global<int32_t>(y).SetValue(0, global<int32_t>(word).GetValue(0));
+// One block hands a row to the other, which polls a word of GM. `how` picks the calls or a fault.
+__global__ __vector__ void polls(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, __gm__ int32_t* words,
+                                 int writer, int how) {
+    LocalTensor<float> row(TPosition::VECCALC, 0, 64);
+    GlobalTensor<int32_t> word = global<int32_t>((GM_ADDR)words);
+    auto clean = [&] { DataCacheCleanAndInvalid<int32_t, CacheLine::SINGLE_CACHE_LINE>(word); };
+    if (GetBlockIdx() == writer) {
+        load_row(row, x, 0, 64);
+        order<HardEvent::MTE2_MTE3>();
+        DataCopy(global<float>(workspace), row, 64);  // hands over
+        if (how != 2) order<HardEvent::MTE3_S>();
+        if (how == 1) return WriteGmByPassDCache(words, 7);
+        return word.SetValue(0, 7), clean();  // says so
+    }
+    if (how == 4) word.GetValue(0);  // looks once
+    while (how != 4) {
+        if (how != 1 && how != 3) clean();
+        if (how == 1 ? ReadGmByPassDCache(words) : word.GetValue(0)) break;  // polls
+    }
+    if (how == 1) WriteGmByPassDCache(words + 1, 8);
+    load_row(row, workspace, 0, 64);
+    order<HardEvent::MTE2_MTE3>();
+    DataCopy(global<float>(y), row, 64);
 }
 
 __BLOCK_LOCAL__ int own_count = 10;
@@ -197,13 +215,20 @@ __global__ __vector__ void own_pool(__gm__ uint32_t* addresses) {
     for (int n : {0, 1}) addresses[n] = queue.AllocTensor<half>().GetPhyAddr();
 }
 
-// The vendor's compiler orders the store with the copy, unless it is told not to.
+// The vendor's compiler orders the store with both calls, and so the two with each other.
 __global__ __vector__ void stores(GM_ADDR y) {
     LocalTensor<float> row(TPosition::VECCALC, 0, 8);
     Duplicate(row, 1.0f, 8);
-    row.SetValue(0, row.GetValue(1) + 1);
-    order<HardEvent::V_MTE3>();
+    row.SetValue(0, 2.0f);
     DataCopy(global<float>(y), row, 8);
+}
+
+// Reads 4 KiB, whatever the size of x, and stores the first 64 values.
+__global__ __vector__ void overreads(GM_ADDR x, GM_ADDR y) {
+    LocalTensor<float> row(TPosition::VECCALC, 0, 1024);
+    load_row(row, x, 0, 1024);
+    order<HardEvent::MTE2_MTE3>();
+    DataCopy(global<float>(y), row, 64);
 }
 
 __global__ __vector__ void raw(__gm__ float* x, __gm__ float* y, __gm__ int32_t* counts) {
