@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from npu_model.ascendc.spelling import in_ascendc, respelt
 from npu_model.ir.program import Program
-from npu_model.reports import Report, Section
+from npu_model.reports import Report, Section, wrapped
 from npu_model.sim.hazards import check
 from npu_model.sim.hazards.findings import Findings, Hazard
 from npu_model.sim.timing.estimate import Estimate, estimate
@@ -85,15 +85,18 @@ class Launch(Report):
             *self._seen.notes
         ]
 
-    def sections(self) -> list[Section]:
+    def sections(self, full: bool = False) -> list[Section]:
+        """The answer with the notes, the hazards, the time, and then the time's tables."""
         cores = "cores" if self.program.chip.unified else _CORES[self.kind]
-        head = f"{self.name}<<<{self.block_dim}>>> on the {self.program.chip.name}'s {cores}"
-        timed = self._estimate_or_reason()
-        return [
-            Section("\n".join([head, *(f"Note: {note}" for note in self.notes)])),
-            Section(str(self.hazards)),
-            *([Section(timed)] if isinstance(timed, str) else map(self._respelt, timed.sections())),
-        ]
+        timed, errors = self._estimate_or_reason(), len(self.hazards.errors)
+        time = "no modelled time" if isinstance(timed, str) else f"{timed.time_us:,.1f} us"
+        head = wrapped(
+            f"{self.name}<<<{self.block_dim}>>> on the {self.program.chip.name}'s {cores}: "
+            f"{errors or 'no'} error{'s' * (errors != 1)}, {time}.",
+            *(f"Note: {note}" for note in self.notes),
+        )
+        tables = [Section(wrapped(timed))] if isinstance(timed, str) else timed.sections(full)
+        return [Section(head), Section(str(self.hazards)), *map(self._respelt, tables)]
 
     def to_dict(self) -> dict[str, Any]:
         timed = self._estimate_or_reason()
@@ -120,7 +123,8 @@ class Launch(Report):
 
         header = ["function" if each == "stage" else each for each in section.header]
         rows = [list(map(cell, row)) for row in section.rows]
-        return Section(section.text.replace("by stage", "by function"), header, rows)
+        text = section.text.replace("by stage", "by function")
+        return section._replace(text=text, header=header, rows=rows)
 
     def _estimate_or_reason(self) -> Estimate | str:
         try:

@@ -60,7 +60,7 @@ def with_polls_as_waits(
     polls = np.flatnonzero(
         np.array([_reads_word(op) and op.line in spins for op in ops])[rows.call]
     )
-    # Each signal's set goes just after the write, and its wait in place of the first poll to see it.
+    # A signal's set goes just after the write, and its wait replaces the first poll to see it.
     seen = dict[tuple[int, int], int]()
     for poll in polls.tolist():
         for write in words.writes_before(poll):

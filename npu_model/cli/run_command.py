@@ -10,7 +10,7 @@ from npu_model.cli import options, output
 from npu_model.cli.output import Answer, answer
 
 if TYPE_CHECKING:
-    from npu_model.ascendc.launch import Launch, Run
+    from npu_model.ascendc.launch import Launch
 
 _STANDARD_ERROR = 2
 
@@ -104,9 +104,11 @@ def run(
             "--launch",
             metavar="N",
             min=1,
-            help="The launch that --trace and --plot show, from 1; by default the last.",
+            help="The launch to report and plot, from 1; by default the first with an error, or "
+            "the last.",
         ),
     ] = None,
+    full: options.Full = False,
     as_json: options.AsJson = False,
     l2: options.L2Start = None,
 ) -> Answer:
@@ -132,7 +134,7 @@ def run(
     from npu_model import ascendc
     from npu_model.chips import get_chip
     from npu_model.chips.catalog import with_l2
-    from npu_model.cli import run_operator, run_options
+    from npu_model.cli import run_operator, run_options, run_report
 
     window, saved = run_options.span_of(span, plot), run_options.saved_outputs(save or [])
     macros = run_options.macros(define or [])
@@ -168,9 +170,12 @@ def run(
         output.tell(f"error: {error}")
         failed: dict[str, object] = {"exit_code": None, "error": str(error), "launches": []}
         return answer("The program failed.", lambda: failed, as_json=as_json, is_finding=True)
-    notes = _save_pictures(ran.launches, shown, trace, plot, window) if trace or plot else []
+    notes = []
+    if trace or plot:
+        chosen = run_report.chosen_launch(ran.launches, shown)
+        notes = _save_pictures(ran.launches[chosen - 1] if chosen else None, trace, plot, window)
     return answer(
-        "" if as_json else _text(ran),
+        "" if as_json else run_report.text(ran, shown, full=full),
         lambda: {"exit_code": ran.exit_code, "launches": [each.to_dict() for each in ran.launches]},
         as_json=as_json,
         notes=notes,
@@ -178,27 +183,18 @@ def run(
     )
 
 
-def _text(ran: "Run") -> str:
-    count = len(ran.launches)
-    parts = [f"Launch {n} of {count}: {each}" for n, each in enumerate(ran.launches, start=1)]
-    parts += ["The program launched no kernel."] * (not count)
-    parts += [f"The program returned {ran.exit_code}."] * (ran.exit_code != 0)
-    return "\n\n".join(parts)
-
-
 def _save_pictures(
-    launches: "list[Launch]",
-    shown: int | None,
+    launch: "Launch | None",
     trace: Path | None,
     plot: Path | None,
     span_us: tuple[float, float] | None,
 ) -> list[str]:
     """Returns a note if there is nothing to show, since the report says why."""
-    if shown and shown > len(launches):
-        raise ValueError(f"--launch must be at most {len(launches)}; got {shown}")
     try:
-        estimate = launches[(shown or 0) - 1].estimate
-    except (IndexError, ValueError):
+        estimate = launch and launch.estimate
+    except ValueError:
+        estimate = None
+    if estimate is None:
         return ["No trace or plot was written, as there is no modelled time."]
     if plot:
         from npu_model.plots import plot_timeline, save_figure

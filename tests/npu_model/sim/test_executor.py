@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from npu_model import EXACT, FLOAT64, execute
-from npu_model.sim.execute import interpreter
+from npu_model.sim.execute import interpreter, steps
 from npu_model.tile import Builder
 from tests.npu_model.sim.programs import all_cores_meet, double_buffered, hand_over
 
@@ -126,10 +126,38 @@ def test_all_cores_can_meet():
 def test_one_compilation_serves_every_program_of_a_size_class():
     x = np.arange(1024, dtype=np.float32)
     execute(double_buffered(4)[0], {"x": x})
-    compiled = interpreter.run._cache_size()
+    compiled = interpreter._on_one_thread._cache_size()
     execute(double_buffered(2, size=512)[0], {"x": x})
     execute(all_cores_meet(3), {})
-    assert interpreter.run._cache_size() == compiled
+    assert interpreter._on_one_thread._cache_size() == compiled
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "k"), [("float16", 120), ("float32", 60)])
+def test_large_tiles_give_the_bits_of_small_ones(dtype, k, monkeypatch):
+    m, n, size = 112, 240, np.dtype(dtype).itemsize
+    inputs = {name: RNG.standard_normal(2**16 // size).astype(dtype) for name in "ab"}
+
+    def product():
+        b = Builder("910B3")
+        factors = [b.buffer(f"l0{x}", 2**16 // size, dtype, memory=f"L0{x.upper()}") for x in "ab"]
+        for name, factor in zip("ab", factors, strict=True):
+            b.load_data(factor, b.input(name, 2**16 // size, dtype), 128)
+        c = b.buffer("c", m * n, "float32", memory="L0C")
+        for init in (True, False):
+            b.mmad(c, *factors, m, n, k, init=init)
+        b.fixpipe(b.output("y", (m, n), "float32"), c, m, n, dst_pitch=n)
+        program = b.finish()
+        y = np.asarray(execute(program, inputs, arithmetic=program.chip.arithmetic)["y"])
+        kinds = program.recording.prepared["kinds"]
+        return y, {kind.width for kind in kinds if kind.form == steps.TILE}
+
+    small, small_widths = product()
+    monkeypatch.setattr(steps, "_FRACTAL_PRODUCTS_FOR_LARGE_TILES", 1)
+    large, large_widths = product()
+    assert (small_widths, large_widths) == ({steps.SMALL_TILE}, {steps.LARGE_TILE})
+    assert np.isfinite(small).all()
+    np.testing.assert_array_equal(large, small)
 
 
 def test_it_works_under_jit_and_vmap_and_refuses_grad():

@@ -98,6 +98,16 @@ def test_auto_sync_covers_the_vector_pipe_and_scalar_accesses():
     assert fixes == {(severity, fix) for fix, severity in expected.items()}
 
 
+@pytest.mark.parametrize(("element", "racy"), [(0, False), (64, True)])
+def test_an_automatic_flag_holds_up_later_calls_on_every_pipe(element, racy):
+    def write(b, x, y, ub):
+        b.duplicate(ub, 1.0, 64)
+        b.set_value(ub, element, 2.0)
+        b.data_copy(y, ub, 64)
+
+    assert [h.fix.split(" between")[0] for h in findings(write)] == ['flag("V", "MTE3")'] * racy
+
+
 @pytest.mark.parametrize(("size", "racy"), [(16, True), (64, False)])
 def test_only_small_mmads_need_a_barrier(size, racy):
     b = Builder("310P3")

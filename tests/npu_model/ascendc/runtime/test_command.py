@@ -10,6 +10,7 @@ from npu_model import ascendc
 from npu_model.cli import main
 from npu_model.plots import plot_timeline
 from tests.npu_model.ascendc.runtime.sources import KERNELS, ROWS, floats, kernel, line
+from tests.npu_model.cli.screen import assert_fits
 
 PROGRAM = [KERNELS / "program.asc", "-D", "STEP=20"]
 SCALE = [KERNELS / "kernels.cpp", "--entry", "scale", "--arg", "tiles=1", "--arg", "factor=2"]
@@ -22,13 +23,25 @@ def run(capfd, tmp_path, monkeypatch):
 
 
 def test_the_programs_output_comes_before_a_report_on_each_launch(run):
-    code, out, error = run(*PROGRAM, "--trace", "t.json")
+    code, out, error = run(*PROGRAM, "--full", "--trace", "t.json")
     assert (code, error) == (0, "")
-    assert out.startswith('"<<<" gave 41\nLaunch 1 of 2: sqrt<<<1>>> on the 910B3')
+    assert out.startswith('"<<<" gave 41\nLaunches: 2. With errors: 0.')
+    assert "Launch 1 of 2: sqrt<<<1>>> on the 910B3's vector cores: no errors, " in out
     assert out.count("Errors: 0. Warnings: 0.") == out.count("Modelled time") == 2
     assert f"DataCopy at {line('the wrapped copy', 'wrappers.h')}" in out
     events = json.loads(Path("t.json").read_text())["traceEvents"]
     assert {"load_row", "sqrt"} <= {event["name"] for event in events}
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"), [([], 2), (["--", "races"], 1), (["--launch", 2, "--", "races"], 2)]
+)
+def test_by_default_one_launch_is_shown_and_fits_a_screen(run, words, shown):
+    _, out, _ = run(*PROGRAM, *words)
+    assert re.findall(r"Launch (\d) of 2", out) == [str(shown)]
+    assert ("error: read-after-write" in out) == ("races" in words)
+    assert "Buffer use: UB" in out
+    assert_fits(out)
 
 
 def test_json_is_alone_on_standard_output(run):
@@ -41,7 +54,7 @@ def test_json_is_alone_on_standard_output(run):
 
 def test_a_program_that_fails_gives_exit_code_1(run):
     code, out, _ = run(*PROGRAM, "--", "fails")
-    assert (code, out.splitlines()[-1]) == (1, "The program returned 3.")
+    assert (code, out.splitlines()[1]) == (1, "The program returned 3.")
     code, _, error = run(*PROGRAM, "--", "peeks")
     assert (code, error.count("\n")) == (1, 1)
     assert f"{line('peeks', 'program.asc')}: the host code crashed: it follows a pointer" in error
@@ -56,7 +69,7 @@ def test_fresh_device_memory_reads_as_zero_or_nan_and_is_reported(run, fill, val
 
 
 def test_a_captured_launch_runs_only_when_its_graph_does(run):
-    assert run(*PROGRAM, "--", "replays")[1].startswith('"<<<" gave 81\nLaunch 1 of 4')
+    assert run(*PROGRAM, "--", "replays")[1].startswith('"<<<" gave 81\nLaunches: 4.')
 
 
 def test_a_process_that_the_program_starts_ends_with_it(run):
@@ -99,6 +112,7 @@ def test_options_and_files_give_a_kernels_arguments(run):
         ([*SCALE, "--arg", "x=empty"], "empty:TYPE:SHAPE"),
         ([*SCALE, "--arg", "tiles.rows=1"], "gives tiles.rows twice"),
         ([*SCALE, "--plot", "p.png", "--span", "3:1"], "--span takes FROM:TO"),
+        ([*PROGRAM, "--malloc-fill", "ones"], "malloc_fill must be .*zero"),
         ([*SCALE, "-I", "absent"], "include must list folders"),
     ],
 )
