@@ -161,7 +161,7 @@ class _Words:
         return Poll(call, is_stale=not (cleans or op.bypasses_cache))
 
     def _op(self, row: int) -> Op:
-        return self._ops[self._call[row]]
+        return self._ops[int(self._call[row])]
 
 
 def _may_be_in_a_spin(op: Op) -> bool:

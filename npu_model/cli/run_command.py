@@ -191,7 +191,7 @@ def _save_pictures(
 ) -> list[str]:
     """Returns a note if there is nothing to show, since the report says why."""
     try:
-        estimate = launch and launch.estimate
+        estimate = launch.estimate if launch else None
     except ValueError:
         estimate = None
     if estimate is None:

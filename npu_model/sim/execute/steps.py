@@ -234,7 +234,8 @@ def _tile_widths(c: Geometry, a: Geometry, runs: Ints, floats: Bools) -> Ints:
     def products(width: int) -> Ints:
         """Of one fractal by another, counting those past the edges."""
         steps = -(-down // width) * -(-across // width) * -(-deep // TILE_DEPTHS[width])
-        return steps * width**2 * TILE_DEPTHS[width]
+        counts: Ints = steps * width**2 * TILE_DEPTHS[width]
+        return counts
 
     suits = floats & (products(LARGE_TILE) <= 2 * products(SMALL_TILE))
     repays = (products(SMALL_TILE) * runs)[suits].sum() >= _FRACTAL_PRODUCTS_FOR_LARGE_TILES
