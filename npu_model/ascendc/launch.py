@@ -119,7 +119,9 @@ class Launch(Report):
 
         def cell(text: str) -> str:
             call, at, line = text.partition(" at ")
-            return f"{self._name_of(call, line)}{at}{line}"
+            # A caller in the same file needs only its line number, which keeps the table narrow.
+            short = line.replace(f" from {line.partition(':')[0]}:", " from ")
+            return f"{self._name_of(call, line)}{at}{short}"
 
         header = ["function" if each == "stage" else each for each in section.header]
         rows = [list(map(cell, row)) for row in section.rows]
