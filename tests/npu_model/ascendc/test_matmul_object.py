@@ -74,11 +74,12 @@ def test_what_is_not_modelled_or_wrong_is_named(run, name, error, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("not_transposable", "unsupported"), ("not_awaited", "read-after-write")]
+    ("name", "kind", "severity"),
+    [("not_transposable", "unsupported", "warning"), ("not_awaited", "read-after-write", "error")],
 )
-def test_a_misuse_is_a_finding(run, name, kind):
+def test_a_misuse_is_a_finding(run, name, kind, severity):
     launch, _ = run("quick", name)
-    assert kind in {hazard.kind for hazard in launch.hazards.errors}
+    assert (kind, severity) in {(hazard.kind, hazard.severity) for hazard in launch.hazards}
 
 
 def test_the_report_names_an_option_that_is_not_timed(run):

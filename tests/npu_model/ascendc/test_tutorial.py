@@ -30,7 +30,7 @@ def test_each_step_gives_what_the_page_shows(tmp_path, monkeypatch, capsys):
             exec(block, namespace)
         elif language == "sh":
             codes.append(main(shlex.split(block.replace("\\\n", ""))[1:]))
-        else:
             printed = capsys.readouterr().out
+        else:
             assert [line for line in block.splitlines() if line not in printed] == []
     assert codes == [1, 0, 1]

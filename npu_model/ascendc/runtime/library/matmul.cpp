@@ -125,9 +125,11 @@ void MatmulEngine::set_factor(bool is_a, const Operand& matrix, bool transposed)
     const MatrixType& type = is_a ? setup_.a : setup_.b;
     if (!is_active()) return;
     if (transposed && !type.may_transpose) {
-        report(
-            Severity::kError, "unsupported", "give true as the fourth argument of its MatmulType",
-            "SetTensor%c transposes a matrix whose MatmulType does not allow it", is_a ? 'A' : 'B');
+        // The manual forbids it for all types, but one of the vendor's samples does it with half.
+        report(size_of(type.type) == 2 ? Severity::kWarning : Severity::kError, "unsupported",
+               "give true as the fourth argument of its MatmulType",
+               "SetTensor%c transposes a matrix whose MatmulType does not allow it",
+               is_a ? 'A' : 'B');
     }
     Factor& f = is_a ? product_.a : product_.b;
     (is_a ? a_bytes_ : b_bytes_) = matrix.memory() == Hardware::UB ? matrix.local.size_bytes : 0;
