@@ -19,7 +19,7 @@ from npu_model.dumps.guards import (
     require_plausible,
     require_within,
 )
-from npu_model.dumps.unpickling import Foreign, interpret
+from npu_model.dumps.unpickling import MAX_STEPS, Foreign, interpret
 
 # NumPy arrays, unlike tensors, are stored within the pickle.
 MAX_PICKLE_BYTES = 2**28
@@ -89,7 +89,7 @@ def read_pt(path: Path) -> dict[str, Values | Unreadable]:
         if roots[0] + "byteorder" in members and read("byteorder") != b"little":
             raise ValueError("it was saved on a big-endian machine; save it as .npy there")
         pickled = read("data.pkl", MAX_PICKLE_BYTES)
-        leaves = _leaves(interpret(pickled, _names(), _storage))
+        leaves = _leaves(interpret(pickled, _names(), _storage), len(pickled))
         tensors = [leaf for leaf in leaves.values() if isinstance(leaf, _Tensor | np.ndarray)]
         # Views can repeat one stored value without end.
         size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
@@ -111,11 +111,14 @@ def _item(leaf: Any, storage: Callable[[str], bytes]) -> Values | Unreadable:
 
 
 def _names() -> dict[str, Any]:
+    # Cached, since a pickle may use one long string any number of times.
+    as_bytes = functools.cache(lambda text: text.encode("latin1"))
     return {
         "collections.OrderedDict": lambda: {},
         "collections.defaultdict": lambda *factory: {},
-        # How pickle's protocol 2, which torch.save uses, spells bytes.
-        "_codecs.encode": functools.cache(_latin_1),
+        # How pickle's protocol 2, which torch.save uses, spells bytes. Only text is hashed.
+        "_codecs.encode": lambda text, encoding: as_bytes(str.__str__(text)),
+        "__builtin__.bytes": lambda *none: b"",
         "torch.Size": lambda sizes: sizes,
         "torch._utils._rebuild_tensor_v2": _tensor,
         "torch._utils._rebuild_tensor_v3": _tensor_with_type,
@@ -130,12 +133,6 @@ def _names() -> dict[str, Any]:
         **{f"torch.{name}Storage": as_dtype(dtype) for name, dtype in _STORAGES.items()},
         **{f"torch.{name}": as_dtype(name) for name in (*_STORAGES.values(), *_UNTYPED)},
     }
-
-
-def _latin_1(text: Any, encoding: Any) -> bytes:
-    if encoding != "latin1":
-        raise TypeError
-    return str.encode(text, "latin1")
 
 
 def _storage(identifier: Any) -> _Storage:
@@ -179,7 +176,8 @@ def _tensor_from_npu(*fields: Any) -> _Tensor | Unreadable:
     return _tensor(*fields[:-1])
 
 
-def _leaves(root: Any) -> dict[str, Any]:
+def _leaves(root: Any, pickle_bytes: int) -> dict[str, Any]:
+    most_entries = min(max(pickle_bytes, MAX_ARRAYS), MAX_STEPS)
     leaves, pending, entries = {}, [("", root)], 0
     while pending:
         name, node = pending.pop()
@@ -188,7 +186,8 @@ def _leaves(root: Any) -> dict[str, Any]:
         is_container = type(node) in (dict, list, tuple)
         # A list may hold itself, or another list twice at each of many levels.
         entries += len(node) if is_container else 0
-        require_within(entries, MAX_ARRAYS, "or more entries")
+        require_within(entries, most_entries, "or more entries")
+        require_within(len(leaves), MAX_ARRAYS, "or more arrays")
         is_item = isinstance(node, _Tensor | Unreadable | np.ndarray)
         if is_item or _is_number(node) or _is_numbers(node):
             twice = Unreadable("two items of the file have this name; rename one")

@@ -162,7 +162,10 @@ def _format(path: Path, start: bytes) -> str:
         return "npy"
     if start.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(path) as archive:
-            return "pt" if any(n.endswith("/data.pkl") for n in archive.namelist()) else "npz"
+            names = archive.namelist()
+        # A torch.save that failed leaves a zip without its pickle.
+        is_damaged = path.suffix == ".pt" and not any(name.endswith(".npy") for name in names)
+        return "pt" if is_damaged or any(name.endswith("/data.pkl") for name in names) else "npz"
     if start.startswith(b"version https://"):
         raise ValueError("it is a Git LFS pointer; fetch the file with git lfs pull")
     kind = _BY_SUFFIX.get(path.suffix.lower())

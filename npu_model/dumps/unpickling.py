@@ -21,7 +21,7 @@ _LITERALS = frozenset(
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TAKEN = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}
 _ARGUMENT_COUNTS = {"REDUCE": 1, "NEWOBJ": 1, "NEWOBJ_EX": 2}
-_LONGEST_NAME = 80
+_LONGEST_NAME, _LONGEST_KEY = 80, 256
 
 
 @dataclasses.dataclass(eq=False)
@@ -157,5 +157,5 @@ def _spelled(key: Any) -> str | None:
     """A plain key, or a flat tuple of them with dots between, as text."""
     parts = key if type(key) is tuple and 0 < len(key) <= _LONGEST_NAME else (key,)
     if all(isinstance(part, str | int | float | None) for part in parts):
-        return ".".join(str(part)[: 8 * _LONGEST_NAME] for part in parts)
+        return ".".join(str(part)[:_LONGEST_KEY] for part in parts)[:_LONGEST_KEY]
     return None

@@ -111,6 +111,13 @@ def test_a_lost_storage_spares_the_other_tensors(tmp_path):
         dumps.load(path, name="float16")
 
 
+def test_long_lists_and_keys_spare_the_other_items(tmp_path):
+    data = pickle.dumps({"ids": [7] * 70_000, "a prompt " * 99: "text", "scale": 0.5}, 2)
+    (path := tmp_path / "x.pt").write_bytes(zipped(ONE | {"one/data.pkl": data}))
+    arrays = dumps.load_all(path)
+    assert (list(arrays), arrays["ids"].shape) == (["ids", "scale"], (70_000,))
+
+
 def test_keys_of_one_spelling_are_both_kept(tmp_path):
     data = pickle.dumps({1: 1.0, "1": 2.0, "a": {"b": 3}, "a.b": 4}, 2)
     (path := tmp_path / "x.pt").write_bytes(zipped(ONE | {"one/data.pkl": data}))
@@ -155,6 +162,7 @@ ABSURD = {
     "huge string": (b"\x80\x04\x8e" + (2**40).to_bytes(8, "little") + b"x.", "malformed"),
     "huge memo": (b"\x80\x02Nr\xff\xff\xff\x7f.", "no tensors"),
     "nested key": (b"\x80\x02})" + b"\x85" * 20_000 + b"Ns.", "no tensors"),
+    "encodes a tuple": (b"\x80\x02c_codecs\nencode\n)" + b"\x85" * 9999 + b"N\x86R.", "malformed"),
     "holds itself": (b"\x80\x02]q\0h\0a.", "characters in a name"),
     "doubles at each level": (doubled(60, [1] * 50), "entries"),
     "repeats a long list": (doubled(14, [1] * 30_000), "entries"),
@@ -180,3 +188,5 @@ def test_missing_or_foreign_storage_is_refused(tmp_path):
     refused_in_little_memory(path, "lacks 'data/0'")
     path.write_bytes(zipped(ONE | {"one/byteorder": b"big"}))
     refused_in_little_memory(path, "big-endian")
+    path.write_bytes(zipped({"one/version": b"3"}))
+    refused_in_little_memory(path, "truncated or damaged .*0 data.pkl files")
