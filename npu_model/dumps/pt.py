@@ -178,7 +178,8 @@ def _tensor_from_npu(*fields: Any) -> _Tensor | Unreadable:
 
 def _leaves(root: Any, pickle_bytes: int) -> dict[str, Any]:
     most_entries = min(max(pickle_bytes, MAX_ARRAYS), MAX_STEPS)
-    leaves, pending, entries = {}, [("", root)], 0
+    leaves: dict[str, Any] = {}
+    pending, entries = [("", root)], 0
     while pending:
         name, node = pending.pop()
         if isinstance(node, Foreign):
