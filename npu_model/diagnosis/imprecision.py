@@ -37,17 +37,21 @@ _EPSILONS = 2.0
 
 def cause_of(wrong: Sequence[DumpedArray]) -> Cause | None:
     """The first of the general causes that accounts for the wrong arrays."""
+    floats = [a for a in wrong if is_float(a.reference.dtype)]
+    whole = [a for a in wrong if a not in floats]
 
-    def each(explain: Callable[[DumpedArray], Cause | None]) -> Cause | None:
-        """A cause that leaves another array broken does not make the kernel less precise."""
-        counted = [a for a in wrong if is_float(a.reference.dtype) == (explain is _truncation)]
-        if not counted or not all(causes := list(map(explain, counted))) or causes[0] is None:
+    def each(
+        explain: Callable[[DumpedArray], Cause | None], arrays: list[DumpedArray]
+    ) -> Cause | None:
+        causes = list(map(explain, arrays))
+        if not causes or causes[0] is None or None in causes:
             return None
-        return causes[0]._replace(less_precise=causes[0].less_precise and counted == list(wrong))
+        # If another array is wrong too, the kernel is not merely less precise.
+        return causes[0] if len(arrays) == len(wrong) else causes[0]._replace(less_precise=False)
 
-    if cause := each(integers.wrong_saturation) or each(integers.wrong_rounding):
+    if cause := each(integers.wrong_saturation, whole) or each(integers.wrong_rounding, whole):
         return cause
-    if (cause := each(_truncation)) and cause.less_precise:
+    if (cause := each(_truncation, floats)) and cause.less_precise:
         return cause
     widespread = all(map(_is_widespread, wrong))
     formats = _narrow_types(wrong) if widespread and all(map(is_small, wrong)) else []
@@ -55,13 +59,13 @@ def cause_of(wrong: Sequence[DumpedArray]) -> Cause | None:
     for dtype in formats if of_function else ():
         if cause := _narrow_site(of_function, dtype):
             return cause
-    if widespread and (cause := each(integers.wrong_scale)):
+    if widespread and (cause := each(integers.wrong_scale, whole)):
         return cause
-    if not any(is_float(a.reference.dtype) and common_factor(a) for a in wrong):
+    if not any(map(common_factor, floats)):
         for dtype in formats:
             if cause := _narrow_steps(of_function, dtype) if of_function else _narrow(wrong, dtype):
                 return cause
-    return each(integers.wrong_scales)
+    return each(integers.wrong_scales, whole)
 
 
 def is_small(array: DumpedArray) -> bool:
