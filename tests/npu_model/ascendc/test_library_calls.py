@@ -154,3 +154,23 @@ def test_fill_writes_just_its_elements(misuse):
     launch = misuse(8)
     assert launch.outputs["out"].tolist() == [2.5] * 99 + [0]
     assert not launch.hazards
+
+
+_FULL_UB = """
+#include "kernel_operator.h"
+using namespace AscendC;
+__global__ __aicore__ void spread(bool by_brcb) {
+    LocalTensor<float> x(TPosition::VECCALC, 0, 8), y(TPosition::VECCALC, TOTAL_UB_SIZE - 256, 64);
+    LocalTensor<uint8_t> scratch(TPosition::VECCALC, 1024, 1024);
+    uint32_t to[] = {8, 8}, from[] = {8, 1};
+    by_brcb ? Brcb(y, x, 1, {1, 8}) : Broadcast<float, 2, 1>(y, x, to, from, scratch);
+}
+"""
+
+
+@pytest.mark.slow
+def test_only_the_kernels_own_brcb_reserves_the_end_of_ub(tmp_path):
+    (tmp_path / "spread.asc").write_text(_FULL_UB)
+    source = ascendc.load(tmp_path / "spread.asc", chip="310P3")
+    kinds = [[each.kind for each in source.launch({"by_brcb": n}).hazards] for n in (0, 1)]
+    assert kinds == [[], ["over-capacity"]]
