@@ -40,6 +40,7 @@ _COMMON_HEADERS = ("algorithm", "fstream", "iostream", "string", "vector")
 _ERROR = re.compile(r"^(?:(.+?):(\d+):(?:\d+:)? )?(?:fatal )?error: (.*)$", re.MULTILINE)
 _NEEDED_AT = re.compile(r"^(.+?):(\d+):\d+: .*(?:required from|requested here|expansion of)", re.M)
 _INCLUDED_AT = re.compile(r"^(?:In file included| +) from (.+?):(\d+)[:,]", re.MULTILINE)
+_ESCAPED_MARKER = re.compile(r'^# \d+ ".*\\.*', re.MULTILINE)
 _UNDEFINED = re.compile(r"undefined (?:reference to|symbol:) .*|multiple definition of [^;\n]*")
 
 
@@ -220,13 +221,22 @@ def preprocess(text: str, family: str, flags: Sequence[str]) -> str:
     """It keeps a reference to the precompiled header in place of that header's text."""
     own = [] if compiler().is_clang else ["-fpch-preprocess", "-ftrack-macro-expansion=0"]
     first = ["-include", str(_header(family))]
-    return run_compiler(
-        [*_family_flags(family), *own, *first, *flags, "-E", "-x", "c++", "-"], text
-    )
+    arguments = [*_family_flags(family), *own, *first, *flags, "-E", "-x", "c++", "-"]
+    preprocessed = run_compiler(arguments, text)
+    return _ESCAPED_MARKER.sub(_unescaped, preprocessed) if compiler().is_clang else preprocessed
+
+
+def _unescaped(marker: re.Match[str]) -> str:
+    """clang writes a path's non-ASCII bytes in octal, and new versions refuse to read them so."""
+    escape = rb"\\\\|\\([23][0-7]{2})"
+    raw = re.sub(escape, lambda e: bytes([int(e[1], 8)]) if e[1] else e[0], os.fsencode(marker[0]))
+    return os.fsdecode(raw)
 
 
 def _from_preprocessed(family: str, flags: Sequence[str]) -> list[str]:
-    own = ["-ferror-limit=1"] if compiler().is_clang else ["-fpreprocessed", "-fmax-errors=1"]
+    # In clang's DWARF 5, addr2line takes the first file that is included for the standard input.
+    for_clang = ["-ferror-limit=1", "-fdebug-default-version=4"]
+    own = for_clang if compiler().is_clang else ["-fpreprocessed", "-fmax-errors=1"]
     return [*_family_flags(family), *own, *flags, "-x", "c++", "-"]
 
 
