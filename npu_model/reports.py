@@ -14,6 +14,8 @@ SCREEN_COLUMNS, SCREEN_LINES = 100, 40
 
 _ITEMS_SHOWN = 8
 _NARROWEST_WRAP = 30
+# A user's label may hold control characters, which would move the cursor or break a row.
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0))}
 
 
 class Section(NamedTuple):
@@ -58,7 +60,7 @@ def wrapped(*paragraphs: str, indent: str = "", columns: int = SCREEN_COLUMNS) -
         line
         for paragraph in paragraphs
         for line in textwrap.wrap(
-            paragraph,
+            paragraph.replace("\n", " ").translate(_ESCAPES),
             columns,
             subsequent_indent=indent,
             break_on_hyphens=False,
@@ -126,7 +128,8 @@ def size_text(size_bytes: float) -> str:
 
 def _table_lines(section: Section) -> list[str]:
     """Columns of numbers go to the right, the rest to the left."""
-    table = [section.header, *section.rows] if section.header else []
+    rows = [section.header, *section.rows] if section.header else []
+    table = [[cell.translate(_ESCAPES) for cell in row] for row in rows]
     columns = list(zip(*table, strict=True))
     widths = [max(map(columns_of, cells)) for cells in columns]
     to_right = [_is_numeric(cells[1:]) for cells in columns]

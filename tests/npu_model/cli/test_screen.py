@@ -3,7 +3,7 @@
 import pytest
 from rich.cells import cell_len
 
-from npu_model.reports import Section, render
+from npu_model.reports import Section, render, wrapped
 from tests.npu_model.cli.screen import assert_fits
 
 SLOW = pytest.mark.slow
@@ -63,3 +63,8 @@ def test_tables_stay_aligned_with_chinese_text():
     _, *lines = render([Section("Times", ("算子", "耗时", "x"), rows)]).splitlines()
     assert lines[:2] == ["  算子     耗时  x", "  矩阵乘    1.0  x"]
     assert {cell_len(line) for line in lines} == {18}
+
+
+def test_control_characters_in_a_label_are_shown_as_text():
+    table = Section(wrapped("\x1b[2J"), ("row", "us"), [("a\tb\n", "1.0")])
+    assert render([table]).splitlines() == [r"\x1b[2J", "  row      us", r"  a\tb\n  1.0"]
