@@ -25,7 +25,13 @@ MISUSES = {
     ),
     "preloaded": Case(WHOLE, config="c = CFG_MDL; c.doMTE2Preload = 1"),
 }
-QUICK = {name: COMMON[name] for name in ("plain", "to_ub")} | MISUSES
+# L1 has room for five of its six steps along K.
+_DEEP = Case(
+    "if (t.stepKa != 4) Trap();" + WHOLE,
+    shape=(128, 256, 384),
+    tiling="api.SetFixSplit(128, 256, 64);",
+)
+QUICK = {name: COMMON[name] for name in ("plain", "to_ub")} | MISUSES | {"whole_lines": _DEEP}
 SOURCES = {"quick": QUICK, "common": COMMON, "A2": A2}
 
 
@@ -43,6 +49,7 @@ def run(tmp_path_factory):
     [
         ("quick", "plain", "910B3"),
         ("quick", "to_ub", "910B3"),
+        pytest.param("quick", "whole_lines", "910B3", marks=pytest.mark.slow),
         *(
             pytest.param(key, name, chip, marks=pytest.mark.slow)
             for key, chips in (("common", ("910B3", "310P3")), ("A2", ("910B3",)))

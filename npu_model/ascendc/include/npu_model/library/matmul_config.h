@@ -191,7 +191,7 @@ constexpr MatmulApiStaticTiling GetMatmulApiTiling(const MatmulConfig& config,
     t.Ka = t.Kb = t.singleCoreK = config.singleCoreK;
     int32_t step_bytes = (t.baseM + t.baseN) * t.baseK * kElementBits<typename A::T> / 8;
     int32_t fitting = l1Size / (2 * step_bytes), steps = (t.Ka + t.baseK - 1) / t.baseK;
-    t.stepKa = t.stepKb = fitting < 1 ? 1 : fitting < steps ? fitting : steps;
+    t.stepKa = t.stepKb = panel_steps(steps, fitting < 1 ? 1 : fitting);
     t.depthA1 = t.depthB1 = 2 * t.stepKa;
     t.stepM = t.stepN = t.dbL0C = 1, t.dbL0A = t.dbL0B = 2;
     t.isBias = config.enableSetBias;

@@ -232,7 +232,8 @@ protected:
             (round_up(t_.baseM, unit()) + round_up(t_.baseN, unit())) * t_.baseK * bits_ / 8;
         int64_t room = l1_ - t_.isBias * t_.baseN * 4, steps = ceil_div(t_.singleCoreK, t_.baseK);
         int64_t buffers = room >= 2 * step_bytes ? 2 : 1;
-        t_.stepKa = t_.stepKb = std::min(steps, room / (buffers * step_bytes));
+        t_.stepKa = t_.stepKb =
+            npu_model::matmul_config::panel_steps(steps, room / (buffers * step_bytes));
         t_.depthA1 = t_.depthB1 = buffers * t_.stepKa;
         t_.stepM = t_.stepN = 1;
         t_.shareL1Size = t_.depthA1 * step_bytes + (l1_ - room);

@@ -23,6 +23,13 @@ enum class CubeFormat {
     COLUMN_MAJOR = 8
 };
 
+// All the steps along K if they fit, or else a power of two, so that panels start on lines of GM.
+constexpr int64_t panel_steps(int64_t steps, int64_t fitting) {
+    if (steps <= fitting) return steps;
+    while (fitting > 0 && fitting & (fitting - 1)) fitting &= fitting - 1;
+    return fitting;
+}
+
 }  // namespace npu_model::matmul_config
 
 #define NPU_MODEL_TILING_FIELD(type, name)        \
