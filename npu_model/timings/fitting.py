@@ -197,7 +197,9 @@ def fit(cases: Sequence[TimedRow], start: Chip) -> dict[str, float]:
         before, noise = noise, _scatter(np.abs(errors(shift[None])[0]), kind)
         if np.allclose(noise, before, rtol=0.2, atol=0):
             break
-    return dict(zip(names, np.minimum(prior * np.exp(shift), most).tolist(), strict=True))
+    # The last bits vary with BLAS, and would choose among equally long paths in the next round.
+    values = np.minimum(prior * np.exp(shift), most)
+    return {name: float(f"{value:.4g}") for name, value in zip(names, values, strict=True)}
 
 
 def _scatter(errors: Floats, kind: Sequence[Hashable]) -> Floats:

@@ -46,9 +46,7 @@ def program_for(row: Measurement, chip: Chip) -> Program:
             spans = [(first, rows - first), (0, first)] if shared == "rotated" else [(0, rows)]
         with b.cube_core(core) if to_l1 else b.vector_core(core):
             for left, width in b.pieces(cols, ceil_div(cols, slices)):
-                for stage, count in (("first pass", 1), ("later passes", passes - 1)):
-                    with b.stage(stage):
-                        for _ in b.repeat(count):
-                            for top, height in spans:
-                                b.call(block, height, width, at=top * cols + left)
+                for _ in b.repeat(passes):
+                    for top, height in spans:
+                        b.call(block, height, width, at=top * cols + left)
     return b.finish(name="load")

@@ -92,13 +92,15 @@ def program_for(row: Measurement, chip: Chip) -> Program:
         if not str(split).startswith("in core") or "l1_mnk" not in params or in_fractals:
             raise ValueError(f"of split_k, only 'in core' with l1_mnk is modelled; got {split!r}")
         return with_resident_panel(problem, chip, tiling)
-    unit_flag = bool(params.get("unit_flag", "core_mn" not in params and "l1" not in params))
+    # The vendor's Matmul API does neither of these by default, and its other kernels do both.
+    by_api = "core_mn" in params or "l1" in params
+    unit_flag, ahead = (bool(params.get(key, not by_api)) for key in ("unit_flag", "fetch_ahead"))
     loads = Loads(
         in_fractals,
         single_panel="one base block" in str(params.get("l1")),
         # In a model, earlier operators have just written these. A single B is a weight.
         warm=("ab" if problem.batch else "a") * (chip["l2_start"] == "in_model"),
-        fetch_ahead="core_mn" not in params and "l1" not in params,  # all but the Matmul API
+        fetch_ahead=ahead,
         unit_flag=unit_flag and not chip.unified,
     )
     return record(problem, chip, _plan(row, problem, tiling), loads=loads)

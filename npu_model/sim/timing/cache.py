@@ -4,6 +4,9 @@ Which re-reads come too late for L2 follows from the order of the program's own 
 thousand bytes of each tensor are followed through the program. Those touched between two accesses
 of a byte tell how much else passed through L2 meanwhile. The second access hits if that fits, as
 under least-recently-used replacement.
+
+The same accesses tell whether the misses come in bursts, as when a loop reads a tensor once from
+memory and then several times from L2. The memory then limits the bursts, and is idle in between.
 """
 
 import collections
@@ -24,6 +27,8 @@ _SAMPLES = (32, 1024)
 _TRIALS = 2**13  # samples times the mean accesses of a byte, for one tensor
 _MOST_ACCESSES = 50_000
 _QUERIES = 128
+# Misses are counted in windows of this share of L2, and of at least so many followed accesses.
+_WINDOW_SHARE, _LEAST_IN_WINDOW = 1 / 8, 32
 
 
 class Traffic(NamedTuple):
@@ -32,6 +37,7 @@ class Traffic(NamedTuple):
     Attributes:
         misses: The share of each reader's bytes that L2 lacks.
         recent: The further share that a model's earlier operators may have left there.
+        bursts: The share of its bytes among which those misses fall; 1 if they are spread evenly.
         overflow: The share of a repeated launch's tensors that does not last until the next.
     """
 
@@ -40,6 +46,7 @@ class Traffic(NamedTuple):
     written: dict[Buffer, float]
     misses: dict[Reader, float]
     recent: dict[Reader, float]
+    bursts: dict[Reader, float]
     overflow: float
 
     def hit_rate(self, stage: str | None, found: float) -> float:
@@ -90,7 +97,7 @@ def traffic_of(recording: Recording, chip: Chip, elements: Floats) -> Traffic:
 
 def _misses(
     recording: Recording, chip: Chip, read: Mapping[Reader, float], written: Mapping[Buffer, float]
-) -> tuple[dict[Reader, float], dict[Reader, float], float]:
+) -> tuple[dict[Reader, float], dict[Reader, float], dict[Reader, float], float]:
     """An input is first read in its earliest stages. Later reads miss if it was evicted."""
     tensors = [buffer for buffer in recording.buffers if buffer.memory == "GM"]
     unread = {b: float(b.size_bytes * b.is_given) for b in tensors}
@@ -99,7 +106,8 @@ def _misses(
         first[buffer, stage] = size if buffer.l2 == "bypass" else min(size, unread[buffer])
         unread[buffer] -= first[buffer, stage]
     fits = sum(buffer.size_bytes for buffer in tensors) <= chip.capacity("L2")
-    evicted = {} if fits or first == read else _evicted_shares(recording, chip)
+    small = fits and sum(first.values()) < _WINDOW_SHARE * chip.capacity("L2")
+    evicted, bursts = ({}, {}) if small or first == read else _rereads(recording, chip, fits)
 
     start = chip["l2_start"]
     touched = sum(size for (buffer, _), size in first.items() if buffer.l2 != "bypass")
@@ -116,7 +124,7 @@ def _misses(
         elif recent[reader] or (start, declared) == ("declared", "warm"):
             share = 0
         misses[reader] = share + (1 - first[reader] / size) * evicted.get(reader, 0)
-    return misses, recent, overflow
+    return misses, recent, bursts, overflow
 
 
 def _lost(distances: Sequence[float], chip: Chip) -> Floats:
@@ -137,8 +145,10 @@ class _Accesses(NamedTuple):
     weight: Floats  # the accesses that it stands for
 
 
-def _evicted_shares(recording: Recording, chip: Chip) -> dict[Reader, float]:
-    """For each reader, the share of its re-reads whose bytes have left L2."""
+def _rereads(
+    recording: Recording, chip: Chip, fits: bool
+) -> tuple[dict[Reader, float], dict[Reader, float]]:
+    """For each reader, the share of its re-reads whose bytes have left L2, and its `bursts`."""
     patterns = patterns_of(recording)
     by_buffer: dict[Buffer, list[int]] = collections.defaultdict(list)
     by_reader: dict[Reader, list[int]] = collections.defaultdict(list)
@@ -153,15 +163,26 @@ def _evicted_shares(recording: Recording, chip: Chip) -> dict[Reader, float]:
         for buffer, own in by_buffer.items()
     ]
     if not found:
-        return {}
+        return {}, {}
     every = _Accesses._make(np.concatenate(field) for field in zip(*found, strict=True))
     every = _Accesses._make(field[np.argsort(every.time, kind="stable")] for field in every)
-    again = np.isfinite(every.previous) & (every.writes == 0)
-    return {
-        reader: _evicted_share(every, own, chip)
-        for reader, ops in by_reader.items()
-        if len(own := np.flatnonzero(again & np.isin(every.op, ops)))
-    }
+    evicted, bursts = {}, {}
+    for reader, ops in by_reader.items():
+        reads = np.flatnonzero((every.writes == 0) & np.isin(every.op, ops))
+        again = np.isfinite(every.previous[reads])
+        if again.any():
+            evicted[reader] = 0.0 if fits else _evicted_share(every, reads[again], chip)
+            missed = np.where(again, evicted[reader], reader[0].is_given)
+            bursts[reader] = _burst_share(every, reads, missed, chip)
+    return evicted, bursts
+
+
+def _burst_share(every: _Accesses, reads: Ints, missed: Floats, chip: Chip) -> float:
+    """If a share s of the windows has all the misses, then mean(rate)^2 / mean(rate^2) is s."""
+    length = round(_WINDOW_SHARE * chip.capacity("L2") / every.size[reads[0]])
+    window, weight = np.arange(len(reads)) // max(length, _LEAST_IN_WINDOW), every.weight[reads]
+    total, misses = np.bincount(window, weight), np.bincount(window, weight * missed)
+    return float(misses.sum() ** 2 / total.sum() / (misses**2 / total).sum()) if any(misses) else 1
 
 
 def _evicted_share(every: _Accesses, own: Ints, chip: Chip) -> float:

@@ -130,6 +130,9 @@ def _gm_byte(f: Features, c: Constants, past_l2: Any, memory_load: Any) -> Any:
     own_miss = xp.maximum(
         own_miss, f.uncached * (1 + f.other_readers) / named("line_bytes_per_cycle")
     )
+    # All the misses fall in a share of the reads. The rest run at the speed of L2.
+    burst = xp.maximum(f.burst, past_l2)
+    past_l2 = past_l2 / burst
     waiting = xp.minimum(past_l2 * (1 + f.other_readers * named("shared_miss_share")), 1)
     own = (1 - waiting) * own_hit + waiting * own_miss
     l2 = f.l2_load * xp.maximum(
@@ -137,7 +140,9 @@ def _gm_byte(f: Features, c: Constants, past_l2: Any, memory_load: Any) -> Any:
     )
     memory = fetched * memory_load * to_cycles / (named("memory_gb_per_s") * named("memory_share"))
     shared, quarters = xp.maximum(l2, past_l2 * memory), (f.first, f.second, f.third, f.fourth)
-    return sum(xp.maximum(own, cores * shared) for cores in quarters) / len(quarters)
+    during = sum(xp.maximum(own, cores * shared) for cores in quarters)
+    between = sum(xp.maximum(own_hit, cores * l2) for cores in quarters)
+    return (burst * during + (1 - burst) * between) / len(quarters)
 
 
 def costs_of(classes: Floats, constants: Constants) -> Costs:

@@ -45,6 +45,7 @@ class Features(NamedTuple):
     copies_gm: Any = 0
     miss: Any = 0  # the share of a read that misses L2
     recent: Any = 0  # the further share that misses unless earlier operators have left it there
+    burst: Any = 1  # the share of the reads among which those misses fall
     dirties: Any = 0  # the share of a write that goes to bytes not yet written
     requests: Any = 0  # for each byte
     waste: Any = 0  # for each byte, the unwanted ones in lines that a burst crosses
@@ -236,7 +237,11 @@ class Profile:
             return work._replace(dirties=min(fresh, 1), **self._whole)
         miss, recent = (x.get((buffer, op.stage), 0) for x in (traffic.misses, traffic.recent))
         return work._replace(
-            miss=miss, recent=recent, uncached=buffer.l2 == "bypass", **self._whole
+            miss=miss,
+            recent=recent,
+            burst=traffic.bursts.get((buffer, op.stage), 1),
+            uncached=buffer.l2 == "bypass",
+            **self._whole,
         )
 
 
@@ -308,5 +313,8 @@ def _launch(recording: Recording, runs: Floats) -> Launch:
         if op.instruction.cost != FixedCost()
     }
     return Launch(
-        recording.launches, cores, any(pipe == "M" for _, pipe in calls), max(len(calls) - 4, 0)
+        recording.launches,
+        cores,
+        any(pipe == "M" for _, pipe in calls),
+        max(len(calls) - 4, 0),
     )

@@ -68,3 +68,24 @@ def test_the_hit_rate_is_that_of_a_simulated_cache(name):
     in_step = zip(*(lines(range, list) for lines in cores), strict=True)
     expected = lru_hit_rate([line for step in in_step for line in step])
     assert modelled_hit_rate(size, *cores) == pytest.approx(expected, abs=0.07)
+
+
+@pytest.mark.parametrize("slice_count", [1, 4], ids=["tensor fits L2", "only a slice fits"])
+def test_a_pass_from_memory_does_not_overlap_the_later_passes_from_l2(slice_count):
+    tile, tiles, cores = 2**15, 24, 40  # a slice is 60 MiB
+
+    def running_us(passes, l2="cold", count=slice_count):
+        b = Builder("910B3")
+        x = b.input("x", count * cores * tiles * tile, "float16", l2=l2)
+        row = b.buffer("row", tile, "float16")
+        for core in range(cores):
+            with b.vector_core(core):
+                for part in b.repeat(count):
+                    for _ in b.repeat(passes):
+                        for n in b.repeat(tiles):
+                            b.data_copy(row, x[((part * cores + core) * tiles + n) * tile], tile)
+        result = estimate(b.finish())
+        return result.time_us - result.launch_us
+
+    in_turn = running_us(1) + 3 * slice_count * running_us(1, "warm", 1)
+    assert running_us(4) == pytest.approx(in_turn, rel=0.06)

@@ -152,6 +152,15 @@ def test_a_launch_pays_for_stated_cores_and_only_a_library_operator_for_its_code
     assert extra_us == pytest.approx(32 * chip["library_per_core_us"])
 
 
+def test_a_row_can_say_that_its_matmul_loads_ahead():
+    shape, params = {"m": 128, "k": 4096, "n": 256}, {"core_mn": [128, 256]}
+    rows = [
+        dataclasses.replace(MATMUL, shape=shape, params=params | {"fetch_ahead": x}) for x in (0, 1)
+    ]
+    calls = [[x.call for x in program_for(row, get_chip("910B3")).listing()] for row in rows]
+    assert [each[: each.index("mmad")].count("data_copy_nd2nz") for each in calls] == [2, 4]
+
+
 def test_the_report_gives_the_share_of_the_time_that_was_modelled():
     changes = ({"time_us": 30}, {"op": "conv", "time_us": 70}, {})
     found = predict([dataclasses.replace(MATMUL, **each) for each in changes])
