@@ -10,7 +10,7 @@ import math
 import os
 from pathlib import Path
 
-# The fit has several optima that are nearly as good, and the last bits of a sum choose among them.
+# The fit has several optima that are nearly as good, so its sums are kept the same in every run.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import numpy as np
