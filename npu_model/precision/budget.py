@@ -116,7 +116,7 @@ def error_budget(
         tiling: None for the reference's default.
         variant: A key of `kernel.variants`, or a record such as `gdr_jax.Variant(split=False)`.
         casts_only: Leave out the fp32 operations, and let the backend run them its own way. That
-            compiles in under half the time.
+            compiles in under half the time. An operation that `arithmetic` changes still counts.
         method: "forward" carries one tangent for each site. "reverse" gives all sites at once from
             random cotangents, and takes different values' errors as independent. "auto" is
             forward for up to 12 sites, or if a site rounds in one direction.
@@ -202,7 +202,7 @@ def _traced(
         check_size("inputs", sum(np.size(x) for x in call.values()))
     with jax.enable_x64(as_arithmetic(arithmetic).dtype == np.float64):
         traced, operands = propagation(kernel, call, output, arithmetic, casts_only)
-    if isinstance(arithmetic, Changed) and not casts_only:
+    if isinstance(arithmetic, Changed):
         matching_sites([pattern for pattern, _ in arithmetic.changes], traced.all_formats)
     return traced, operands
 

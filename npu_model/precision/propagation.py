@@ -67,7 +67,7 @@ class Tracked(Sited):
 
     inner: Arithmetic
     table: SiteTable
-    casts_only: bool = False  # other operations are then plain `jnp`, which compiles far sooner
+    casts_only: bool = False  # unchanged operations are then plain `jnp`, which compiles sooner
 
     def __post_init__(self) -> None:
         """`inner` has checked the fields."""
@@ -78,12 +78,13 @@ class Tracked(Sited):
 
     def at_site(self, site: str, operation: Operation, *operands: Any) -> Array:
         inner, is_cast = self.inner, operation.format is not None
-        if operation.idle and not (isinstance(inner, Changed) and inner.change_at(site)):
+        changed = isinstance(inner, Changed) and inner.change_at(site) is not None
+        if operation.idle and not changed:
             self.table.note(site, str(operation.format))
             return operation(inner, *operands)
         with jax.enable_x64(True):
             arrays = [x if is_mask(x) else inner.widen(x) for x in operands]
-            if self.casts_only and not is_cast:
+            if self.casts_only and not (is_cast or changed):
                 return unrounded(operation.unrounded, *arrays)
             fixed = [lax.stop_gradient(x) if isinstance(x, Array) else x for x in operands]
             format = operation.format or inner.working_type

@@ -128,12 +128,16 @@ def sweep(
         first = _grouped({name: pairs[0][1] for name, pairs in axes.items()})[""]
         example = _inputs_at(kernel, inputs, first)
         (kernel, arithmetic), model = kernel_and_arithmetic(kernel, example, chip, arithmetic), None
-    rows = []
+    rows, truth_at = [], None
     for combination in _with_progress(list(itertools.product(*axes.values()))):
         labels, values = ({k: x[i] for k, x in zip(axes, combination, strict=True)} for i in (0, 1))
         point = _point(kernel, inputs, values, model, arithmetic)
         timed = {} if model is None else {"time_us": _time_us(kernel, point, model)}
-        for stage, error in _errors(kernel, point, stages).items():
+        # The float64 run can cost more than the rest, and only other inputs need it again.
+        input_values = list(map(id, _grouped(values)[""].values()))
+        if callable(inputs) or input_values != truth_at:
+            truth, truth_at = named_outputs(kernel, kernel.definition(**point.inputs)), input_values
+        for stage, error in _errors(kernel, point, truth, stages).items():
             rows.append({**labels, "stage": stage, "nrmse": error, **timed})
     return Sweep(rows)
 
@@ -250,7 +254,7 @@ def _replaced(name: str, record: Any, fields: Row) -> Any:
     return dataclasses.replace(record, **fields)
 
 
-def _errors(kernel: Kernel, point: _Point, stages: bool) -> dict[str, float]:
+def _errors(kernel: Kernel, point: _Point, truth: Inputs, stages: bool) -> dict[str, float]:
     inputs, tiling, variant, arithmetic, options = point
     arguments, errors = {**inputs, **options, **variant_arguments(kernel, variant)}, {}
     results: Any = {}
@@ -259,7 +263,7 @@ def _errors(kernel: Kernel, point: _Point, stages: bool) -> dict[str, float]:
         errors = stage_errors(kernel, arguments, results, tiling)
     if not results.keys() >= set(kernel.outputs):
         results = kernel.reference(**arguments, tiling=tiling, arithmetic=arithmetic)
-    outputs, truth = (named_outputs(kernel, x) for x in (results, kernel.definition(**inputs)))
+    outputs = named_outputs(kernel, results)
     names = kernel.outputs if stages else kernel.outputs[:1]
     return errors | {name: nrmse(outputs[name], truth[name]) for name in names}
 

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 from jax import lax
 
-from npu_model import FLOAT64, emulate, error_budget, rounding_sites, sweep
+from npu_model import FLOAT64, change_sites, emulate, error_budget, rounding_sites, sweep
 from npu_model.compare import nrmse
 
 slow = pytest.mark.slow
@@ -172,3 +172,30 @@ def test_slips_are_named():
         error_budget(emulate(mlp, chip="310P3"), inputs, chip="950PR")
     with pytest.raises(ValueError, match="'width' is none of the function's arguments"):
         sweep(mlp, inputs, {"width": [1]})
+
+
+def product(x, w):
+    return x @ w
+
+
+def test_a_budget_of_casts_follows_a_changed_sum_and_refuses_a_misspelt_site():
+    inputs, coarse = arrays("x w", "float32", 16), change_sites({"mmad": "bfloat16"})
+    budget = error_budget(product, inputs, casts_only=True, arithmetic=coarse)
+    measured = nrmse(emulate(product, arithmetic=coarse)(**inputs), product(**inputs))
+    assert budget.site_nrmse["mmad"] == pytest.approx(measured, rel=0.01)
+    with pytest.raises(ValueError, match="no rounding site is called 'mad'"):
+        error_budget(product, inputs, casts_only=True, arithmetic=change_sites({"mad": "bf16"}))
+
+
+def test_a_sweep_runs_the_function_in_float64_only_when_its_inputs_change():
+    runs = []
+
+    def scaled(x, by):
+        jax.debug.callback(lambda: runs.append(by))
+        return x * by
+
+    over = {"by": [3, 5], "site.mul": ["float16", "float32"]}
+    table = sweep(scaled, {"x": np.float32([1 + 2**-12])}, over)
+    jax.effects_barrier()
+    assert sorted(runs) == [3, 3, 3, 5, 5, 5]
+    assert [row["nrmse"] > 0 for row in table] == [True, False, True, False]
