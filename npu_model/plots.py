@@ -212,7 +212,7 @@ class _Canvas:
                 addresses.append(buffer.at + buffer.size_bytes)
                 labels.append(f"{buffer.name} @{buffer.at}")
         heights = np.sqrt(np.diff(addresses))
-        edges = np.append(0, np.cumsum(np.maximum(heights, heights.sum() / 35)))
+        edges = np.append(0, np.cumsum(np.maximum(heights, heights.sum() / 22)))
         edges *= _ADDRESS_BINS / max(edges[-1], 1)
         writer, start, stop, until = self._lifetimes(memory)
         top, bottom = (
