@@ -4,7 +4,7 @@
 # **Question.** The gated delta rule is three lines of maths. What does the Ascend 310P's kernel for
 # it return, bit for bit, how far is that from the truth, and where does its time go?
 #
-# No chip takes part. Bits are exact under [stated assumptions](../docs/precision/numerics.md),
+# No NPU is used. Bits are exact under [stated assumptions](../docs/precision/numerics.md),
 # and times come from [a model](../docs/kernels/hardware-model.md).
 
 # %%
@@ -38,8 +38,9 @@ for t in range(len(v)):
 # ## The algorithm, and then its bits
 #
 # The kernel works on chunks of 64 tokens, with matrix products in place of the loop. Its
-# *reference* is that algorithm over an `Arithmetic`. In float64 only the algebra is tested; with
-# the chip's arithmetic every rounding falls where the kernel has it.
+# *reference* is that algorithm in JAX, and an `Arithmetic` says how it rounds. In float64 it tests
+# only the algebra. With the chip's arithmetic it rounds wherever the kernel does. Errors are given
+# as *nrmse*: the rms error divided by the rms of the true values.
 
 # %%
 algebra, _ = gdr_jax.reference(**inputs, arithmetic=npu_model.FLOAT64)
@@ -67,7 +68,7 @@ plt.show()
 # ## The program
 #
 # The *program* is the kernel as the chip's instructions. Executing them on simulated memories must
-# give the reference's bits, and their flags must leave no race.
+# give the reference's bits. `check` looks for *hazards*, such as a race between two pipes.
 
 # %%
 program = gdr_jax.build_program(problem, chip=chip)
@@ -81,7 +82,8 @@ print(f"{differing} of {out.size:,} values differ from the reference; {len(hazar
 # ## The time
 #
 # The same instructions are timed on the chip's pipes. S issues calls, V is the vector unit, M the
-# cube, and the MTEs copy.
+# cube (the matrix unit), and the MTEs copy. The *critical path* is the chain of calls that decides
+# the total time.
 
 # %%
 timing = npu_model.estimate(program)
@@ -108,8 +110,10 @@ print(
     f"{errors['the kernel'] / errors['the truth rounded once to fp16']:.1f} times that of storing "
     "the true answer in fp16.",
     f"Its program differs from its reference in {differing} values, and takes a modelled "
-    f"{timing.time_us:,.0f} us ({timing.caveat}).",
+    f"{timing.time_us:,.0f} us.",
+    "That time is not calibrated: trust the order of the stages more than the figure.",
     f"The longest stage is {slowest}, with {timing.stage_us[slowest] / timing.time_us:.0%}. Pipe "
-    f"{timing.limiting_pipe} limits the kernel; the cube is busy for {timing.pipe_load['M']:.1%}.",
+    f"{timing.limiting_pipe} limits the kernel, and the cube is busy for "
+    f"{timing.pipe_load['M']:.1%} of the time.",
     sep="\n",
 )

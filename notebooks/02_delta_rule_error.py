@@ -16,7 +16,7 @@ from npu_model.compare import nrmse
 
 plt.rcParams.update({"figure.dpi": 80, "figure.constrained_layout.use": True})
 kernel = gdr_jax.KERNEL
-problem = gdr_jax.Problem(lengths=(2048,), key_heads=1, value_heads=1, key_dim=128, value_dim=128)
+problem = gdr_jax.Problem(lengths=(1024,), key_heads=1, value_heads=1, key_dim=128, value_dim=128)
 
 
 def make(decay=0.01, key_correlation=0.5):
@@ -26,7 +26,8 @@ def make(decay=0.01, key_correlation=0.5):
 # %% [markdown]
 # ## The budget
 #
-# `error_budget` carries each rounding's error through the reference's derivative. A site such as
+# `error_budget` predicts how much of the error each *site* (a named rounding) causes. The error is
+# the nrmse: the rms error divided by the rms of the true values. A site such as
 # `Vn` is a cast of that operand, and `T.lo` is the cast of a residual. The fp32 operations are
 # sites too, but this budget leaves them out: the measurement below shows whether they matter.
 
@@ -39,7 +40,7 @@ plt.show()
 # %% [markdown]
 # ## Test the prediction, and the split
 #
-# Leave the largest site unrounded, then all four right operands, and measure. Dropping the
+# Leave the four right operands unrounded, and measure the error that remains. Dropping the
 # residuals instead shows what the split buys.
 
 # %%
@@ -47,17 +48,16 @@ top, right = next(iter(budget.shares)), ["Kg", "Vb", "S", "Vn"]
 truth, _ = kernel.definition(**inputs)
 forms = {
     "as it is": {},
-    f"{top} in fp32": {"arithmetic": change_sites({top: "float32"})},
     "right operands in fp32": {"arithmetic": change_sites(dict.fromkeys(right, "float32"))},
     "no residuals": {"variant": gdr_jax.Variant(split=False)},
 }
 outputs = {name: gdr_jax.reference(**inputs, **form)[0] for name, form in forms.items()}
 measured = {name: nrmse(out, truth) for name, out in outputs.items()}
-predicted = [budget.nrmse, budget.without(top), budget.without(*right)]
+predicted = [budget.nrmse, budget.without(*right)]
 
 fig, (left, ax) = plt.subplots(1, 2, figsize=(10, 3.3))
 left.barh(list(measured), list(measured.values()), label="measured")
-left.plot(predicted, range(3), "kD", label="predicted")
+left.plot(predicted, range(2), "kD", label="predicted")
 left.set(xlabel="nrmse against float64", title="Changing the kernel")
 left.ticklabel_format(axis="x", scilimits=(0, 0))
 left.invert_yaxis()
@@ -89,7 +89,7 @@ for decay in (0, 0.01, 1):
     out, exact = np.asarray(gdr_jax.reference(**long)[0]), kernel.definition(**long)[0]
     rows += [
         {"tokens": n, "decay": decay, "nrmse": nrmse(out[:n], exact[:n])}
-        for n in (64, 128, 256, 512, 1024, 2048)
+        for n in (64, 128, 256, 512, 1024)
     ]
 by_length = pd.DataFrame(rows)
 by_decay = sweep(kernel, make, {"decay": [1e-4, 1e-3, 0.01, 0.1, 1, 10]})
@@ -123,19 +123,20 @@ decays = pd.DataFrame(by_decay).set_index("decay").nrmse
 keys = pd.DataFrame(by_keys).set_index("key_correlation").nrmse
 print(
     f"The casts predict an nrmse of {budget.nrmse:.2e}, and {error:.2e} is measured.",
-    f"The right operands make {sum(budget.shares[site] for site in right):.0%} of its square",
-    f"and the output's own cast {budget.shares['out']:.0%}. {top} is predicted to make "
-    f"{budget.shares[top]:.0%}; unrounded, it removes "
-    f"{1 - (measured[f'{top} in fp32'] / error) ** 2:.0%}.",
+    f"The right operands cause {sum(budget.shares[site] for site in right):.0%} of the "
+    "squared error,",
+    f"and the output's own cast {budget.shares['out']:.0%}.",
+    f"The largest single site is {top}, with {budget.shares[top]:.0%}.",
     f"Without residuals the error is {measured['no residuals'] / error:.1f} times as large. The "
     f"residual adds {gain[sizes == 1][0]:.0f} bits to values near 1, and "
     f"{gain[sizes == 2**-10][0]:.0f} near 0.001.",
-    f"From 64 to 2048 tokens the error changes by a factor of {growth.min():.2f} to "
+    f"From 64 to 1,024 tokens the error changes by a factor of {growth.min():.2f} to "
     f"{growth.max():.2f}. It varies {decays.max() / decays.min():.1f}-fold with decay",
     f"and {keys.max() / keys.min():.1f}-fold with key correlation, and is worst at a correlation "
     f"of {keys.idxmax()}.",
     f"Unrounded right operands leave {measured['right operands in fp32'] / error:.0%} of the "
-    f"error. The fp32 revision takes {time_us['vector-only'] / time_us['repaired']:.1f} times the "
+    f"error, where the budget predicts {budget.without(*right) / budget.nrmse:.0%}.",
+    f"The fp32 revision takes {time_us['vector-only'] / time_us['repaired']:.1f} times the "
     "modelled time.",
     sep="\n",
 )

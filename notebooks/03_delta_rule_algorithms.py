@@ -3,7 +3,8 @@
 #
 # **Question.** A chunk needs the running sum G of its log decays, the decay exp(G_i - G_j) between
 # each pair of tokens, and the inverse of a triangular matrix. Each has a tempting other form. Which
-# of those are safe?
+# of those are safe? Errors are given as *nrmse*: the rms error divided by the rms of the true
+# values.
 
 # %%
 import matplotlib.pyplot as plt
@@ -134,8 +135,10 @@ print(
 )
 for form, part in decays.groupby("form", sort=False):
     broken = part[part.lost > 0]["-G[63]"]
-    print(f"{form}:", f"not finite from -G = {broken.min()}" if len(broken) else "always finite")
+    verdict = f"overflows once -G reaches {broken.min()}" if len(broken) else "never overflows"
+    print(f"The decay as {form} {verdict}.")
 for form, part in inverses.groupby("inverse", sort=False):
     print(
-        f"{form}: nrmse {part.nrmse.iloc[0]:.0e} with random keys, {part.nrmse.max():.0e} at worst"
+        f"The inverse ({form}) has an nrmse of {part.nrmse.iloc[0]:.0e} with random keys, and "
+        f"{part.nrmse.max():.0e} at worst."
     )

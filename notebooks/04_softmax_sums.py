@@ -24,11 +24,12 @@ kernel, rng = softmax_jax.KERNEL, np.random.default_rng(0)
 # ## Four sums
 #
 # All add the same fp32 exponentials, except the online sum: it saves a pass over x by rescaling its
-# total whenever the running maximum grows.
+# total whenever the running maximum grows. The error is the *nrmse*: the rms error divided by the
+# rms of the true values.
 
 # %%
 rows = []
-for r in (256, 2048, 16384, 131072):
+for r in (256, 4096, 65536):
     x = rng.normal(0, 2, (1, r, 32)).astype(np.float32)
     inputs = {"x": x, "axis": 1}
     tree = intermediates(
@@ -67,10 +68,19 @@ plt.show()
 # %% [markdown]
 # ## Where each template wins
 #
-# Every problem holds 2^22 fp16 values as [A1, R, A0]. The AR templates need a contiguous axis
-# (A0 = 1). FullLoad keeps all of R in UB; Recompute reads x three times and Online twice. The
-# table holds modelled microseconds. The map names the fastest, and how many times as long the
-# vendor's own choice takes.
+# A *template* is one of the vendor's six ways to lay out the work. Every problem holds 2^22 fp16
+# values as [A1, R, A0]. The AR templates need a contiguous axis (A0 = 1). FullLoad keeps all of R
+# in UB; Recompute reads x three times and Online twice. The table holds modelled microseconds. The
+# map names the fastest, and how many times as long the vendor's own choice takes.
+#
+# **How far these times can be trusted.** They come from a model, and softmax is the kind of kernel
+# that it predicts worst. On published softmax timings that it was not fitted to, its typical error
+# is about half of the measured time, and one in ten is off by more than the whole of it. That is
+# worse than a simple estimate from memory bandwidth.
+# [Calibration](../docs/kernels/calibration.md) has the figures. So read each time as good to about
+# a factor of two. A template that is several times slower here makes far more calls or copies, and
+# is likely to lose on a chip too. A gap of less than a factor of two does not settle which is
+# faster.
 
 # %%
 templates = ["ar_small_r", "ar_full_load", "ar_recompute"]
@@ -105,7 +115,7 @@ for (a0, r), row in best.iterrows():
     ax.text(lengths.index(r), widths.index(a0), note, ha="center", va="center", fontsize=9)
 ax.set_xticks(range(len(lengths)), lengths)
 ax.set_yticks(range(len(widths)), widths)
-ax.set(xlabel="R", ylabel="A0", title=f"The fastest template on the 950PR ({timing.caveat})")
+ax.set(xlabel="R", ylabel="A0", title="The fastest template on the 950PR, as modelled")
 patches = [Patch(color=colours(n), label=name) for n, name in enumerate(templates)]
 fig.legend(handles=patches, loc="outside right center")
 plt.show()
@@ -118,12 +128,17 @@ table = errors.pivot(index="R", columns="sum", values="nrmse")
 short, long = table.index[[0, -1]]
 for name in table.loc[long].sort_values().index:
     first, last = table.loc[[short, long], name]
-    print(f"{name}: nrmse {first:.1e} at R = {short:,} and {last:.1e} at R = {long:,}")
+    print(f"The {name} sum's nrmse is {first:.1e} at R = {short:,} and {last:.1e} at R = {long:,}.")
 for dtype, budget in budgets.items():
     share = budget.shares["bin_sums.add"] + budget.shares["sum.add"]
-    print(f"The sum makes {share:.1%} of a {dtype} output's squared error.")
-print(f"Shapes won: {best.template.value_counts().to_dict()}.")
+    print(f"In these 32 rows, the sum causes {share:.1%} of a {dtype} output's squared error.")
+wins = ", ".join(f"{name} for {n}" for name, n in best.template.value_counts().items())
+margins = by_shape.apply(lambda row: row.nsmallest(2).max() / row.min(), axis=1)
+print(f"Of the {len(best)} shapes, the fastest modelled template is {wins}.")
+print(
+    f"Only for {(margins > 2).sum()} of them is it ahead of the next by more than a factor of two."
+)
 print(
     f"The vendor's choice is within 5% of the fastest for {(best.slowdown < 1.05).sum()} of "
-    f"{len(best)} shapes, and {best.slowdown.max():.1f} times slower at worst."
+    f"{len(best)} shapes, and takes {best.slowdown.max():.1f} times as long at worst."
 )

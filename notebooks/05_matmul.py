@@ -4,6 +4,9 @@
 # **Question.** A product with few tiles and a long K leaves most cores idle, unless K is split
 # among them. What does a split do to the error, to the time, and to getting the same row whatever
 # the batch? What does HF32 trade? And should LeakyReLU see the sum before or after its cast?
+#
+# Errors are given as *nrmse*: the rms error divided by the rms of the true values. Times come from
+# a model, whose [errors are measured](../docs/kernels/calibration.md).
 
 # %%
 import dataclasses
@@ -56,7 +59,7 @@ plt.show()
 # %%
 inputs = streamk_jax.random_inputs(streamk_jax.Problem(1024, 256, K, "float16"))
 rows, alone = [], {}
-for m in (16, 256, 512, 1024):
+for m in (16, 256, 1024):
     for name, tiling in {"default": None, "always 4 slices": tilings[4]}.items():
         c = np.asarray(streamk_jax.matmul(inputs["a"][:m], inputs["b"], tiling=tiling))[:16]
         changed = 100 * np.mean(c != alone.setdefault(name, c))
@@ -73,19 +76,19 @@ plt.show()
 # both operands other widths, which no chip has.
 
 # %%
-square = streamk_jax.Problem(1024, 1024, 1024, "float32")
+square = streamk_jax.Problem(1024, 512, 512, "float32")
 modes = pd.DataFrame(
     sweep(kernel, streamk_jax.random_inputs(square), {"hf32": [False, True]}, chip=chip)
 )
 small = streamk_jax.random_inputs(streamk_jax.Problem(64, 64, 1024, "float32", hf32=True))
-formats = {bits: (8, bits) for bits in (7, 10, 13, 16, 19, 23)}
+formats = {bits: (8, bits) for bits in (7, 10, 16, 23)}
 widths = sweep(kernel, small, {"site.[ab]": formats})
 display(error_budget(kernel, small))
 
 fig, axes = plt.subplots(1, 2, figsize=(9, 3.2))
 axes[0].bar(["fp32", "HF32"], modes.time_us)
 axes[0].bar_label(axes[0].containers[0], [f"nrmse {error:.1e}" for error in modes.nrmse])
-axes[0].set(ylabel="modelled time (us)", title="1024 x 1024 x 1024")
+axes[0].set(ylabel="modelled time (us)", title="1024 x 512 x 512")
 axes[0].margins(y=0.15)
 plot_sweep(widths, "site.[ab]", ax=axes[1]).set(xlabel="mantissa bits", title="Other widths")
 plt.show()

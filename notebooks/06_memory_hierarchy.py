@@ -6,7 +6,10 @@
 # overwrote its own data. What did the move buy, what does a partial chunk cost, and can that bug be
 # found without running anything?
 #
-# Times are [modelled](../docs/kernels/hardware-model.md).
+# GM is the chip's main memory, and L1 and L0 are the buffers in front of the cube (the matrix
+# unit). Times are [modelled](../docs/kernels/hardware-model.md), and for this kernel they are
+# [not calibrated](../docs/kernels/calibration.md): trust the counts and the order of the stages
+# more than the microseconds.
 
 # %%
 import matplotlib.pyplot as plt
@@ -20,8 +23,8 @@ from npu_model import check, estimate, execute, plot_timeline
 plt.rcParams.update({"figure.dpi": 80, "figure.constrained_layout.use": True})
 
 
-def program(tokens, heads=1, **options):
-    problem = gdr_jax.Problem((tokens,), heads, heads, key_dim=128, value_dim=128)
+def program(tokens, heads=1, dim=128, **options):
+    problem = gdr_jax.Problem((tokens,), heads, heads, key_dim=dim, value_dim=dim)
     return gdr_jax.build_program(problem, chip="310P3", **options)
 
 
@@ -52,7 +55,7 @@ plt.show()
 # %%
 for timing in timings.values():
     figure = plot_timeline(timing)
-    figure.set(size_inches=(13, 8.5), dpi=68)
+    figure.set(size_inches=(13, 9.5), dpi=68)
     display(figure)
 
 # %% [markdown]
@@ -62,7 +65,7 @@ for timing in timings.values():
 # code.
 
 # %%
-lengths = [64, 65, 72, 80, 96, 112, 127, 128]
+lengths = [64, 65, 72, 96, 127, 128]
 tail_us = pd.Series({tokens: estimate(program(tokens)).time_us for tokens in lengths})
 fig, ax = plt.subplots(figsize=(6, 3.2))
 ax.plot(tail_us.loc[:127], "o-", label="one chunk and a tail")
@@ -78,9 +81,9 @@ plt.show()
 # on values that have not been read yet. The checker sees that from the addresses alone.
 
 # %%
-HEADS = 16
+HEADS, DIM = 16, 64
 forms = {"cast in place": ["cast_in_place"], "repaired": []}
-programs = {name: program(64, HEADS, bugs=bugs) for name, bugs in forms.items()}
+programs = {name: program(64, HEADS, DIM, bugs=bugs) for name, bugs in forms.items()}
 errors = {name: [x for x in check(p) if x.severity == "error"] for name, p in programs.items()}
 print(*errors["cast in place"], sep="\n")
 
@@ -91,9 +94,10 @@ print(*errors["cast in place"], sep="\n")
 # next.
 
 # %%
-inputs = gdr_jax.random_inputs(gdr_jax.Problem((64,), HEADS, HEADS, 128, 128))
+inputs = gdr_jax.random_inputs(gdr_jax.Problem((64,), HEADS, HEADS, DIM, DIM))
 beta = gdr_jax.KERNEL.run_stages(**inputs, names=["beta"], fault="cast_in_place")["beta"][0]
 spoiled = np.asarray(beta) != inputs["beta"].T
+assert spoiled.any()
 fig, ax = plt.subplots(figsize=(7, 2.6))
 ax.imshow(spoiled, cmap="Reds", vmax=1.3)
 ax.set(xlabel="token", ylabel="head", title="Wrong values of beta (red)")
@@ -114,13 +118,13 @@ further = [estimate(program(128, revision=x)).time_us - timings[x].time_us for x
 print(
     f"The second revision runs a lone chunk at {old.time_us / new.time_us:.1f} times the speed of "
     f"the first, saving most in {saved.idxmax()},",
-    f"and a further chunk at {further[0] / further[1]:.1f} times ({new.caveat}).",
+    f"and a further chunk at {further[0] / further[1]:.1f} times.",
     f"It makes {new.program.counts().total():,} calls against {old.program.counts().total():,}, "
     f"and copies {copied['batched'].sum() / copied['vector-only'].sum():.0f} times the bytes.",
     f"A tail of 63 tokens costs {(tail_us[127] - tail_us[64]) / (tail_us[128] - tail_us[64]):.1f} "
-    f"full chunks. Padding is quicker for these tails: {dearer.tolist()}.",
-    f"The checker's errors: {[x.kind for x in errors['cast in place']]} with the Cast bug, "
-    f"{[x.kind for x in errors['repaired']]} after the repair.",
+    f"full chunks. Of the tails tried, padding is quicker from {dearer.min()} tokens on.",
+    f"With the Cast bug the checker reports an error of the kind {errors['cast in place'][0].kind}."
+    f" After the repair it reports {len(errors['repaired'])} errors.",
     f"Executed, the bug leaves {wrong['cast in place']:.0%} of the output off by over 0.001, and "
     f"the repair {wrong['repaired']:.0%}.",
     sep="\n",

@@ -38,12 +38,13 @@ with tempfile.TemporaryDirectory() as folder:
 # %% [markdown]
 # ## 1. What the usual checks say
 #
-# Tolerances are made for every kernel at once, so they can disagree about this one.
+# The vendor has several standards of accuracy. Their tolerances are meant for all kernels, so they
+# can disagree about this one. *nrmse* is the rms error divided by the rms of the true values.
 
 # %%
 truth, _ = kernel.definition(**inputs)
 comparison = compare.report(dump["out"], truth)
-display(comparison)
+display(comparison.with_all_standards())
 
 # %% [markdown]
 # ## 2. Where the error is
@@ -120,10 +121,10 @@ excess = comparison.nrmse / nrmse(right["out"], truth)
 print(
     f"The dump's nrmse is {comparison.nrmse:.1e}, {excess:.0f} times the reference's. "
     f"Standards that pass it: {', '.join(passed) or 'none'}.",
-    f"Off against the reference: {', '.join(off)}. Off on the dump's own inputs: "
-    f"{', '.join(at_fault)}, in rows {rows[0]} to {rows[-1]}.",
-    f"From the output alone, diagnose says {diagnosis.verdict}, stage {diagnosis.stage}, fault "
-    f"{diagnosis.fault}.",
+    f"The stages {', '.join(off)} differ from the reference. Computed from the dump's own inputs, "
+    f"only {', '.join(at_fault)} still differs, in rows {rows[0]} to {rows[-1]}.",
+    f"From the output alone, diagnose gives the verdict '{diagnosis.verdict}', and names the stage "
+    f"{diagnosis.stage} and the fault {diagnosis.fault}.",
     f"The checker finds {hazards[0].kind} in the program's stage {hazards[0].calls[-1].stage}.",
     sep="\n",
 )

@@ -1,20 +1,12 @@
 # %% [markdown]
-# # Training: a small language model under the 310P's arithmetic
+# # Does a model that has to remember mind the 310P's arithmetic?
 #
-# **Question.** Random inputs say how a kernel rounds, but not whether a model minds. Train one on
-# real text in fp32. What do its own activations look like, which roundings matter on them, and how
-# far does its loss move when the 310P's kernel computes the delta rule?
-#
-# The model is that of [examples/language_model.py](../examples/language_model.py), with one layer.
-# It reads Python's help texts, which come with Python. Set `TRAINING_STEPS` in the environment for
-# a shorter run.
+# **Question.** Random inputs show how a kernel rounds, but not whether a model minds. A model that
+# looks only a few tokens back would not show it either, because its rounding errors fade as quickly
+# as its memory. So this notebook trains a Gated DeltaNet layer on a task that needs memory. Does it
+# still recall when the 310P's kernel computes the delta rule, or when its state has fewer bits?
 
 # %%
-import importlib
-import itertools
-import os
-import sys
-
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -22,155 +14,182 @@ import numpy as np
 import optax
 import pandas as pd
 from flax import nnx
-from IPython.display import display
+from scipy.special import log_softmax
 
-import gdr_jax
-from gdr_jax.nnx import Config
-from npu_model import change_sites, error_budget, get_chip, plot_budget
-from npu_model.compare import nrmse
+from gdr_jax.nnx import Config, GatedDeltaNet
+from npu_model import get_chip, round_to_format
 
 plt.rcParams.update({"figure.dpi": 80, "figure.constrained_layout.use": True})
-sys.path.append("../examples")
-example = importlib.import_module("language_model")
-# Heads of 64, so that the kernel takes its cube path.
-KEY_HEADS, HEADS, DIM = 1, 2, 64
-example.CONFIG, example.DEPTH = Config(example.WIDTH, KEY_HEADS, HEADS, DIM, DIM), 1
-steps, chip = int(os.environ.get("TRAINING_STEPS", "300")), get_chip("310P3")
+rng = np.random.default_rng(0)
 
 # %% [markdown]
-# ## Train
+# ## The task: associative recall
+#
+# A sequence starts with 16 pairs of a key and a value, which are drawn anew for each sequence. The
+# rest is random filler, in which each key appears once more. There the model must name that key's
+# value. There are 32 values, so a guess is right 3% of the time.
 
 # %%
-training, held_out = example.load_documents()
+PAIRS, SYMBOLS, FILLERS = 16, 32, 8
+
+
+def sequences(rows, length):
+    """The tokens, the places where a key is asked for, and the right answers."""
+
+    def distinct(count):
+        return rng.random((rows, count)).argsort(axis=1)[:, :PAIRS]
+
+    keys, values = distinct(SYMBOLS), rng.integers(SYMBOLS, size=(rows, PAIRS))
+    tokens = 2 * SYMBOLS + rng.integers(FILLERS, size=(rows, length))
+    tokens[:, : 2 * PAIRS] = np.dstack([keys, SYMBOLS + values]).reshape(rows, -1)
+    places = 2 * PAIRS + distinct(length - 2 * PAIRS)
+    np.put_along_axis(tokens, places, keys, axis=1)
+    return np.int32(tokens), np.int32(places), np.int32(values)
+
+
+# %% [markdown]
+# ## Train in fp32
+#
+# The model is an embedding, one layer with one head, and a linear readout. Its short convolution
+# sees two tokens, so anything older has to come through the state. The head has 64 channels, so
+# that the 310P's kernel takes its path through the cube, and it starts with a slow decay.
+
+# %%
+WIDTH, STEPS, TRAINED_LENGTH, TESTED_LENGTH = 64, 160, 128, 1024
+
+
+class Model(nnx.Module):
+    def __init__(self, rngs):
+        config = Config(WIDTH, 1, 1, 64, 64, linear_conv_kernel_dim=2, use_gate=False)
+        slow = nnx.initializers.constant(-4)
+        self.embedding = nnx.Param(jnp.float32(rng.normal(size=(2 * SYMBOLS + FILLERS, WIDTH))))
+        self.layer = GatedDeltaNet(config, A_log_init=slow, dt_bias_init=slow, rngs=rngs)
+        self.readout = nnx.Param(jnp.zeros((WIDTH, SYMBOLS)))
+
+    def __call__(self, tokens, places, mix=GatedDeltaNet.__call__):
+        y = mix(self.layer, self.embedding[tokens])
+        return jnp.take_along_axis(y, places[..., None], axis=1) @ self.readout[...]
+
+
 # With "rbg" keys, the initialisers compile far sooner than with the default kind.
-model = example.LanguageModel(nnx.Rngs(jax.random.key(0, impl="rbg")))
-rate = optax.warmup_cosine_decay_schedule(0, 6e-3, steps // 10, steps)
-updates = optax.chain(optax.clip_by_global_norm(1), optax.adam(rate))
-optimizer = nnx.Optimizer(model, updates, wrt=nnx.Param)
-# A step's loss is a mean over all places, and an epoch's last batch is partly padding.
-losses = [
-    float(example.train_step(model, optimizer, batch)) / np.mean(batch[2] > 0)
-    for batch in itertools.islice(example.shuffled_batches(training), steps)
-]
-loss, bigram = example.mean_loss(model, held_out), example.bigram_loss(training, held_out)
+graph, weights = nnx.split(Model(nnx.Rngs(jax.random.key(0, impl="rbg"))))
+optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 1e-2, STEPS // 10, STEPS))
 
-fig, ax = plt.subplots(figsize=(6, 3.2))
-ax.plot(losses, label="training batches")
-ax.axhline(bigram, color="C1", linestyle="--", label="a bigram model, held out")
-ax.plot(steps, loss, "C2o", label="this model, held out")
-ax.set(xlabel="step", ylabel="loss (nats a byte)", title="Training in fp32")
-ax.legend()
+
+@jax.jit
+def train_step(weights, moments, tokens, places, answers):
+    def loss_of(weights):
+        logits = nnx.merge(graph, weights)(tokens, places)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, answers).mean()
+
+    loss, gradients = jax.value_and_grad(loss_of)(weights)
+    updates, moments = optimizer.update(gradients, moments)
+    return optax.apply_updates(weights, updates), moments, loss
+
+
+moments, losses = jax.jit(optimizer.init)(weights), []
+for _ in range(STEPS):
+    weights, moments, loss = train_step(weights, moments, *sequences(16, TRAINED_LENGTH))
+    losses.append(float(loss))
+model = nnx.merge(graph, weights)
+
+fig, ax = plt.subplots(figsize=(6, 3))
+ax.semilogy(losses)
+ax.set(xlabel="step", ylabel="loss (nats an answer)", title="Training on 128 tokens")
 plt.show()
 
 # %% [markdown]
-# ## Its own activations
+# ## Test on longer sequences
 #
-# These are the kernel's inputs for one held-out batch. From here on each row is one unbroken
-# sequence.
-
-# %%
-held_out_batches = example.pack(held_out)[:4]
-tokens = held_out_batches[0, 0]
-rows, length = tokens.shape
-
-
-@nnx.jit
-def kernel_operands(model):
-    (block,) = model.blocks
-    layer, x = block.mixer, block.mixer_norm(model.embed(tokens))
-
-    def convolved(weights, taps):
-        padded = jnp.pad(x @ weights[...], ((0, 0), (len(taps[...]) - 1, 0), (0, 0)))
-        mixed = sum(tap * padded[:, n : n + length] for n, tap in enumerate(taps[...]))
-        return jax.nn.silu(mixed).reshape(rows * length, -1, DIM)
-
-    q, k = convolved(layer.q_kernel, layer.q_conv), convolved(layer.k_kernel, layer.k_conv)
-    q, k = (u * jax.lax.rsqrt((u * u).sum(-1, keepdims=True) + 1e-6) for u in (q, k))
-    a, b = ((x @ w[...]).reshape(-1, HEADS) for w in (layer.a_kernel, layer.b_kernel))
-    g = -jnp.exp(layer.A_log[...]) * jax.nn.softplus(a + layer.dt_bias[...])
-    halves = q, k, convolved(layer.v_kernel, layer.v_conv), jax.nn.sigmoid(b)
-    return halves, g, layer.extend(x, layer.init_cache(rows))[1].state
-
-
-halves, g, layers_state = kernel_operands(model)
-inputs = dict(zip(("query", "key", "value", "beta"), map(np.float16, halves), strict=True))
-inputs |= {"g": np.asarray(g), "scale": DIM**-0.5, "actual_seq_lengths": [length] * rows}
-inputs["initial_state"] = np.zeros((rows, HEADS, DIM, DIM), np.float16)
-truth, state = gdr_jax.KERNEL.definition(**inputs)
-# They are the right ones if they lead to the layer's own state.
-assert nrmse(state.mT, layers_state) < 0.01
-
-keys = np.float32(inputs["key"]).reshape(-1, 64, DIM)
-cosines = (keys @ keys.mT)[:, np.tri(64, k=-1, dtype=bool)].ravel()
-fig, axes = plt.subplots(1, 3, figsize=(11, 3))
-axes[0].hist(cosines, 50)
-axes[0].set(xlabel="cosine between two keys of a chunk", ylabel="pairs")
-for head in range(HEADS):
-    style = {"bins": 40, "histtype": "step", "label": f"head {head}"}
-    axes[1].hist(np.log10(-inputs["g"][:, head]), **style)
-    axes[2].hist(np.float32(inputs["beta"][:, head]), **style)
-for ax, label in zip(axes[1:], ("log10 of the decay rate -g", "beta"), strict=True):
-    ax.set(xlabel=label, ylabel="tokens")
-    ax.legend()
-plt.show()
-
-# %% [markdown]
-# ## The kernel's error on them
-
-# %%
-measured = nrmse(gdr_jax.reference(**inputs, arithmetic=chip.arithmetic)[0], truth)
-budget = error_budget(gdr_jax.KERNEL, inputs, casts_only=True, arithmetic=chip.arithmetic)
-plot_budget(budget, top=6)
-plt.show()
-
-# %% [markdown]
-# ## The loss under the 310P's arithmetic
+# The test sequences are new, and eight times as long. The same weights are run in several ways.
 #
-# A layer with an `arithmetic` runs the bit-exact reference in place of the fast rule. To find how
-# much room there is, the cube's four right operands then get an 8-bit format, which no 310P has.
-
+# - **310P.** A layer that has an `arithmetic` runs the bit-exact reference of the 310P's kernel.
+# - **State lost.** The sequence is cut into pieces of 64 tokens that each start from nothing. This
+#   is the control: if the model did well here, the task would not be testing its memory.
+# - **Decoding** one token at a time, with the state rounded to scaled fp8 after each. This
+#   shows whether the test can notice rounding at all.
 
 # %%
-@nnx.jit
-def token_losses(model, batch):
-    return optax.softmax_cross_entropy_with_integer_labels(model(batch[0], None), batch[1])
+tokens, places, answers = sequences(16, TESTED_LENGTH)
 
 
-arithmetics = {
-    "fp32": None,
-    "310P": chip.arithmetic,
-    "310P with e4m3 operands": change_sites(
-        dict.fromkeys(("Kg", "Vb", "S", "Vn"), "float8_e4m3fn"), arithmetic=chip.arithmetic
-    ),
+def on_the_310p(layer, x):
+    layer = nnx.clone(layer)
+    layer.arithmetic = get_chip("310P3").arithmetic
+    return layer(x)
+
+
+def in_pieces(layer, x):
+    return layer(x.reshape(-1, 64, WIDTH)).reshape(x.shape)
+
+
+def decoded_with_fp8(layer, x):
+    def step(cache, token):
+        y, cache = layer.extend(token[:, None], cache)
+        state = round_to_format(cache.state, "float8_e4m3fn", block=(64, 64))
+        return cache._replace(state=state), y[:, 0]
+
+    return jax.lax.scan(step, layer.init_cache(len(x)), x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+ways = {
+    "fp32": GatedDeltaNet.__call__,
+    "310P": on_the_310p,
+    "state lost every 64 tokens": in_pieces,
+    "decoding with an fp8 state": decoded_with_fp8,
 }
-by_token = {}
-for name, arithmetic in arithmetics.items():
-    model.blocks[0].mixer.arithmetic = arithmetic
-    all_losses = np.float64([token_losses(model, batch) for batch in held_out_batches])
-    by_token[name] = all_losses[held_out_batches[:, 2] > 0]
-by_token = pd.DataFrame(by_token)
-moves = by_token.sub(by_token["fp32"], axis=0).drop(columns="fp32")
-display(by_token.mean().to_frame(f"loss on {len(by_token):,} held-out bytes"))
+run, tables = nnx.jit(Model.__call__, static_argnums=3), {}
+for name, mix in ways.items():
+    log_p = log_softmax(np.float64(run(model, tokens, places, mix)), axis=-1)
+    loss = -np.take_along_axis(log_p, answers[..., None], axis=-1)
+    columns = {"place": places, "right": log_p.argmax(-1) == answers, "loss": loss}
+    tables[name] = pd.DataFrame({column: x.ravel() for column, x in columns.items()})
 
-fig, ax = plt.subplots(figsize=(6, 3.2))
-for name in moves:
-    ax.hist(moves[name].abs(), np.geomspace(1e-8, 10, 55), histtype="step", label=name)
-ax.set(xscale="log", xlabel="change in one byte's loss (nats)", ylabel="bytes")
-ax.set_title("Against fp32")
-fig.legend(loc="outside lower center", ncols=2)
+results = pd.DataFrame(
+    {
+        name: {
+            "right %": 100 * table.right.mean(),
+            "loss": table.loss.mean(),
+            "largest change in one loss": abs(table.loss - tables["fp32"].loss).max(),
+        }
+        for name, table in tables.items()
+    }
+).T
+print(results.to_string(float_format="{:.4g}".format))
+
+# %%
+fig, axes = plt.subplots(1, 2, figsize=(10, 3.6))
+for (name, table), marker in zip(tables.items(), "o+sd", strict=True):
+    table = table.assign(change=abs(table.loss - tables["fp32"].loss))
+    means = table.groupby(table.place // 128).mean()
+    axes[0].plot(means.place, 100 * means.right, marker=marker, label=name)
+    axes[1].semilogy(means.place, means.change.where(means.change > 0), marker=marker)
+axes[0].set(xlabel="place of the question", ylabel="right answers (%)", title="Recall")
+axes[1].set(xlabel="place of the question", ylabel="nats", title="Mean change in the loss")
+fig.legend(loc="outside lower center", ncols=4)
 plt.show()
 
 # %% [markdown]
 # ## Conclusion
+#
+# This is one small model on one task. [Notebook 10](10_long_decoding.ipynb) follows the error of a
+# rounded state for much longer.
 
 # %%
-top, share = next(iter(budget.shares.items()))
-print(f"After {steps} steps the held-out loss is {loss:.3f}; a bigram model's is {bigram:.3f}.")
-print(f"Keys in a chunk have a mean cosine of {cosines.mean():.2f}; random keys have 0.")
-print(f"On them the kernel's nrmse is {measured:.2e}, predicted {budget.nrmse:.2e}.")
-print(f"Its largest source is {top}, with {share:.0%}.")
-for name, move in moves.items():
-    print(
-        f"{name}: the loss moves by {move.mean():+.1e} +- {move.sem():.0e}, and one byte's by at "
-        f"most {move.abs().max():.1e}."
-    )
+far = {name: table.right[table.place > 512].mean() for name, table in tables.items()}
+changed = {name: (table.right != tables["fp32"].right).sum() for name, table in tables.items()}
+largest = results["largest change in one loss"]
+assert far["fp32"] > 0.8 > 0.1 > far["state lost every 64 tokens"], "the task must need memory"
+print(
+    f"The model does remember. Beyond token 512 it gets {far['fp32']:.0%} of the answers right, "
+    f"and {far['state lost every 64 tokens']:.0%} if its state is lost.",
+    *(
+        f"{phrase}, {changed[name]} of the {answers.size} answers change between right and wrong, "
+        f"and no answer's loss moves by more than {largest[name]:.2g} nats."
+        for name, phrase in {
+            "310P": "With the 310P's kernel",
+            "decoding with an fp8 state": "With an fp8 state",
+        }.items()
+    ),
+    sep="\n",
+)

@@ -1,10 +1,12 @@
 """Each notebook runs, and its two files hold the same cells."""
 
+from unittest import SkipTest
+
 import jupytext
 import nbformat
 import pytest
 
-from notebooks.run import SOURCES, execute
+from notebooks.run import FOLDER, SOURCES, execute, started_kernel
 
 each_notebook = pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
 
@@ -27,8 +29,22 @@ def test_the_saved_notebook_is_its_source_executed(source):
     assert_is_a_finished_study(saved)
 
 
+@pytest.fixture(scope="module")
+def client():
+    with started_kernel() as client:
+        yield client
+
+
 @pytest.mark.slow
 @each_notebook
-def test_it_runs(source, monkeypatch):
-    monkeypatch.setenv("TRAINING_STEPS", "20")
-    assert_is_a_finished_study(execute(source))
+def test_it_runs(client, source):
+    assert_is_a_finished_study(execute(client, source))
+
+
+@pytest.mark.slow
+def test_the_pretrained_model_is_skipped_with_a_reason_offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    skipped = pytest.raises(SkipTest, match="distilgpt2 could not be downloaded")
+    with started_kernel() as client, skipped:
+        execute(client, FOLDER / "09_pretrained_model.py")
