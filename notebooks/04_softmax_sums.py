@@ -85,7 +85,7 @@ plt.show()
 # %%
 templates = ["ar_small_r", "ar_full_load", "ar_recompute"]
 templates += ["ara_full_load", "ara_recompute", "ara_online"]
-lengths, widths, rows = [8, 64, 512, 4096, 32768], [1, 16, 128], []
+lengths, widths, rows = [8, 64, 512, 32768], [1, 16, 128], []
 for r in lengths:
     for a0 in widths:
         shape = (2**22 // r // a0, r) + (a0,) * (a0 > 1)

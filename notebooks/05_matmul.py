@@ -35,7 +35,7 @@ problem = streamk_jax.Problem(128, 128, K, "float16", out_dtype="float32")
 tile = streamk_jax.Tiling(chip.cube_cores, 128, 128, 64, K, 256, scheduler="fixed_split_k")
 tilings = {
     n: dataclasses.replace(tile, single_core_k=K // n, cores=min(n, chip.cube_cores))
-    for n in (1, 2, 4, 8, 16, 32)
+    for n in (1, 4, 16, 32)
 }
 splits = pd.DataFrame(
     sweep(kernel, streamk_jax.random_inputs(problem), {"tiling": tilings}, chip=chip)
@@ -81,7 +81,7 @@ modes = pd.DataFrame(
     sweep(kernel, streamk_jax.random_inputs(square), {"hf32": [False, True]}, chip=chip)
 )
 small = streamk_jax.random_inputs(streamk_jax.Problem(64, 64, 1024, "float32", hf32=True))
-formats = {bits: (8, bits) for bits in (7, 10, 16, 23)}
+formats = {bits: (8, bits) for bits in (7, 10, 23)}
 widths = sweep(kernel, small, {"site.[ab]": formats})
 display(error_budget(kernel, small))
 

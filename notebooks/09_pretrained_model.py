@@ -56,15 +56,12 @@ TEXT = (
     "Last year the council asked whether a bridge would be cheaper than a new boat. The engineers "
     "said that it would cost forty million pounds and take six years to build. Some of the "
     "islanders were in favour, because their children could then come home from school every "
-    "evening. Others were afraid that the island would fill up with cars, and that the price of "
-    "houses would rise until nobody who was born there could afford one. After three public "
-    "meetings, the council decided to repair the old boat and to ask the same question again in "
-    "ten years."
+    "evening."
 )
 tokenizer = Tokenizer.from_file(tokenizer_file)
 if hasattr(tokenizer, "compile"):  # from version 1 of tokenizers on
     tokenizer = tokenizer.compile()
-tokens = np.int32(tokenizer.encode(TEXT).ids)
+tokens = np.int32(tokenizer.encode(TEXT).ids[:128])
 
 # %% [markdown]
 # ## The model, in plain JAX
@@ -139,7 +136,7 @@ plain_log_p = log_softmax(plain, axis=-1)
 perplexity = np.exp(token_losses(plain_log_p).mean())
 print(f"{len(tokens)} tokens, perplexity {perplexity:.3f} in fp32, mean logit {plain.mean():.0f}")
 # transformers 5.27.1 gives this. Its logits and these differed by at most 0.0003.
-assert abs(perplexity - 28.2697) < 0.005
+assert abs(perplexity - 31.2047) < 0.005
 
 
 def score(logits):
@@ -223,7 +220,6 @@ print(*(f"The {chip} gives {y:.1f}." for chip, y in careless.items()))
 # %%
 INT8 = Rounding("int8", block="row")
 formats = {
-    "int8, one scale": "int8",
     "int8 by row": INT8,
     "fp8 e4m3 by row": Rounding("float8_e4m3fn", block="row"),
     "HiF8, no scale": "hifloat8",

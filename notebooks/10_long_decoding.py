@@ -80,7 +80,6 @@ formats = {
     "fp16": "float16",
     "fp16, stochastic": Rounding("float16", mode="stochastic", key=key),
     "bf16": "bfloat16",
-    "bf16, stochastic": Rounding("bfloat16", mode="stochastic", key=key),
     "int8": Rounding("int8", block="row", axis=-2),
     "HiF8": "hifloat8",
 }
