@@ -164,11 +164,16 @@ def _of_copies(work: Work) -> Iterator[Advice]:
     if not work.copies:
         return
     each, request = work.size_bytes / work.copies, work.size_bytes / work.requests
-    if each < _SMALL_COPY_BYTES or request < _SHORT_REQUEST_BYTES:
+    if request < _SHORT_REQUEST_BYTES:
         yield Advice(
             "small copies",
             f"The average copy moves {size_text(each)}, in pieces of {size_text(request)}. Aim "
             "for 16 KiB or more, in rows of at least 512 bytes.",
+        )
+    elif each < _SMALL_COPY_BYTES:
+        # No request is longer than a line, so its size says nothing more about long rows.
+        yield Advice(
+            "small copies", f"The average copy moves {size_text(each)}. Aim for 16 KiB or more."
         )
     elif work.wasted_bytes > _MUCH_WASTE * work.size_bytes:
         yield Advice("unaligned rows", "Rows cross the 512-byte lines of GM. Pad the rows.")

@@ -68,3 +68,10 @@ def test_bandwidth_and_cube_use_are_the_work_over_the_time():
     assert product.cube_use == pytest.approx(at_peak_us / product.time_us)
     assert f"Cube use: {product.cube_use:.0%} of peak" in str(product)
     assert "missing double buffer" not in str(product)
+
+
+@pytest.mark.parametrize(("tile", "short_rows"), [(32, True), (248, False)])
+def test_small_copies_are_told_to_lengthen_their_rows_only_if_those_are_short(tile, short_rows):
+    text = " ".join(str(scaling(tile=tile, shares=(tile * 256,) * 40)).split())
+    assert "The average copy moves" in text
+    assert ("in rows of at least 512 bytes" in text) == short_rows
