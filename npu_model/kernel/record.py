@@ -153,7 +153,10 @@ def as_kernel(kernel: Kernel) -> Kernel:
 
 def as_inputs(inputs: Inputs) -> Inputs:
     if not isinstance(inputs, Mapping):
-        raise TypeError(f"inputs must map names to arrays; got a {type(inputs).__name__}")
+        raise TypeError(
+            f"inputs must map names to arrays; got a {type(inputs).__name__}. "
+            "Pass a dict with a key for each argument, such as {'x': x}"
+        )
     return inputs
 
 

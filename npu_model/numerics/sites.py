@@ -55,6 +55,12 @@ def matching_sites(patterns: Collection[str], sites: Collection[str]) -> set[str
     found = set()
     for pattern in patterns:
         if not (named := {site for site in sites if matches(site, pattern)}):
+            inside = [x for x in (f"{pattern}.*", f"{pattern}/*") if fnmatch.filter(sites, x)]
+            if inside:
+                raise ValueError(
+                    f"{pattern!r} is a scope, not a rounding site; for the sites in it, write "
+                    f"{' and '.join(map(repr, inside))}"
+                )
             shown = difflib.get_close_matches(pattern, sites, _SITES_SHOWN, cutoff=0)
             more = f" and {len(sites) - len(shown)} more" if len(sites) > len(shown) else ""
             raise ValueError(

@@ -27,7 +27,7 @@ from npu_model.precision.budget import rounding_sites
 from npu_model.precision.functions import kernel_and_arithmetic
 from npu_model.precision.stages import intermediates, stage_errors
 from npu_model.progress import track
-from npu_model.reports import Report, Section, fields_text
+from npu_model.reports import Report, Section, counted, fields_text
 from npu_model.sim.timing.estimate import estimate
 
 MAX_POINTS = 100_000
@@ -72,7 +72,8 @@ class Sweep(Report, Sequence[Row]):
 
         rows = [[text(*cell) for cell in row.items()] for row in self[:_ROWS_SHOWN]]
         shown = f"The first {_ROWS_SHOWN} of " if len(self) > _ROWS_SHOWN else ""
-        return [Section(f"{shown}{len(self):,} rows", list(self[0]) if rows else (), rows)]
+        header = list(self[0]) if rows else ()
+        return [Section(f"{shown}{counted(len(self), 'row')}", header, rows)]
 
 
 class _Point(NamedTuple):

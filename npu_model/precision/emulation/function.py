@@ -35,7 +35,7 @@ from npu_model.numerics.sites import (
 )
 from npu_model.precision.emulation import steps
 from npu_model.precision.emulation.interpreter import Interpreter, last_sites
-from npu_model.precision.emulation.paths import argument_paths, closed_over
+from npu_model.precision.emulation.paths import argument_paths, by_position, closed_over
 from npu_model.precision.emulation.primitives import EXACT_IN_ANY_TYPE, float_type
 from npu_model.precision.emulation.steps import Body, Origin, Step
 
@@ -156,7 +156,7 @@ class Emulated:
     def _split(self, args: Any, kwargs: Any) -> tuple[_Call, list[Any]]:
         # A module is an argument too, so that a change to its weights is seen.
         module = None if jax.tree_util.all_leaves([self.fun]) else self.fun
-        leaves, tree = jax.tree.flatten((module, args, kwargs))
+        leaves, tree = jax.tree.flatten((module, *by_position(self.fun, args, kwargs)))
         statics = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
         for _, value in filter(None, statics):
             if not isinstance(value, Hashable):

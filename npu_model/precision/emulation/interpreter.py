@@ -94,6 +94,12 @@ class Interpreter:
         def sums(inner: Arithmetic, a: Array, b: Array) -> Array:
             if inner.narrowing == "none" and inner.mmad == "native":
                 return inner.matmul_add(0, a, b)  # Neither the chip's types nor its order matter.
+            if format == "bfloat16" and self.chip["bf16"] == "none":
+                where = f" in {step.scope}" if step.scope else ""
+                raise TypeError(
+                    f"a product{where} is in bfloat16, which the {self.chip.name} lacks; give the "
+                    "model float16 in its place, or emulate a chip that has it, such as the 910B3"
+                )
             return self.route("product")(inner, inner.widen(a), inner.widen(b), format, self.chip)
 
         total = ar.chain("mmad", sums, mmad.matmul, a, b).reshape(shape)

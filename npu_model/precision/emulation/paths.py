@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,6 +20,20 @@ def argument_paths(fun: Callable[..., Any], tree: Any) -> list[str]:
     named = [("", module), *zip(names, args, strict=False), *kwargs.items()]
     paths = {at: path for name, value in named for path, at in _paths(name, value)}
     return [paths[at] for at in range(tree.num_leaves)]
+
+
+def by_position(
+    fun: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Moves named inputs into `args` where `fun` takes them only so, as `jnp.tanh` takes `x`."""
+    rest = dict(kwargs)
+    if rest:
+        with contextlib.suppress(ValueError):  # A builtin has no signature.
+            for x in list(inspect.signature(fun).parameters.values())[len(args) :]:
+                if x.kind != x.POSITIONAL_ONLY or x.name not in rest:
+                    break
+                args = (*args, rest.pop(x.name))
+    return args, rest
 
 
 def closed_over(fun: Callable[..., Any]) -> dict[int, str]:

@@ -10,6 +10,7 @@ from jax import lax
 
 from npu_model import FLOAT64, change_sites, emulate, error_budget, rounding_sites, sweep
 from npu_model.compare import nrmse
+from npu_model.diagnosis import diagnose
 
 slow = pytest.mark.slow
 
@@ -160,7 +161,32 @@ def test_a_backward_pass_has_sites_of_its_own():
     assert products(sites) == ["up", "backward/down", "backward/up"]
 
 
+def test_inputs_reach_a_function_that_takes_them_only_by_position():
+    x = np.float16([0.3, 1.7])
+    assert diagnose(jnp.arcsinh, {"x": x}, np.float16(np.arcsinh(np.float32(x)))).verdict != "bug"
+    assert diagnose(jnp.arcsinh, {"x": x}, x).verdict == "bug"
+    assert emulate(lambda a, b, /, c: (a - b) * c)(c=2, b=x, a=2 * x).tolist() == (2 * x).tolist()
+
+
+def test_a_layers_name_in_place_of_a_site_gets_the_pattern_to_write():
+    inputs = arrays("x wq wk wv", "float16")
+    for scope, pattern in [("mix", r"'mix\.\*'"), ("project", r"'project/\*'")]:
+        with pytest.raises(ValueError, match=f"'{scope}' is a scope.* write {pattern}"):
+            emulate(attention, arithmetic=change_sites({scope: "int8"}))(**inputs)
+
+
+def test_a_product_that_the_chip_lacks_is_named():
+    with pytest.raises(TypeError, match="a product in up is in bfloat16, which the 310P3 lacks"):
+        emulate(mlp, chip="310P3")(**arrays("x up down", "bfloat16"))
+
+
+def test_a_sweep_of_one_point_has_one_row():
+    assert str(sweep(lambda x: x, {}, {"x": [np.float32([1])]})).startswith("1 row\n")
+
+
 def test_slips_are_named():
+    with pytest.raises(TypeError, match="a dict with a key for each argument"):
+        error_budget(jnp.tanh, np.ones(3))
     inputs = arrays("x up down", "float16")
     with pytest.raises(TypeError, match=r"written with jax\.numpy"):
         error_budget(true_mlp, inputs)
