@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,6 +50,17 @@ class ErrorBudget(Report):
         """Each site's part of the squared error, largest first. They add up to 1, or all are 0."""
         total = sum(error**2 for error in self.site_nrmse.values())
         return {site: error**2 / total if total else 0.0 for site, error in self.site_nrmse.items()}
+
+    def by_scope(self, depth: int = 1) -> dict[str, float]:
+        """The shares added up by layer, largest first. Sites outside every scope are under "".
+
+        At depth 2, the site "block/attention/query.cast" counts for "block/attention".
+        """
+        depth = whole_number("depth", depth, least=1)
+        totals: dict[str, float] = defaultdict(float)
+        for site, share in self.shares.items():
+            totals["/".join(site.rpartition(".")[0].split("/")[:depth])] += share
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def without(self, *sites: str) -> float:
         """The predicted nrmse once these sites are exact. A name may be a pattern.

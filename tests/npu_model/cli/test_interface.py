@@ -23,7 +23,8 @@ def test_help_has_examples_that_make_sense(run, name):
         command, *arguments = shlex.split(example)
         assert name in ("", command)
         given = COMMANDS[command].make_context(command, arguments).params
-        if given.get("kernel") and "size" in given:  # not the --kernel of a timing table
+        # Not the --kernel of a timing table, nor a function of the reader's own.
+        if given.get("kernel") and "size" in given and not given["kernel"].startswith("golden:"):
             prepared = job.prepare(given["kernel"], given["chip"], sizes=given["size"])
             listed = {
                 key: [value] if isinstance(value := given.get(key), str) else value

@@ -15,6 +15,7 @@ from npu_model import (
     EXACT,
     FLOAT64,
     Arithmetic,
+    ErrorBudget,
     Rounding,
     change_sites,
     error_budget,
@@ -212,3 +213,14 @@ def test_a_budget_follows_a_subclass_of_arithmetic():
     x = np.random.default_rng(0).standard_normal((4, 8), np.float32)
     budget = error_budget(SOFTMAX, {"x": x}, arithmetic=CoarseExp())
     assert budget.shares["exponentials.exp"] > 0.99
+
+
+def test_shares_add_up_by_scope():
+    errors = {"a/x.cast": 1.0, "a/y.mmad": 2.0, "b/x/z.cast": 3.0, "b/x.add": 1.0, "add": 1.0}
+    budget = ErrorBudget(
+        output="out", nrmse=4.0, site_nrmse=errors, formats={}, method="forward", casts_only=False
+    )
+    assert list(budget.by_scope().items()) == [("b", 10 / 16), ("a", 5 / 16), ("", 1 / 16)]
+    assert budget.by_scope(2) == {"b/x": 10 / 16, "a/y": 4 / 16, "a/x": 1 / 16, "": 1 / 16}
+    with pytest.raises(ValueError, match="depth"):
+        budget.by_scope(0)
