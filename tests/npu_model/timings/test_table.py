@@ -113,7 +113,13 @@ def labelled(*ids):
 
 @pytest.mark.parametrize(
     ("name", "encoding"),
-    [("实验室", "gbk"), ("矩阵乘", "gbk"), ("喆堃镕的實驗記錄", "gbk"), ("café", "cp1252")],
+    [
+        ("实验室", "gbk"),
+        ("矩阵乘", "gbk"),
+        ("喆堃镕的實驗記錄", "gbk"),
+        ("café", "cp1252"),
+        ("Müller", "cp1252"),
+    ],
 )
 def test_excels_code_pages_are_detected_with_a_warning(read, name, encoding):
     with pytest.warns(UserWarning, match="was read as .*give --encoding"):
