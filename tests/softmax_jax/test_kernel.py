@@ -70,6 +70,7 @@ def with_columns(*columns):
     return INPUTS | {"x": x}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNEL.faults)
 def test_a_fault_first_shows_in_its_stage_and_reaches_y(name):
     rows = np.arange(700)

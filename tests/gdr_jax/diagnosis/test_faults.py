@@ -66,6 +66,7 @@ def test_stale_data_comes_from_the_same_core_and_v_tile():
     assert (shared[32:, :, 96:] != right[32:, :, 96:]).mean() > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OF_CALLS)
 def test_a_calling_fault_starts_at_its_stage(name):
     wrong = KERNEL.run_stages(**INPUTS, **QUICK, fault=FAULTS[name])

@@ -29,6 +29,7 @@ def dump_of(results):
     return {name: results[name].copy() for name in INTERMEDIATES}
 
 
+@pytest.mark.slow
 def test_chunks_of_all_sequences_lie_on_the_first_axis(results):
     assert list(results) == list(STAGES)
     assert results["Kb"].shape == (3, 2, 64, 3)
@@ -45,6 +46,7 @@ def test_padding_and_unused_triangles_are_zero(results):
     assert (results["D"][1, 0][np.triu_indices(64)] == 1).all()
 
 
+@pytest.mark.slow
 def test_a_dump_given_back_changes_nothing_whatever_its_padding_holds(results):
     dump = dump_of(results)
     for name in INTERMEDIATES[:-1]:

@@ -38,6 +38,7 @@ def test_float64_equals_the_recurrence(decay, correlation):
     assert_equals_recurrence(random_inputs(MIXED, decay=decay, key_correlation=correlation))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
     [VECTOR_ONLY, Variant(scan="hillis_steele", inverse="blocked", products="cube")],
@@ -148,6 +149,7 @@ def test_wider_inputs_are_rounded_and_give_the_same_values_in_fp32():
     assert_same_bits(reference(**inputs | nudged), expected)
 
 
+@pytest.mark.slow
 def test_float32_is_the_algorithm_without_fp16():
     inputs = random_inputs(TAIL)
     out, _ = reference(**inputs, arithmetic=FLOAT32)

@@ -35,6 +35,7 @@ def test_betas_near_two_stay_accurate(rule):
     assert_matches_oracle(rule, case, REFLECTING_TOLERANCE)
 
 
+@pytest.mark.slow
 @both_calls
 def test_l2_norm_is_applied_and_differentiated(rule):
     case = random_case()
@@ -81,6 +82,7 @@ def test_16_bit_results_are_rounded_only_once(rule, dtype):
         assert oracle.relative_rms(x, expected[name]) < 1.01 * one_rounding, name
 
 
+@pytest.mark.slow
 @both_calls
 def test_float64_stays_float64(rule):
     case = {name: np.float64(x) for name, x in random_case(length=4).items()}

@@ -57,6 +57,7 @@ def test_identical_keys_do_not_blow_up_the_inverse(beta, last, chunk_size):
         np.testing.assert_allclose(out, ramp, atol=1e-6)
 
 
+@pytest.mark.slow
 @default_and_long_chunks
 @pytest.mark.parametrize(
     ("where", "gate"),

@@ -66,6 +66,7 @@ def test_each_sequence_has_its_own_state(rule, layout):
     assert_matches_oracle(rule, with_offsets(OFFSETS[layout]))
 
 
+@pytest.mark.slow
 @both_calls
 @pytest.mark.parametrize("layout", OFFSETS)
 def test_offsets_work_without_states(rule, layout):
@@ -182,6 +183,7 @@ def test_no_gradient_flows_to_an_earlier_document(rule):
     assert not gradients["initial_state"][0].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "layouts"), [(with_ids, LAYOUTS), (with_offsets, OFFSETS.values())]
 )

@@ -182,6 +182,7 @@ def test_a_folder_without_weights_says_so(folder):
         load_layer(folder, 2)
 
 
+@pytest.mark.slow
 def test_flax_is_imported_on_first_use_and_torch_never():
     code = (
         "import sys, gdr_jax; assert 'flax' not in sys.modules\n"

@@ -33,6 +33,7 @@ def test_every_model_type_has_a_recorded_model():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_what_is_loaded_defines_the_sources_function_and_is_exported_as_it_came(model, tmp_path):
     config, tensors = saved(model)

@@ -48,6 +48,7 @@ def test_parameters_and_adapters_carry_sharding_metadata():
     }
 
 
+@pytest.mark.slow
 def test_adapters_start_at_zero_act_as_their_product_and_are_exported():
     layer, x = new_layer(), inputs(length=1)
     before, expected = export_layer(layer), parameters_of(layer)

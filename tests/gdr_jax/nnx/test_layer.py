@@ -110,6 +110,7 @@ def test_any_split_over_calls_equals_one_call(layer, sizes):
     chex.assert_trees_all_equal_shapes_and_dtypes(cache, layer.init_cache(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[70], [1] * 70], ids=["prefill", "decoding"])
 def test_masked_tokens_leave_no_trace_in_the_cache(layer, sizes):
     x, mask = inputs(), np.zeros((2, 70), bool)
@@ -226,6 +227,7 @@ def test_bad_arguments_are_named(layer, call, error, message):
     assert message in str(raised.value)
 
 
+@pytest.mark.slow
 def test_the_implementation_reaches_the_rule_however_the_layer_is_made():
     x, wide = inputs(length=2), Config(24, 1, 1, 257, 8)
     with pytest.raises(ValueError, match="'pallas_tpu' takes Dk up to 256"):

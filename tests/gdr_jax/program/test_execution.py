@@ -159,6 +159,7 @@ def test_a_bug_changes_the_result_and_is_named(problem, bug, finding):
     assert not nrmse(wrong, right) < 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dump", "bug"), [("bug_scratch", "scratch_overflow"), ("bug_row_overrun", "row_overrun")]
 )
@@ -183,6 +184,7 @@ def test_inputs_for_another_program_are_refused():
         execute(program, random_inputs(Problem((3, 2), 1, 1, 16, 16)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "chip", "revision"),
     [

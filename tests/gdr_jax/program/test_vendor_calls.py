@@ -45,6 +45,7 @@ def chunk_counts(case):
     return phases
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OP_COUNTS)
 def test_calls_repeats_and_sizes_match_in_every_phase(name):
     assert chunk_counts(OP_COUNTS[name]) == OP_COUNTS[name]["phases"]

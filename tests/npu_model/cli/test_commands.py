@@ -39,6 +39,7 @@ def test_execute_takes_the_error_from_the_program(run_json):
     assert wrong["nrmse"] is None or wrong["nrmse"] > 0.1
 
 
+@pytest.mark.slow
 def test_estimate_takes_sizes_alone(run_json):
     short, long = (
         run_json(f"estimate gdr --size tokens={tokens} --size heads=16,dim=128")

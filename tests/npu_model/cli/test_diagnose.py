@@ -52,6 +52,7 @@ def test_a_folder_of_raw_files_needs_sizes_and_has_its_spare_files_named(
     assert "Not used: mask. To use one, add --array NAME=mask." in notes
 
 
+@pytest.mark.slow
 def test_one_file_with_inputs_and_results(run, tmp_path):
     code, out, _ = run("diagnose softmax both.npz --plot map.svg")
     assert (code, "Bit-equal" in out, "ignored" in out) == (0, True, False)
@@ -67,6 +68,7 @@ def test_a_folder_from_the_vendors_test_kit(run_json, tmp_path):
     assert data["extent"]["r"] == "300"
 
 
+@pytest.mark.slow
 def test_dump_tensor_text_gives_the_stage(run_json, dump, tmp_path):
     stages = {name: np.array(x) for name, x in intermediates(KERNEL, dump).items()}
     stages["sum"][0, 7] *= 1.01

@@ -72,6 +72,7 @@ def start_busy(work, folder, stop, disposition="SIG_DFL"):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "work"),
     [

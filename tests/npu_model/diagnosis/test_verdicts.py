@@ -238,6 +238,7 @@ def test_printed_intermediates_need_their_resolution():
     assert "exponentials is known only to within 5e-07" in str(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_quiet_row_or_column_is_judged_by_its_own_error(axis):
     inputs = operands(PRODUCT)
@@ -279,6 +280,7 @@ def test_overflow_and_saturation_are_both_right():
     assert diagnoser.diagnose(np.where(np.isinf(c), -c, c)).extent["row"] == "3"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "inputs"),
     [

@@ -47,6 +47,7 @@ def test_a_mix_of_choices_is_identified(seed):
     assert identify(chip(Arithmetic(**drawn(seed)), inputs)).fields == drawn(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", experiments())
 def test_each_choice_has_results_of_its_own(name):
     test = experiments()[name]

@@ -135,6 +135,7 @@ def test_the_310p_saturates_floats_too():
         assert meaning(values, np.dtype("float16"), mode, saturating).tolist() == [65504, -65504, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "dtype", "source", "mode", "fast"),
     [

@@ -163,6 +163,7 @@ def test_each_call_under_a_bit_mask_and_strides(name):
     assert_agrees(name, family, types_of(name, family)[0], "bits")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "family", "dtype", "form", "fast"),
     [

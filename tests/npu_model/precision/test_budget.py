@@ -186,6 +186,7 @@ def test_slips_are_named():
         jax.jit(lambda x: error_budget(TOY, {"x": x}).nrmse)(X)
 
 
+@slow
 def test_replay_shows_the_largest_shares_or_says_why_not():
     inputs = SOFTMAX.cases["few_classes"]()
     result = replay(SOFTMAX, inputs, chip="950PR")

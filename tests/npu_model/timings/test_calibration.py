@@ -97,6 +97,7 @@ def test_rows_of_one_program_count_as_one_in_the_fit():
     assert ratio_after_fitting(versions + others, others[1]) == pytest.approx(1, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_source_that_scatters_counts_for_less_than_one_that_does_not():
     steady = launches(range(3, 26, 2), source="steady")
     scattered = launches(range(2, 27), lambda n: 1.2 + 0.25 * (n % 5), source="other")

@@ -11,6 +11,7 @@ from npu_model.timings.simple_kernels import program_for
 CHIP = get_chip("910B3", cube_cores=2, ub_bytes=65536)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "dtype", "out_dtype", "shapes", "params"),
     [

@@ -23,6 +23,7 @@ def nested(function, modes):
     return jax.jit(functools.reduce(lambda f, mode: mode(f), modes, function))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "modes",
     [
@@ -47,6 +48,7 @@ def test_higher_derivatives_along_a_line(modes):
     assert float(actual) == pytest.approx(float(expected), abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["ara_online", "ar_recompute"])
 def test_float64_gradients_match_finite_differences(template):
     x, weights, step = (logits((2, 300), np.float64, seed=seed) for seed in range(3))
@@ -57,6 +59,7 @@ def test_float64_gradients_match_finite_differences(template):
     assert (gradient * step).sum() == pytest.approx((change * weights).sum(), rel=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "out_dtype"),
     [(np.float32, None), (np.float16, None), (ml_dtypes.bfloat16, None), (np.float16, np.float32)],

@@ -18,11 +18,13 @@ def counted(case):
     return {**program.lowered_counts(), "ub_bytes": program.buffer_use["UB"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case["key"] == ARA_RECOMPUTE])
 def test_ara_recompute_runs_the_vendors_instructions_and_copies(case):
     assert counted(case) == {name: count for name, count in case["counts"].items() if count}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case["key"] != ARA_RECOMPUTE])
 def test_the_siblings_have_the_vendors_copies_buffers_and_costly_instructions(case):
     names = [name for name in case["counts"] if name.startswith("dma")]

@@ -45,6 +45,7 @@ def test_each_template_is_its_reference(template, shape, types):
     assert_is_the_reference(problem, SMALL_950, tiling)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["310P3", "910B3"])
 @pytest.mark.parametrize(
     ("template", "shape"),

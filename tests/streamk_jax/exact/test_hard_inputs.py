@@ -21,6 +21,7 @@ ONES = {"a": np.ones((1, 48), "f2"), "b": np.ones((48, 1), "f2")}
 BIASED = split([3, -2], "f4", bias=np.float32([1]), negative_slope=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "call", "right", "fault", "wrong"),
     [

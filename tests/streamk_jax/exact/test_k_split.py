@@ -14,6 +14,7 @@ TILING = Tiling(8, 16, 16, 16, 32, 32)
 COARSE = change_sites({"sum": Rounding("bfloat16", mode="stochastic", key=1)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arithmetic", [EXACT, COARSE], ids=["exact", "changed"])
 def test_reading_the_partials_changes_no_bit(arithmetic):
     found = KERNEL.run_stages(**INPUTS, tiling=TILING, arithmetic=arithmetic)

@@ -39,6 +39,7 @@ def test_the_host_declines_on_other_chips(chip):
     assert host_tiling(Problem(256, 256, 16384, "float16"), chip) is None
 
 
+@pytest.mark.slow
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(PROBLEMS, st.sampled_from(["950PR", "910B3", "310P3"]), st.integers(1, 40))
 def test_every_scheduler_gets_a_sound_tiling_that_can_be_double_buffered(problem, name, cores):
