@@ -7,6 +7,8 @@ import jax
 
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+# Tracing makes many short-lived objects, and the default of 700 collects them far too often.
+gc.set_threshold(10_000)
 
 # Every compiled kernel takes a few memory mappings, and a long test adds over a thousand. Linux
 # allows a process 65,530, and XLA crashes when they run out.
