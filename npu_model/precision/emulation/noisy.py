@@ -21,6 +21,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import source_info_util
 
+from npu_model.compare.metrics import float_info
 from npu_model.numerics import FLOAT64
 from npu_model.precision.emulation import primitives
 from npu_model.precision.emulation.function import emulate, read_call, rounds
@@ -115,7 +116,7 @@ def _no_route(name: str) -> Any:
 
 
 def _format(dtype: Any) -> tuple[float, float]:
-    info = jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+    info = float_info(dtype)
     return float(info.eps), float(info.smallest_subnormal)
 
 
