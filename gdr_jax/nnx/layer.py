@@ -348,8 +348,27 @@ class GatedDeltaNet(nnx.Module):
             self._parameters(), self._adapters(), x, cache, segment_ids, offsets, settings
         )
         for name, value in seen._asdict().items() if seen else ():
-            self.sow(nnx.Intermediate, name, value)
+            self._record(name, value)
         return y, cache
+
+    def _record(self, name: str, value: Array) -> None:
+        self.sow(nnx.Intermediate, name, value)
+
+
+class _SowingIntoLinen(GatedDeltaNet):
+    """The bridge copies a layer's variables to and from Linen, but it never calls `nnx.capture`.
+
+    So the intermediates are variables from the start. Each call then adds to those of the last.
+    """
+
+    def __init__(self, config: Config, **options: Any) -> None:
+        super().__init__(config, **options)
+        for name in Tokens._fields:
+            setattr(self, name, nnx.Intermediate(()))
+
+    def _record(self, name: str, value: Array) -> None:
+        variable = getattr(self, name)
+        variable.set_value((*variable.get_value(), value))
 
 
 def linen_layer(
@@ -376,7 +395,7 @@ def linen_layer(
         (8, 8)
     """
     module: nnx.bridge.ToLinen = nnx.bridge.to_linen(
-        GatedDeltaNet,
+        _SowingIntoLinen if options.get("sow_intermediates") else GatedDeltaNet,
         as_config(config),
         name=name,
         dtype=dtype,

@@ -1,6 +1,7 @@
 """What Flax users expect of a layer: initialisers, LoRA, sow, forward mode and export."""
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,6 +71,7 @@ def test_adapters_start_at_zero_act_as_their_product_and_are_exported():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*sow")
 def test_the_sown_values_are_the_rules_inputs():
     layer, x = new_layer(sow_intermediates=True), inputs(length=5)
     _, seen = nnx.capture(layer, nnx.Intermediate)(x)
@@ -82,6 +84,22 @@ def test_the_sown_values_are_the_rules_inputs():
     module = linen_layer(CONFIG, sow_intermediates=True)
     _, collections = module.apply(variables, x, mutable="intermediates")
     assert_close(collections["intermediates"]["g"][0], tokens["g"])
+
+
+@pytest.mark.filterwarnings("error:.*(sow|unknown module paths)")
+def test_a_linen_layer_that_is_called_twice_sows_twice():
+    class Twice(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            mixer = linen_layer(CONFIG, sow_intermediates=True)
+            return mixer(mixer(x))
+
+    x = inputs(length=1)
+    variables = jax.eval_shape(Twice().init, jax.random.key(0), x)
+    assert list(variables) == ["params"]
+    _, sown = jax.eval_shape(lambda v: Twice().apply(v, x, mutable="intermediates"), variables)
+    counts = {name: len(values) for name, values in sown["intermediates"]["ToLinen_0"].items()}
+    assert counts == dict.fromkeys(["q", "k", "v", "g", "beta"], 2)
 
 
 @pytest.mark.slow
