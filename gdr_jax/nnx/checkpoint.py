@@ -124,7 +124,10 @@ def load_layer(
     root, index = Path(folder).expanduser(), whole_number("index", index, least=0)
     param_dtype = None if param_dtype is None else float_type("param_dtype", param_dtype)
     if not root.is_dir():
-        raise FileNotFoundError(f"{root} is not a folder; give the one that holds config.json")
+        raise FileNotFoundError(
+            f"{root} is not a folder; give the one that holds config.json. A model on the Hugging "
+            "Face Hub must be downloaded first"
+        )
     source = read_json(root / "config.json") if config is None else config
     try:
         layer_config = as_config(source)

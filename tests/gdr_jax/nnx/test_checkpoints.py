@@ -174,7 +174,7 @@ def test_a_layer_that_is_not_there_lists_those_that_are(folder, index):
 
 
 def test_a_folder_without_weights_says_so(folder):
-    with pytest.raises(FileNotFoundError, match="is not a folder"):
+    with pytest.raises(FileNotFoundError, match=r"is not a folder.*downloaded first"):
         load_layer(folder / "config.json", 2)
     for path in folder.glob("model*"):
         path.unlink()
