@@ -1,10 +1,5 @@
-"""A jaxpr as the steps that `emulate` runs, each with its kind and the scope of its sites.
+"""A jaxpr as the steps that `emulate` runs, each with its kind and the scope of its sites."""
 
-A scope is the path of `jax.named_scope`s, which Flax's linen modules also open. Other module
-libraries open none, so there a step is named after the weight that it reads.
-"""
-
-import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.extend
 
-from npu_model.kernel.routes import BACKWARD, scope_of
+from npu_model.kernel.routes import scope_of
 from npu_model.numerics.arithmetic import SEALED
 from npu_model.precision.emulation import primitives
 from npu_model.precision.emulation.primitives import float_type
+from npu_model.precision.emulation.scopes import is_parameter, layer_of, name_scopes
 from npu_model.precision.emulation.softmax import softmax_ending_in
 
 _CONTROL = {
@@ -24,8 +20,7 @@ _CONTROL = {
     **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "custom_derivative"),
     **{name: name for name in ("scan", "while", "cond")},
 }
-# The last key of a parameter's path, which says nothing of its module.
-_PARAMETER_KEYS = ("kernel", "weight", "embedding", "bias", "scale", "w", "b")
+_ROUNDING_KINDS = ("product", "softmax", "cast", "on_the_chip", "by_xla")
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,7 +32,7 @@ class Step:
     inputs: Sequence[Any]
     scope: str = ""
     bodies: Sequence["Body"] = ()
-    weight: str = ""  # the path of the argument or parameter that a product reads
+    weight: str = ""  # the path of the argument or parameter that it reads
     axis: int = 0  # of a softmax
 
     @property
@@ -75,25 +70,8 @@ def read(traced: Any, arguments: Sequence[str], weights: Mapping[int, str], soft
         softmax: Whether to make each softmax one step.
     """
     body = _Reader(weights, softmax).body(traced, [Origin(path) for path in arguments], "")
-    by_scope = collections.defaultdict(list)
-    for step in body.walk():
-        if step.kind == "product":
-            by_scope[step.scope].append(step)
-    for scope, products in by_scope.items():
-        unnamed = (f"product_{number}" for number in range(1, len(products) + 1))
-        for step in products:
-            if len(products) > 1 or (scope in ("", BACKWARD) and _is_parameter(step.weight)):
-                step.scope = f"{scope}/{_module(step.weight) or next(unnamed)}".lstrip("/")
+    name_scopes([step for step in body.walk() if step.kind in _ROUNDING_KINDS])
     return body
-
-
-def _is_parameter(weight: str) -> bool:
-    return "/" in weight
-
-
-def _module(weight: str) -> str:
-    module, _, key = weight.rpartition("/")
-    return module if module and key in _PARAMETER_KEYS else weight
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
@@ -150,9 +128,9 @@ class _Reader:
             weight = inputs[0].weight if step.name in primitives.VIEWS and inputs else ""
             return [_merged(moved)._replace(weight=weight)] * count
         if step.kind == "product":
-            step.weight = max(reversed(weights), key=_is_parameter, default="")
-        elif not step.scope:
-            step.scope = next((_module(x) for x in weights if _module(x) != x), "")
+            step.weight = max(reversed(weights), key=is_parameter, default="")
+        else:
+            step.weight = next(filter(layer_of, weights), "")
         return [Origin(inputs[0].weight if step.kind == "cast" else "", frozenset({step}))]
 
     def _follow_control(self, step: Step, inputs: list[Origin]) -> list[Origin]:
