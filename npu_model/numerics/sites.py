@@ -85,7 +85,9 @@ def change_sites(
     Args:
         changes: For each site a format, or a `Rounding`. `rounding_sites` lists a kernel's names.
             A name may be a pattern such as "*.lo"; the last that matches holds.
-        arithmetic: How the other sites round. It may have changes of its own.
+        arithmetic: How the other sites round. It may have changes of its own. With the default,
+            a plain function keeps its chip's arithmetic under `emulate`, in a budget and in a
+            sweep. To have the fields of `EXACT` there, pass `Arithmetic()`.
 
     Returns:
         A hashable `Arithmetic` for any reference.
@@ -99,13 +101,25 @@ def change_sites(
         raise TypeError(f"changes must map site names to formats or Roundings; got {changes!r}")
     listed = [(site, as_rounding(x)) for site, x in changes.items()]
     if not isinstance(as_arithmetic(arithmetic), Changed):
-        arithmetic = Changed(**hardware_fields(arithmetic))
+        arithmetic = Changed(**hardware_fields(arithmetic), inherits=arithmetic is EXACT)
     assert isinstance(arithmetic, Changed)
     fields: dict[str, Any] = {"changes": (*arithmetic.changes, *listed)}
     wider = any(not x.cast.element.fits_float32 for _, x in listed)
     if wider and arithmetic.working_type == "float32":
         fields |= {"working_type": "float64", "widened": True}
     return dataclasses.replace(arithmetic, **fields)
+
+
+def on_top_of(base: Arithmetic, arithmetic: Arithmetic) -> Arithmetic:
+    """`base` with the changes of a `change_sites` that named no arithmetic; any other as it is."""
+    if not (isinstance(arithmetic, Changed) and arithmetic.inherits):
+        return arithmetic
+    fields = hardware_fields(arithmetic.plain).items()
+    replaced = {name: x for name, x in fields if x != getattr(EXACT, name)}
+    result = change_sites({}, arithmetic=dataclasses.replace(base, **replaced))
+    for site, rounding in arithmetic.changes:
+        result = change_sites({site: rounding}, arithmetic=result)
+    return result.at(arithmetic.scope) if arithmetic.scope else result
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -160,6 +174,7 @@ class Changed(Sited):
 
     changes: tuple[tuple[str, Rounding], ...] = ()
     widened: bool = False  # float64 only carries the values; unchanged operations round to fp32
+    inherits: bool = False  # no arithmetic was named, so `on_top_of` may supply one
 
     def __post_init__(self) -> None:
         _ = self.plain  # which checks the fields

@@ -135,8 +135,8 @@ def error_budget(
         cotangents: How many "reverse" draws, up to 64.
         seed: Of those draws.
         chip: For a function: the chip to emulate. None is the default of `emulate`.
-        arithmetic: How to round. It may come from `change_sites`. Left out, a function has its
-            chip's own.
+        arithmetic: How to round. It may come from `change_sites`. A function starts from its
+            chip's own, unless you name another here or in `change_sites`.
 
     Example:
         >>> from streamk_jax import KERNEL

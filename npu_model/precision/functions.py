@@ -12,6 +12,7 @@ from npu_model.chips import Chip, get_chip
 from npu_model.kernel import FunctionKernel, Inputs, Kernel, as_inputs
 from npu_model.numerics import EXACT, FLOAT32, FLOAT64, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic
+from npu_model.numerics.sites import on_top_of
 from npu_model.precision.emulation import Emulated, emulate
 
 _RESERVED = ("tiling", "arithmetic")
@@ -60,7 +61,8 @@ def kernel_and_arithmetic(
         fun = emulate(fun) if chip is None else emulate(fun, chip=chip)
     elif chip is not None and get_chip(chip) != fun.chip:
         raise ValueError(f"chip must be the {fun.chip.name} that emulate was given; got {chip}")
-    return _kernel(fun, as_inputs(inputs)), fun.arithmetic if arithmetic is EXACT else arithmetic
+    chosen = fun.arithmetic if arithmetic is EXACT else on_top_of(fun.arithmetic, arithmetic)
+    return _kernel(fun, as_inputs(inputs)), chosen
 
 
 def _kernel(emulated: Emulated, inputs: Inputs) -> FunctionKernel:

@@ -22,7 +22,7 @@ from npu_model.kernel import (
 )
 from npu_model.numerics import EXACT, Arithmetic, Rounding, change_sites
 from npu_model.numerics.arithmetic import as_arithmetic
-from npu_model.numerics.sites import Changed
+from npu_model.numerics.sites import Changed, on_top_of
 from npu_model.precision.budget import rounding_sites
 from npu_model.precision.functions import kernel_and_arithmetic
 from npu_model.precision.stages import intermediates, stage_errors
@@ -210,9 +210,9 @@ def _point(
         declared = inspect.signature(kernel.reference).parameters.get("variant")
         record = variant_arguments(kernel, variant).get("variant", declared and declared.default)
         variant = _replaced("variant", record, groups["variant"])
-    arithmetic = _replaced(
-        "arithmetic", values.get("arithmetic") or arithmetic, groups["arithmetic"]
-    )
+    if (given := values.get("arithmetic")) is not None:
+        arithmetic = on_top_of(arithmetic, given) if is_function else given
+    arithmetic = _replaced("arithmetic", arithmetic, groups["arithmetic"])
     changes = {**(values.get("sites") or {}), **groups["site"]}
     if changes := {site: change for site, change in changes.items() if change is not None}:
         arithmetic = change_sites(changes, arithmetic=arithmetic)

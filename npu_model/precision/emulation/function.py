@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import pkgutil
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from npu_model.numerics.sites import (
     is_mask,
     joined,
     matching_sites,
+    on_top_of,
     stored,
     unrounded,
 )
@@ -67,8 +69,8 @@ def emulate(
         fun: A JAX function of any pytrees, or a Flax NNX or Equinox module. float64 arguments are
             read as float32, except under `FLOAT64`.
         chip: A chip or its name.
-        arithmetic: None for the chip's own. It may come from `change_sites`, with the names that
-            `rounding_sites` lists. `FLOAT64` gives the function with no rounding at all.
+        arithmetic: None for the chip's own. `change_sites(changes)` gives the chip's own with
+            those changes, whose names `rounding_sites` lists. `FLOAT64` rounds nothing.
         kernels: With `softmax_jax.KERNEL`, each softmax runs as that kernel does. With
             `gdr_jax.KERNEL`, so does each `chunk_gated_delta_rule`.
 
@@ -84,6 +86,12 @@ def emulate(
     """
     if not callable(fun):
         raise TypeError(f"fun must be a function; got a {type(fun).__name__}")
+    linen = sys.modules.get("flax.linen")  # Not imported here: most functions have no need of it.
+    if linen and isinstance(fun, linen.Module) and fun.scope is None:
+        raise TypeError(
+            f"fun must be a function; got the Linen module {type(fun).__name__}, which holds no "
+            "parameters: pass its `apply`, with the variables as the first argument"
+        )
     model = get_chip(chip)
     listed = (kernels,) if isinstance(kernels, Kernel | str) else tuple(kernels)
     for kernel in listed:
@@ -92,7 +100,7 @@ def emulate(
                 f"kernels may hold softmax_jax.KERNEL and gdr_jax.KERNEL; got {kernel!r}"
             )
     chosen = model.arithmetic if arithmetic is None else as_arithmetic(arithmetic)
-    return Emulated(fun, model, chosen, listed)
+    return Emulated(fun, model, on_top_of(model.arithmetic, chosen), listed)
 
 
 @dataclasses.dataclass(frozen=True)

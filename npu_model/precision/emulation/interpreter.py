@@ -118,8 +118,22 @@ class Interpreter:
 
     def _by_xla(self, step: Step, *operands: Array) -> Array:
         primitive, params = step.equation.primitive, step.equation.params
+        if step.name == "conv_general_dilated" and self.arithmetic.names_sites:
+            operands = self._convolution_operands(step, *operands)
         operation, floats = primitives.by_xla(primitive, params, list(operands))
         return self._as_one_site(step, lambda ar: ar._apply(operation, *floats))
+
+    def _convolution_operands(self, step: Step, x: Array, kernel: Array) -> tuple[Array, Array]:
+        """Through the sites "a" and "b". As in a product, they see the summed axis last."""
+        ar, layout = self._at(step), step.equation.params["dimension_numbers"]
+        x_type, kernel_type = (atom.aval.dtype.name for atom in step.inputs)
+        channels, (outputs, inputs, *taps) = layout.lhs_spec[1], layout.rhs_spec
+        x = rounding_point(ar, jnp.moveaxis(x, channels, -1), x_type, "a")
+        order = (outputs, *taps, inputs)
+        filters = kernel.transpose(order)
+        rows = rounding_point(ar, lax.collapse(filters, 1), kernel_type, "b")
+        kernel = jnp.moveaxis(rows.reshape(filters.shape), range(len(order)), order)
+        return jnp.moveaxis(x, -1, channels), kernel
 
     def _as_one_site(self, step: Step, compute: Callable[[Arithmetic], Array]) -> Array:
         """An operation on narrower floats runs in fp32, and its site is the cast of its result."""

@@ -1,5 +1,6 @@
 """`emulate` against `matmul`, against NumPy's own 16-bit arithmetic, and against plain JAX."""
 
+import dataclasses
 import functools
 
 import jax
@@ -11,7 +12,16 @@ from jax import lax
 
 import gdr_jax
 import softmax_jax
-from npu_model import FLOAT64, Rounding, change_sites, emulate, get_chip, round_to_format
+from npu_model import (
+    FLOAT32,
+    FLOAT64,
+    Arithmetic,
+    Rounding,
+    change_sites,
+    emulate,
+    get_chip,
+    round_to_format,
+)
 from npu_model.compare import nrmse
 from streamk_jax import matmul
 from tests.npu_model.numerics.bits import assert_same_bits
@@ -168,6 +178,40 @@ def test_a_changed_operand_has_its_blocks_along_k():
     changed = emulate(two_layers, arithmetic=change_sites({"second.[ab]": "mxfp8_e4m3"}))
     a, b = round_to_format(matmul(A, B), "mxfp8_e4m3"), round_to_format(B, "mxfp8_e4m3", axis=0)
     assert_same_bits(changed(A, B), matmul(np.float16(a), np.float16(b)).T)
+
+
+@pytest.mark.parametrize(
+    ("layout", "channels", "outputs"),
+    [(("NWC", "WIO", "NWC"), 2, 2), pytest.param(("NCW", "OIW", "NCW"), 1, 0, marks=slow)],
+)
+def test_a_convolution_has_a_scale_for_each_position_and_each_filter(layout, channels, outputs):
+    def convolve(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (1,), "SAME", dimension_numbers=layout)
+
+    def int8(x, axes):
+        scale = np.abs(x).max(axes, keepdims=True) / 127
+        return np.round(x / scale) * scale
+
+    x, kernel = normal(2, 5, 5, dtype="float32"), normal(3, 5, 4, dtype="float32")
+    changes = change_sites({"[ab]": Rounding("int8", block="row")}, arithmetic=FLOAT32)
+    wanted = convolve(int8(x, channels), int8(kernel, tuple({0, 1, 2} - {outputs})))
+    assert nrmse(emulate(convolve, arithmetic=changes)(x, kernel), wanted) < 1e-6
+
+
+@pytest.mark.parametrize("chip", ["310P3", "910B3", "950PR"])
+def test_changed_sites_leave_the_chips_arithmetic_everywhere_else(chip):
+    def chosen(arithmetic):
+        return emulate(two_layers, chip=chip, arithmetic=arithmetic).arithmetic
+
+    def changed(**base):
+        first = change_sites({"first.a": "exact", "*.a": "int8"}, **base)
+        return change_sites({"first.a": "e5m2"}, arithmetic=first)
+
+    own = get_chip(chip).arithmetic
+    assert chosen(changed()) == changed(arithmetic=own)
+    assert chosen(changed(arithmetic=Arithmetic())) == changed(arithmetic=Arithmetic())
+    serial = dataclasses.replace(changed(), mmad="serial")
+    assert chosen(serial) == changed(arithmetic=dataclasses.replace(own, mmad="serial"))
 
 
 @pytest.mark.parametrize(

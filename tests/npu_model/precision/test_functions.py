@@ -180,6 +180,23 @@ def test_a_product_that_the_chip_lacks_is_named():
         emulate(mlp, chip="310P3")(**arrays("x up down", "bfloat16"))
 
 
+@slow
+def test_the_310p_still_saturates_when_another_site_is_changed():
+    def scaled(x):
+        return (x + 1) * 300 * 300
+
+    inputs, changes = {"x": np.float16([1, 2])}, change_sites({"add": "bfloat16"})
+    assert (emulate(scaled, chip="310P3", arithmetic=changes)(**inputs) == 65504).all()
+    assert np.isfinite(error_budget(scaled, inputs, chip="310P3", arithmetic=changes).nrmse)
+    (row,) = sweep(scaled, inputs, {"arithmetic": {"changed": changes}}, chip="310P3")
+    assert row["nrmse"] < 1
+
+
+def test_a_linen_module_is_told_from_its_apply():
+    with pytest.raises(TypeError, match=r"Linen module Dense.*pass its `apply`"):
+        emulate(nn.Dense(2))
+
+
 def test_a_sweep_of_one_point_has_one_row():
     assert str(sweep(lambda x: x, {}, {"x": [np.float32([1])]})).startswith("1 row\n")
 
