@@ -92,8 +92,8 @@ def _tell_apart(scope: str, steps: Sequence[Scoped]) -> None:
 def _relative_paths(scope: str, paths: Collection[str]) -> dict[str, str]:
     """Each path without what the scope says already. Paths that differ stay different.
 
-    In the scope "blocks/0", and in "first", "model/blocks/0/mlp/up" is "mlp/up" if the other
-    paths start with "model/blocks/0" too.
+    The part that repeats the scope is dropped, and so is the start that the paths share. In the
+    scope "blocks/0" or "first", "model/blocks/0/up" and "model/blocks/0/down" are "up" and "down".
     """
     opened = scope.split("/")
     halves, others = {}, {}
