@@ -253,6 +253,7 @@ class Instruction:
         numbers: The fields that its meaning reads.
         flow: Which elements of the sources a result depends on.
         keeps_bits: Whether it only rearranges values. Its meaning then gets unsigned integers.
+        carries: Whether, for integers, a result's bit depends only on that bit and lower ones.
         signal: "set" or "wait", for the two halves of a flag.
         reserved_ub: For each family, the bytes at the end of UB that it takes for itself.
         mode: The setting that it changes.
@@ -277,6 +278,7 @@ class Instruction:
     numbers: tuple[str, ...] = ()
     flow: str = LANES
     keeps_bits: bool = False
+    carries: bool = False
     signal: str | None = None
     reserved_ub: Mapping[str, int] = dataclasses.field(default_factory=dict)
     mode: Mode | None = None

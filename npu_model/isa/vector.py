@@ -213,20 +213,21 @@ _BINARY, _UNARY, FILL = VectorCost("binary", banked=True), VectorCost("unary"), 
 _DIV = VectorCost("div", banked=True)
 
 _SUMS = by_chip(_NUMBERS, f"bfloat16 {_8} uint16 uint32 {_64}")
-ADD = lanewise("add", _BINARY, ACCUMULATING, _SUMS, add)
-SUB = lanewise("sub", _BINARY, ACCUMULATING, _SUMS, sub)
+ADD = lanewise("add", _BINARY, ACCUMULATING, _SUMS, add, carries=True)
+SUB = lanewise("sub", _BINARY, ACCUMULATING, _SUMS, sub, carries=True)
 MAX = lanewise("max", _BINARY, ACCUMULATING, _SUMS, maximum)
 MIN = lanewise("min", _BINARY, ACCUMULATING, _SUMS, minimum)
-MUL = lanewise(
-    "mul", _BINARY, ACCUMULATING, by_chip(_NUMBERS, f"bfloat16 uint16 uint32 {_64}"), mul
-)
+_MULTIPLIED = by_chip(_NUMBERS, f"bfloat16 uint16 uint32 {_64}")
+MUL = lanewise("mul", _BINARY, ACCUMULATING, _MULTIPLIED, mul, carries=True)
 DIV = lanewise("div", _DIV, BINARY, by_chip(_FLOATS, f"{_16_AND_32} {_64}"), div)
 
 _SCALAR_SUMS = by_chip(_NUMBERS, f"bfloat16 {_8} {_64}")
-ADDS = lanewise("adds", _UNARY, WITH_SCALAR, _SCALAR_SUMS, add)
+ADDS = lanewise("adds", _UNARY, WITH_SCALAR, _SCALAR_SUMS, add, carries=True)
 MAXS = lanewise("maxs", _UNARY, WITH_SCALAR, _SCALAR_SUMS, maximum)
 MINS = lanewise("mins", _UNARY, WITH_SCALAR, _SCALAR_SUMS, minimum)
-MULS = lanewise("muls", _UNARY, WITH_SCALAR, by_chip(_NUMBERS, f"bfloat16 {_64}"), mul)
+MULS = lanewise(
+    "muls", _UNARY, WITH_SCALAR, by_chip(_NUMBERS, f"bfloat16 {_64}"), mul, carries=True
+)
 DIVS, DIVS_SCALAR_FIRST = (
     lanewise("divs", VectorCost("div"), WITH_SCALAR, {"950": f"{_FLOATS} {_64}"}, meaning)
     for meaning in (div, div_scalar_by)

@@ -140,6 +140,52 @@ def test_unwritten_data_counts_only_if_it_reaches_an_output(write, reaches):
     assert kinds(found) == ({"unwritten"} if reaches else set())
 
 
+def as_words(call, dtype):
+    def combine(b, dst, first, second):
+        words = (each.reinterpret_cast(dtype) for each in (dst, first, second))
+        getattr(b, call)(*words, 8 // np.dtype(dtype).itemsize)
+
+    return combine
+
+
+@pytest.mark.parametrize(
+    ("combine", "bad_lanes", "selected", "reaches"),
+    [
+        (None, 13, 13, False),
+        (None, 13, 14, True),
+        (as_words("or_", "uint16"), 13, 13, False),
+        (as_words("or_", "uint16"), 13, 14, True),
+        (as_words("add", "int32"), 13, 13, False),
+        (as_words("add", "int32"), 13, 14, True),
+        (as_words("max", "int32"), 13, 1, True),
+        (as_words("add", "float32"), 13, 1, True),
+        (lambda b, dst, first, _: b.data_copy(dst, first, 32), 13, 13, False),
+        # A carry takes a bad bit upwards, which logic does not.
+        (as_words("or_", "uint16"), 0, 64, False),
+        (as_words("add", "int32"), 0, 64, True),
+    ],
+)
+def test_the_bits_of_a_mask_are_followed_one_by_one(combine, bad_lanes, selected, reaches):
+    """Lanes from `bad_lanes` on are unwritten. If that is 0, lane 0 alone is, and is not used."""
+
+    def write(b, x, y, ub):
+        low, high, both = (b.buffer(name, 32, "uint8") for name in ("low", "high", "both"))
+        lanes = selected if bad_lanes else [2**64 - 2, 0]
+        form = {} if bad_lanes else {"repeats": 1}
+        b.duplicate(ub[64], 1.0, bad_lanes or lanes, **form)
+        b.duplicate(ub, 0.0, 64)
+        b.duplicate(ub[128], 0.0, 64)
+        b.compares(low, ub[64], 0.0, "lt", 64)
+        b.compares(high, ub[64], 2.0, "ge", 64)
+        if combine:
+            combine(b, both, low, high)
+        b.select(ub[128], both if combine else low, ub, ub, selected)
+        b.adds(ub, ub[128], 0.0, lanes, **form)
+        stores(b, y, ub)
+
+    assert ("unwritten" in kinds(findings(write, chip="910B3"))) == reaches
+
+
 def test_an_output_left_unwritten_is_a_warning():
     b = Builder("310P3")
     b.set_value(b.output("y", 4, "float32"), 0, 1.0)
