@@ -20,6 +20,7 @@ MAX_TENSOR_BYTES = 2**31 - 2**27
 
 # As `Tag` in request.cpp.
 _NULL, _WRITTEN, _EMPTY, _SIGNED, _UNSIGNED, _REAL, _FIELDS, _BYTES = range(8)
+_POINTER = "npu_model_kernel"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -162,28 +163,47 @@ def _leaves(name: str, path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def launcher(
-    entries: Sequence[str],
+    entries: Mapping[str, Kernel],
     kernel: Kernel | None,
     fields: Mapping[str, list[str]],
     structs: Mapping[str, str],
 ) -> str:
     """C++ that launches one of `entries` before main starts, if Python asks for that.
 
-    `fields` are those of `kernel`'s dicts. `structs` has the struct behind each pointer to bytes.
+    `entries` has each kernel under its name and template arguments. `fields` are those of
+    `kernel`'s dicts. `structs` has the struct behind each pointer to bytes.
     """
     lines = ['# 1 "<the arguments>"']
+    lines += (pointer_to(entry, each, n) for n, (entry, each) in enumerate(entries.items()))
     lines += ["static int npu_model_launcher = [] {", "namespace request = ::npu_model::request;"]
     for number, entry in enumerate(entries):
         lines.append(f"if (request::kernel() == {number}) {{")
         # The struct behind a pointer is named as the kernel sees it.
-        scopes = entry.partition("<")[0].split("::")[:-1]
-        lines += (f"using namespace {'::'.join(scopes[: n + 1])};" for n in range(len(scopes)))
-        lines.append(f"auto values = request::arguments(&{entry});")
+        lines.append(_using(entry))
+        lines.append(f"auto values = request::arguments({_POINTER}{number});")
         for name, paths in fields.items():
             assert kernel is not None
             lines += _filling(kernel.parameters.index(name), paths, structs.get(name, "void"))
-        lines.append(f"request::run(&{entry}, values); }}")
+        lines.append(f"request::run({_POINTER}{number}, values); }}")
     return "\n".join([*lines, "request::kernel(); return 0; }();", ""])
+
+
+def pointer_to(entry: str, kernel: Kernel, number: int = 0) -> str:
+    """C++ for a pointer to a kernel. Its type tells it from other functions of the same name."""
+    pointer = f"{_POINTER}{number}"
+    scope = kernel.name.rpartition("::")[0]
+    if kernel.is_template:
+        return f"auto {pointer} = [] {{ {_using(entry)} return &{entry}; }}();"
+    # The parameters' types are named as the kernel sees them.
+    alias = f"using {pointer}_type = void (*)({', '.join(kernel.types)});"
+    if scope:
+        return f"namespace {scope} {{ {alias} }} {scope}::{pointer}_type {pointer} = &{entry};"
+    return f"{alias} {pointer}_type {pointer} = &{entry};"
+
+
+def _using(entry: str) -> str:
+    scopes = entry.partition("<")[0].split("::")[:-1]
+    return "".join(f"using namespace {'::'.join(scopes[: n + 1])};" for n in range(len(scopes)))
 
 
 def _filling(place: int, paths: Sequence[str], behind: str) -> Iterator[str]:

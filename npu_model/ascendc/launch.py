@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy.typing as npt
 
-from npu_model.ascendc.spelling import in_ascendc, respelt
+from npu_model.ascendc.spelling import by_function, in_ascendc, respelt, respelt_estimate
 from npu_model.ir.program import Program
 from npu_model.reports import Report, Section, wrapped
 from npu_model.sim.hazards import check
@@ -61,9 +61,11 @@ class Launch(Report):
         # A call that could not be executed has a finding of its own, unless `check` passed it over.
         reported = {call.line for hazard in checked.errors for call in hazard.calls}
         missed = [h for h in self._seen.unexecuted if h.calls[0].line not in reported]
+        if any(hazard.kind == "over-capacity" and not hazard.calls for hazard in checked):
+            missed = []  # They would name each call that uses the buffer which does not fit.
         real = (hazard for hazard in (*checked, *missed) if not self._is_the_models_own(hazard))
         found = [respelt(hazard, self._seen.names) for hazard in real]
-        return Findings([*self._seen.hazards, *found], checked.coverage)
+        return Findings(map(by_function, [*self._seen.hazards, *found]), checked.coverage)
 
     def _is_the_models_own(self, hazard: Hazard) -> bool:
         """The 310P's Brcb takes the end of UB. Our library calls use it; the vendor's need not."""
@@ -74,8 +76,15 @@ class Launch(Report):
 
     @functools.cached_property
     def estimate(self) -> Estimate:
-        """`npu_model.estimate(program)`, which raises `ValueError` for a kernel that would hang."""
-        return estimate(self.program)
+        """`npu_model.estimate(program)` in AscendC's terms.
+
+        Raises:
+            ValueError: If the kernel would hang, or does not fit the chip.
+        """
+        try:
+            return respelt_estimate(estimate(self.program), self._seen.names)
+        except ValueError as error:
+            raise ValueError(in_ascendc(str(error), {})) from None
 
     @property
     def notes(self) -> list[str]:
@@ -96,7 +105,7 @@ class Launch(Report):
             *(f"Note: {note}" for note in self.notes),
         )
         tables = [Section(wrapped(timed))] if isinstance(timed, str) else timed.sections(full)
-        return [Section(head), Section(str(self.hazards)), *map(self._respelt, tables)]
+        return [Section(head), Section(str(self.hazards)), *tables]
 
     def to_dict(self) -> dict[str, Any]:
         timed = self._estimate_or_reason()
@@ -114,25 +123,16 @@ class Launch(Report):
         """What the author calls the program's `call` at this line."""
         return self._seen.names.get((call, line)) or call
 
-    def _respelt(self, section: Section) -> Section:
-        """A table of the estimate, with the author's names for calls and stages."""
-
-        def cell(text: str) -> str:
-            call, at, line = text.partition(" at ")
-            # A caller in the same file needs only its line number, which keeps the table narrow.
-            short = line.replace(f" from {line.partition(':')[0]}:", " from ")
-            return f"{self._name_of(call, line)}{at}{short}"
-
-        header = ["function" if each == "stage" else each for each in section.header]
-        rows = [list(map(cell, row)) for row in section.rows]
-        text = section.text.replace("by stage", "by function")
-        return section._replace(text=text, header=header, rows=rows)
-
     def _estimate_or_reason(self) -> Estimate | str:
         try:
             return self.estimate
         except ValueError as error:
-            return f"No modelled time: {in_ascendc(str(error), {})}."
+            return f"No modelled time: {error}."
+
+
+def with_notes(launch: Launch, notes: list[str]) -> Launch:
+    seen = launch._seen
+    return dataclasses.replace(launch, _seen=seen._replace(notes=[*notes, *seen.notes]))
 
 
 class Run(NamedTuple):

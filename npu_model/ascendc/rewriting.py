@@ -1,15 +1,19 @@
 """Turns the vendor's extensions of C++ into plain C++, in preprocessed text, keeping its lines."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from npu_model.ascendc.errors import CompileError, NotModelledError
+from npu_model.ascendc.toolchain import INCLUDE
 
 KINDS = ("vector", "cube", "mix_1_1", "mix_1_2")  # in the order of `Kind` in launch.h
 # The wrapper around the source leaves this word in the text if ASCENDC_CUBE_ONLY is defined.
 CUBE_ONLY = "npu_model_cube_only"
+# It also leaves this one, just before the author's code.
+DECLARATIONS = "npu_model_declarations"
 
 _NOT_CODE = re.compile(
     r"""^\#[^\n]*|R"([^(\s"]*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|(?<![0-9a-fA-F])'(?:\\.|[^'\\\n])+'""",
@@ -27,6 +31,8 @@ _DEFINED = re.compile(
     r"\b(?:class|struct)\s+(\w+)\b(?!\s*[,>=])|\busing\s+(\w+)\s*=|\btypedef\b[^;]*\b(\w+)\s*$"
     rf"|\b(\w+)\s*{_ARGUMENTS}\s*::\s*~?\w+\s*\(|\b(\w+)\s*{_ARGUMENTS}\s*\("
 )
+_TEMPLATE_CALLED = re.compile(r"(?<![\w:.>])([A-Z]\w+)\s*<[^;{}()&|]*>\s*\(")
+_TYPE_NAMED = re.compile(r"\b(?:class|struct|union|namespace|using)\s+(?:\w*::)*(\w+)|(\w+)\s*=")
 _TASK_TYPE = re.compile(r"default_task_type\s*\(\s*(?:\w*::)*KERNEL_TYPE_(\w+)")
 _KIND_OF_TASK_TYPE = {"AIC_ONLY": "cube", "MIX_AIC_1_0": "cube"} | {
     "MIX_AIC_1_1": "mix_1_1",
@@ -68,12 +74,14 @@ def rewrite(text: str) -> Rewritten:
     edits = [*_launches(text, code), *_core_tests(code)]
     edits += (_blanked(*found.span()) for found in _QUALIFIER.finditer(code))
     edits += (_blanked(*found.span()) for found in re.finditer(CUBE_ONLY, code))
-    kernels: dict[str, Kernel] = {}
+    edits += (_Edit(*f.span(), _templates_named(own_code)) for f in re.finditer(DECLARATIONS, code))
+    kernels: dict[object, Kernel] = {}
     for namespace, at in _global_functions(code):
         kernel, own = _kernel(text, code, own_code, namespace, at)
         edits += own
         if kernel:
-            kernels.setdefault(kernel.name, kernel)
+            # A template and its specialisations are one kernel. Overloads are several.
+            kernels.setdefault((kernel.name, kernel.is_template or kernel.types), kernel)
     parts, done = list[str](), 0
     for edit in sorted(edits):
         # What an edit replaces may hold line breaks and line marks, and those stay.
@@ -157,6 +165,24 @@ def _core_tests(code: str) -> Iterator[_Edit]:
         condition = code[found.end() : _closing(code, found.end() - 1, "()")]
         if "g_coreType" in condition or "npu_model::core()" in condition:
             yield _blanked(*found.span(1))
+
+
+def _templates_named(own_code: str) -> str:
+    """Declarations that let `Cast<half>(tensor, ...)` be found by its arguments' namespace.
+
+    The vendor's compiler always looks there. g++ does only if it knows some template of that name.
+    """
+    if re.search(r"\busing\s+namespace\s+(?:::)?(?:AscendC|matmul)\b", own_code):
+        return ""
+    names = set(_TEMPLATE_CALLED.findall(own_code)) & _words_of_calls()
+    names -= set(itertools.chain(*_TYPE_NAMED.findall(own_code)))
+    return "".join(f"template <struct npu_model_never*> void {name}();" for name in sorted(names))
+
+
+@functools.cache
+def _words_of_calls() -> set[str]:
+    headers = (file for each in ("calls", "library") for file in INCLUDE.glob(f"*/{each}/*.h"))
+    return {word for file in headers for word in re.findall(r"\w+", file.read_text())}
 
 
 def _global_functions(code: str) -> Iterator[tuple[str, int]]:

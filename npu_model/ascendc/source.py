@@ -11,11 +11,19 @@ from typing import Any
 
 from npu_model.arguments import one_of, whole_number
 from npu_model.ascendc import toolchain
-from npu_model.ascendc.arguments import Request, launcher
+from npu_model.ascendc.arguments import Request, launcher, pointer_to
 from npu_model.ascendc.child import MALLOC_FILLS, TIME_LIMIT_S, Command, Output
 from npu_model.ascendc.errors import NotModelledError
 from npu_model.ascendc.launch import Launch, Run
-from npu_model.ascendc.rewriting import CUBE_ONLY, KINDS, Kernel, Rewritten, own_files, rewrite
+from npu_model.ascendc.rewriting import (
+    CUBE_ONLY,
+    DECLARATIONS,
+    KINDS,
+    Kernel,
+    Rewritten,
+    own_files,
+    rewrite,
+)
 from npu_model.ascendc.session import run_program
 from npu_model.chips import Chip
 
@@ -67,7 +75,7 @@ class Source:
     @property
     def kernels(self) -> tuple[str, ...]:
         """The names of its `__global__` functions."""
-        return tuple(kernel.name for kernel in self._kernels)
+        return tuple(dict.fromkeys(kernel.name for kernel in self._kernels))
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -102,8 +110,9 @@ class Source:
         has_dict = isinstance(arguments, Mapping) and any(
             isinstance(value, Mapping) for value in arguments.values()
         )
-        entries = [entry] if has_dict or entry not in self._plain_kernels else self._plain_kernels
-        request = self._request(entries.index(entry), blocks)
+        plain = {each.name: each for each in self._kernels if not each.is_template}
+        entries = {entry: kernel} if has_dict or kernel.is_template else plain
+        request = self._request(list(entries).index(entry), blocks)
         request.add_arguments(kernel, arguments)
         structs = {name: self._struct_behind(name) for name in request.fields}
         program = self._built(launcher(entries, kernel, request.fields, structs))
@@ -129,13 +138,12 @@ class Source:
         """
         if not self.has_main:
             raise ValueError(f"{self.path.name} has no main; launch its kernel with arguments")
-        program = self._built(launcher([], None, {}, {}))
+        program = self._built(launcher({}, None, {}, {}))
         return self._run(program, self._request(-1, 0), args, cwd, output)
 
     def check_syntax(self) -> None:
         """Raises `CompileError` unless the source compiles. Nothing is built or run."""
-        taken = "::npu_model::request::arguments"
-        used = f"auto npu_model_entry = {taken}(&{self._entry});\n" if self.entry else ""
+        used = f"{pointer_to(self._entry, self._kernel)}\n" if self.entry else ""
         toolchain.check_syntax(self._rewritten.text + used, self.chip.family, self.flags)
 
     @functools.cached_property
@@ -169,7 +177,7 @@ class Source:
 
     def _rewritten_with(self, built_in: Sequence[str]) -> Rewritten:
         # Macros follow our own headers, so that one such as N cannot break them.
-        lines = ['#line 1 "<the options>"']
+        lines = ['#line 1 "<the options>"', DECLARATIONS]
         lines += (f"#define {name} 1" for name in built_in)
         lines += (f"#define {name} {value}" for name, value in self.define.items())
         lines += (self.prelude, f'#include "{self.path.absolute()}"', self.epilogue)
@@ -182,21 +190,27 @@ class Source:
         return self._rewritten.kernels
 
     @property
-    def _plain_kernels(self) -> list[str]:
-        return [kernel.name for kernel in self._rewritten.kernels if not kernel.is_template]
-
-    @property
     def _kernel(self) -> Kernel:
         kernels, listed = self._kernels, ", ".join(self.kernels)
         if not kernels:
             raise ValueError(f"{self.path.name} defines no __global__ function")
-        if self.entry is None and len(kernels) > 1:
-            raise ValueError(f"{self.path.name} has several kernels; give one as entry: {listed}")
+        if self.entry is None and len(self.kernels) > 1:
+            raise ValueError(
+                f"{self.path.name} has several kernels; give one as entry (--entry): {listed}"
+            )
         name = (self.entry or kernels[0].name).partition("<")[0].strip()
-        found = [kernel for kernel in kernels if f"::{kernel.name}".endswith(f"::{name}")]
+        found = [each for each in self.kernels if f"::{each}".endswith(f"::{name}")]
         if len(found) != 1 and name not in self.kernels:
             raise ValueError(f"entry must be one of {listed}; got {self.entry!r}")
-        return min(found, key=lambda kernel: len(kernel.name))
+        overloads = [kernel for kernel in kernels if kernel.name == min(found, key=len)]
+        # As in C++, a name without template arguments means the plain function if there is one.
+        fitting = [each for each in overloads if each.is_template == ("<" in (self.entry or ""))]
+        if len(fitting) > 1:
+            listed = " and ".join(f"{name}({', '.join(each.types)})" for each in fitting)
+            raise ValueError(
+                f"entry cannot choose between {listed}; rename one, or launch it from a main"
+            )
+        return (fitting or overloads)[0]
 
     @property
     def _entry(self) -> str:
@@ -205,6 +219,8 @@ class Source:
             raise ValueError(
                 f"{kernel.name} is a template; give its arguments in entry, as {kernel.name}<...>"
             )
+        if bracket and not kernel.is_template:
+            raise ValueError(f"{kernel.name} is no template; got the entry {self.entry!r}")
         return kernel.name + bracket + rest
 
     def _struct_behind(self, name: str) -> str:

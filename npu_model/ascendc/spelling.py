@@ -1,10 +1,12 @@
-"""Puts messages that are written for the tile language into AscendC."""
+"""Puts messages and reports that are written for the tile language into AscendC."""
 
 import dataclasses
 import re
 from collections.abc import Mapping
 
-from npu_model.sim.hazards.findings import Hazard
+from npu_model.reports import Section
+from npu_model.sim.hazards.findings import Hazard, Location
+from npu_model.sim.timing.estimate import Estimate
 
 _PHRASES = {
     r'flag\("(\w+)", "(\w+)"\) between them \(\w+\)': (
@@ -29,6 +31,31 @@ _SUGGESTED = re.compile(
 )
 
 
+class _Location(Location):
+    """The stages of AscendC source are its functions."""
+
+    def __str__(self) -> str:
+        return super().__str__().replace("(stage ", "(function ")
+
+
+class _Estimate(Estimate):
+    def sections(self, full: bool = False) -> list[Section]:
+        return [
+            section._replace(
+                text=section.text.replace("by stage", "by function"),
+                header=["function" if each == "stage" else each for each in section.header],
+                rows=[list(map(_narrowed, row)) for row in section.rows],
+            )
+            for section in super().sections(full)
+        ]
+
+
+def _narrowed(cell: str) -> str:
+    """A caller in the same file as its call needs only its line number."""
+    file = cell.partition(" at ")[2].partition(":")[0]
+    return cell.replace(f" from {file}:", " from ")
+
+
 def camel_case(name: str) -> str:
     return name.title().replace("_", "")
 
@@ -51,3 +78,17 @@ def respelt(hazard: Hazard, names: Mapping[tuple[str, str], str]) -> Hazard:
     known = {call.call: name for call, name in zip(hazard.calls, own, strict=True)}
     message, fix = in_ascendc(hazard.message, known), in_ascendc(hazard.fix, {})
     return dataclasses.replace(hazard, message=message, fix=fix, calls=calls)
+
+
+def by_function(hazard: Hazard) -> Hazard:
+    return dataclasses.replace(hazard, calls=tuple(map(_Location._make, hazard.calls)))
+
+
+def respelt_estimate(estimate: Estimate, names: Mapping[tuple[str, str], str]) -> Estimate:
+    """With the author's names for calls, and with functions where it would print stages."""
+    path = tuple(
+        step._replace(call=names.get((step.call, step.line)) or camel_case(step.call))
+        for step in estimate.critical_path
+    )
+    fields = {field.name: getattr(estimate, field.name) for field in dataclasses.fields(estimate)}
+    return dataclasses.replace(_Estimate(**fields), critical_path=path)

@@ -113,7 +113,8 @@ def first_error(messages: str) -> CompileError | NotModelledError:
     """The compiler's first error, at the author's line even if it arose in a header of ours."""
     found = _ERROR.search(messages)
     if undefined := _UNDEFINED.search(messages):
-        return CompileError(f"error: {undefined[0]}")
+        cure = "; if another source file defines it, run a file that includes them all"
+        return CompileError(undefined[0] + cure * undefined[0].startswith("undefined"))
     if not found or not found[1]:
         return CompileError(
             (found[0] if found else messages.strip()[:500]) or "the compiler failed"

@@ -120,6 +120,7 @@ class OpDef:
     inputs: list[Parameter]
     outputs: list[Parameter]
     attributes: list[Attribute]
+    chips: list[str]  # as AddConfig names them
 
     @classmethod
     def for_family(cls, described: list[Any], family: str) -> "OpDef":
@@ -136,6 +137,7 @@ class OpDef:
             merged(inputs, own_inputs),
             merged(outputs, own_outputs),
             [Attribute(*row) for row in attributes],
+            [config[0] for config in configs],
         )
 
     def _followed(self, parameter: Parameter) -> Parameter:

@@ -1,10 +1,11 @@
 """`OperatorSource`: a kernel that is written for the vendor's operator framework."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,12 @@ from npu_model.arguments import whole_number
 from npu_model.ascendc import toolchain
 from npu_model.ascendc.arguments import Empty, empty
 from npu_model.ascendc.child import Output
-from npu_model.ascendc.errors import KernelError, NotModelledError
-from npu_model.ascendc.launch import Launch
+from npu_model.ascendc.errors import CompileError, KernelError, NotModelledError
+from npu_model.ascendc.launch import Launch, with_notes
 from npu_model.ascendc.operators import lists, signature
 from npu_model.ascendc.operators.host import Host, HostProgram, Tiling
 from npu_model.ascendc.operators.includes import Includes, follow, own_text
-from npu_model.ascendc.operators.layout import Layout, same_name
+from npu_model.ascendc.operators.layout import SOC_NAMES, Layout, same_name
 from npu_model.ascendc.operators.op_def import DYNAMIC, OpDef, Operand
 from npu_model.ascendc.operators.signature import Signature
 from npu_model.ascendc.operators.survey import Survey
@@ -45,8 +46,13 @@ def in_framework(source: Source) -> Source:
     if path.is_dir():
         layout = Layout(path.resolve(), source.chip.family)
         if not (path / "op_kernel").is_dir():
+            inner = ", ".join(
+                sorted(each.parent.name for each in path.glob("*/op_kernel"))[:_MOST_LISTED]
+            )
+            cure = f"one of the folders in it: {inner}" if inner else "the source file itself"
             raise ValueError(
-                f"an operator's folder holds op_kernel and op_host; {path} has no op_kernel"
+                f"an operator's folder holds op_kernel and op_host, but {path} has no op_kernel; "
+                f"give {cure}"
             )
         path = layout.kernel_file(source.entry)
     elif kernels := [each for each in path.resolve().parents[:2] if each.name == "op_kernel"]:
@@ -93,6 +99,17 @@ class OperatorSource(Source):
         for name, given in (("tensors", tensors), ("attributes", attributes), ("formats", formats)):
             if not isinstance(given, Mapping):
                 raise TypeError(f"{name} must map names to values; got a {type(given).__name__}")
+        with self._naming_its_chips():
+            launch = self._called(tensors, attributes, formats, output)
+        return with_notes(launch, self._other_chips(self.op_def.chips))
+
+    def _called(
+        self,
+        tensors: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        formats: Mapping[str, str],
+        output: Output,
+    ) -> Launch:
         host = self._host_program
         operands = host.op_def.operands(tensors, formats)
         tiling = host.tile(operands, host.op_def.attribute_values(attributes))
@@ -140,7 +157,14 @@ class OperatorSource(Source):
         arguments = {name: arguments[name] for name in self.parameters}
         if tiling_key is not None:
             tiling_key = whole_number("tiling_key", tiling_key, least=0, most=2**64 - 1)
-        names = Survey(self._name, "", self._host_text, None).tensor_names()
+        with self._naming_its_chips():
+            launch = self._by_hand(arguments, block_dim, output, tiling_key)
+        return with_notes(launch, self._other_chips(self._host_survey.chips()))
+
+    def _by_hand(
+        self, arguments: dict[str, Any], block_dim: int, output: Output, tiling_key: int | None
+    ) -> Launch:
+        names = self._host_survey.tensor_names()
         source, survey = self._for(signature.of_arguments(arguments, *names), tiling_key)
         tiling = list(arguments.values())[-1] if survey.reads_tiling else None
         structs = (
@@ -171,7 +195,8 @@ class OperatorSource(Source):
     @property
     def op_def(self) -> OpDef:
         """The operator's inputs, outputs and attributes. Its host code is compiled for this."""
-        return self._host_program.op_def
+        with self._naming_its_chips():
+            return self._host_program.op_def
 
     def check_syntax(self) -> None:
         """Raises `CompileError` unless the kernel compiles, for its first types and tiling key."""
@@ -179,6 +204,33 @@ class OperatorSource(Source):
         survey = self._survey(self._macros(tensors))
         first = next(self._instances(survey, tensors), None)
         self._for(tensors, first.key if first else None)[0].check_syntax()
+
+    def _other_chips(self, declared: Sequence[str]) -> list[str]:
+        """A note if the OpDef is built for some chips, and the modelled one is not among them."""
+        names = dict.fromkeys(each.lower() for each in declared)
+        families = [family for family, own in SOC_NAMES.items() if names.keys() & own]
+        if not names or self.chip.family in families:
+            return []
+        cure = (
+            f"Choose a chip of the {' or '.join(families)} family."
+            if families
+            else "None of its chips is modelled."
+        )
+        return [
+            f"The OpDef is built only for {', '.join(names)}, but this run is on the "
+            f"{self.chip.name}, whose buffer sizes, hazards and times differ. {cure}"
+        ]
+
+    @contextlib.contextmanager
+    def _naming_its_chips(self) -> Iterator[None]:
+        """The wrong chip is the likely cause of a failure, so the message gets that note too."""
+        try:
+            yield
+        except (CompileError, KernelError, NotModelledError) as error:
+            with contextlib.suppress(ValueError):
+                for note in self._other_chips(self._host_survey.chips()):
+                    error.args = (f"{error}\n({note})",)
+            raise
 
     def _arguments(self, op_def: OpDef, operands: list[Operand], tiling: Tiling) -> dict[str, Any]:
         """The kernel's, in the order in which the framework passes them."""
@@ -249,6 +301,10 @@ class OperatorSource(Source):
         # A header that no source includes may still hold the tiling's struct.
         files = self._host.sources or sorted(self.layout.folder.glob("op_host/*.h"))
         return own_text(files, self._host.includes(files), self.chip.family, self._host.flags)
+
+    @property
+    def _host_survey(self) -> Survey:
+        return Survey(self._name, "", self._host_text, None)
 
     def _own_text(self, macros: Mapping[str, str]) -> str:
         defined = "".join(f"#define {name} {value}\n" for name, value in macros.items())

@@ -29,21 +29,40 @@ class Survey:
             (name for name in names if same_name(name, self.name)), (names or [self.name])[0]
         )
 
+    @property
+    def _op_def(self) -> str:
+        found = re.search(rf"\bclass\s+{self.op_type}\b.*?\bOP_ADD\b", self.host, re.DOTALL)
+        return found[0] if found else ""
+
     def tensor_names(self) -> tuple[list[str], list[str]]:
         """The OpDef's inputs and outputs, as far as its text shows them."""
-        found = re.search(rf"\bclass\s+{self.op_type}\b.*?\bOP_ADD\b", self.host, re.DOTALL)
         inputs, outputs = (
-            list(dict.fromkeys(re.findall(rf'\b{side}\s*\(\s*"(\w+)"', found[0] if found else "")))
+            list(dict.fromkeys(re.findall(rf'\b{side}\s*\(\s*"(\w+)"', self._op_def)))
             for side in ("Input", "Output")
         )
         return inputs, outputs
 
     @functools.cached_property
     def head(self) -> str:
-        """The kernel's declaration, up to its name."""
-        found = re.search(rf"\b__global__\b[^;{{}}]*?\b{self.name}\s*\(", self.kernel)
-        before = self.kernel[: found.end()] if found else ""
-        return before[max(map(before.rfind, ";{}")) + 1 :]
+        """The kernel's declaration, up to its name.
+
+        Of a template and a plain overload, it is the template if ASCENDC_TPL_ARGS_DECL is there.
+        """
+        found = re.finditer(rf"\b__global__\b[^;{{}}]*?\b{self.name}\s*\(", self.kernel)
+        texts = (self.kernel[: each.end()] for each in found)
+        heads = [text[max(map(text.rfind, ";{}")) + 1 :] for text in texts]
+        has_keys = bool(self.templates.parameters)
+        fitting = [head for head in heads if bool(re.search(r"\btemplate\b", head)) == has_keys]
+        return [*fitting, *heads, ""][0]
+
+    def chips(self) -> list[str]:
+        """Those that the OpDef is built for; none unless its text shows them all."""
+        named = [given[0] for _, given in uses("AddConfig", self._op_def)]
+        if not all(re.fullmatch(r'"\w+"', each) for each in named):
+            return []
+        added = uses("REGISTER_OP_AICORE_CONFIG", self.host)
+        named += (given[1] for _, given in added if given[0] == self.op_type)
+        return [each.strip('"') for each in named]
 
     def type_parameters(self) -> list[bool]:
         """For each of the kernel's template parameters, whether it is a type."""

@@ -45,6 +45,7 @@ def test_the_tiling_function_sets_the_key_the_blocks_and_the_fields(source):
     np.testing.assert_array_equal(launch.outputs["y"], X * np.float32(0.3) + BIAS)
     assert list(launch.outputs) == ["y"]
     assert launch.block_dim == 8  # 999 floats in pieces of 512 bytes
+    assert not launch.notes
     assert not launch.hazards
 
 
@@ -134,8 +135,30 @@ def test_files_saved_on_windows_read_like_clean_ones(tmp_path):
 
 
 def test_a_folder_that_is_no_operator_is_named(tmp_path):
-    with pytest.raises(ValueError, match="has no op_kernel"):
+    with pytest.raises(ValueError, match="has no op_kernel; give the source file itself"):
         ascendc.load(tmp_path)
+    (tmp_path / "inner/op_kernel").mkdir(parents=True)
+    with pytest.raises(ValueError, match=r"give one of the folders in it: inner$"):
+        ascendc.load(tmp_path)
+
+
+@pytest.mark.slow
+def test_an_operator_for_other_chips_runs_with_a_note_that_failures_carry_too(tmp_path):
+    folder = edited(tmp_path, "op_host/scale_add.cpp", "ascend910b", "ascend310b")
+    source = ascendc.load(folder)
+    note = "The OpDef is built only for ascend310b, but this run is on the 910B3"
+    called = source.call({"x": X, "y": like(X)})
+    for launch in (called, source.launch(by_hand(FIELDS), 2, tiling_key=1)):
+        assert launch.notes[0].startswith(note)
+        assert launch.notes[0].endswith("None of its chips is modelled.")
+    assert f"Note: {note}" in str(called)
+    with pytest.raises(ascendc.KernelError, match=f"(?s)bias must have.*{note}"):
+        source.call({"x": X, "bias": BIAS[0], "y": like(X)})
+
+
+def test_a_failure_on_another_chip_names_the_family_to_choose():
+    with pytest.raises(ascendc.KernelError, match=r"only for ascend910b, .* of the A2 family"):
+        ascendc.load(EXAMPLE, chip="310P3").launch(by_hand(FIELDS), tiling_key=3)
 
 
 def test_the_command_calls_a_folder(tmp_path, monkeypatch, capsys):

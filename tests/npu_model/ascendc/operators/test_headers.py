@@ -5,6 +5,7 @@ import pytest
 
 from npu_model import ascendc
 from npu_model.ascendc.operators import tiling_data
+from npu_model.ascendc.operators.survey import Survey
 from npu_model.ascendc.operators.text import integer
 from npu_model.chips import get_chip
 
@@ -72,6 +73,27 @@ def test_scalar_helpers_and_a_call_that_is_refused_only_when_reached(tmp_path, c
 def test_other_ways_of_programming_are_refused_by_name(tmp_path, line, name):
     with pytest.raises(ascendc.NotModelledError, match=rf"^k.cpp:2: {name}.* is not modelled"):
         loaded(tmp_path, f"\n{line}\n").check_syntax()
+
+
+@pytest.mark.parametrize(
+    ("configs", "after", "chips"),
+    [
+        ('AddConfig("a", c).AddConfig("b")', "", ["a", "b"]),
+        ('AddConfig("a")', "REGISTER_OP_AICORE_CONFIG(Op, b, f)", ["a", "b"]),
+        ('AddConfig("a").AddConfig(soc)', "", []),
+    ],
+)
+def test_an_operators_chips_are_read_from_text_only_if_all_are_there(configs, after, chips):
+    host = f"class Op {{ Op() {{ AICore().{configs}; }} }}; OP_ADD(Op); {after}"
+    assert Survey("op", "", host, None).chips() == chips
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_overloads_the_template_is_built_if_its_arguments_are_declared(order):
+    both = "".join(["template <int n> __global__ void k() {}", "__global__ void k() {}"][::order])
+    keys = "ASCENDC_TPL_ARGS_DECL(K, ASCENDC_TPL_BOOL_DECL(n, 0, 1));"
+    assert Survey("k", keys + both, "", None).type_parameters() == [False]
+    assert Survey("k", both, "", None).type_parameters() == []
 
 
 def test_the_kernel_gets_the_hosts_structs_with_their_sizes_worked_out():

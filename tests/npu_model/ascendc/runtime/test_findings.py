@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import types
 
 import numpy as np
@@ -207,6 +208,59 @@ def test_bad_arguments_are_named(change, message):
 def test_a_bad_entry_is_named(entry, message):
     with pytest.raises(ValueError, match=message):
         kernel(entry).launch({})
+
+
+OVERLOADS = """
+template <int n> __global__ void fill(__gm__ int* y) { *y = n; }
+extern "C" __global__ void fill(__gm__ int* y) { *y = 1; }
+namespace own {
+using Word = int;
+template <class T> __aicore__ void helped(T* y, T n) { *y = n; }
+__global__ void helped(__gm__ Word* y) { helped(y, 2); }
+}
+__global__ void twice(__gm__ int* y) {}
+__global__ void twice(__gm__ int* y, int n) {}
+"""
+
+
+def test_a_kernel_is_told_from_other_functions_of_its_name(tmp_path):
+    (path := tmp_path / "k.cpp").write_text(OVERLOADS)
+    for entry, value in [("fill", 1), ("helped", 2), ("fill<3>", 3)]:
+        launch = ascendc.load(path, entry).launch({"y": ascendc.empty(1, "int32")})
+        assert launch.outputs["y"] == value
+    with pytest.raises(ValueError, match=r"between twice\(int ?\*\) and twice\(int ?\*, int\)"):
+        ascendc.load(path, "twice").launch({})
+    with pytest.raises(ValueError, match="own::helped is no template"):
+        ascendc.load(path, "helped<int>").launch({})
+
+
+def test_a_call_with_template_arguments_is_found_by_its_tensors_namespace(tmp_path):
+    (path := tmp_path / "k.cpp").write_text("""
+template <class T> struct Exp { Exp(T) {} };
+template <class T> void sum(AscendC::LocalTensor<T> x) { ReduceSum<T>(x, x, x, 8); }
+__global__ void k() {
+    AscendC::LocalTensor<float> x(AscendC::TPosition::VECIN, 0, 64);
+    Duplicate<float>(x, 1, 64);
+    Adds<float, true>(x, x, 1, 64);
+    sum(x), Exp<int>(1);
+}""")
+    counts = ascendc.load(path).launch({}).program.counts()
+    assert [counts[call] for call in ("duplicate", "adds", "reduce_sum")] == [1, 1, 1]
+
+
+def test_a_function_of_another_file_is_named_with_the_cure(tmp_path):
+    (path := tmp_path / "k.cpp").write_text("void other(); int main() { other(); }")
+    with pytest.raises(ascendc.CompileError, match=r"^undefined .*other.*includes them all"):
+        ascendc.load(path).run()
+
+
+def test_the_estimate_and_the_findings_use_the_reports_words():
+    launch = by_flags(1)
+    assert str(launch.estimate) in str(launch)
+    assert "DataCopy at " in str(launch.estimate)
+    assert "(function by_flags, pipe V" in str(launch.hazards)
+    assert not re.search("stage|data_copy", str(launch))
+    assert "DataCopy" in {step["call"] for step in launch.to_dict()["estimate"]["critical_path"]}
 
 
 @pytest.mark.parametrize(

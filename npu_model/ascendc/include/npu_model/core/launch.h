@@ -121,7 +121,6 @@ void give(T& argument, const Struct& filled) {
     }
 }
 
-// The pointer's form picks a kernel called `div` or `abs` from among the C library's overloads.
 template <class... Parameters, class Arguments>
 [[noreturn]] void run(void (*kernel)(Parameters...), Arguments& values) {
     launch(blocks(), [&] { std::apply(kernel, values); });
