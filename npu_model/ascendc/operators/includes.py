@@ -65,8 +65,12 @@ class Includes(NamedTuple):
         if blank:
             headers |= {str(path.relative_to(toolchain.INCLUDE)): "" for path in self.ours}
         headers |= {name: f'#include "{path}"\n' for name, path in self.forwarded.items()}
-        generated = {name: text for name, text in headers.items() if text is not None}
-        return ["-idirafter", str(_folder_of(generated) / _DEPTH)] if generated else []
+        # <random> and "random/common.h" cannot share a folder, so bare names lie apart.
+        groups: dict[bool, dict[str, str]] = {}
+        for name, text in headers.items():
+            if text is not None:
+                groups.setdefault(bool(Path(name).suffix), {})[name] = text
+        return [f"-idirafter{_folder_of(group) / _DEPTH}" for group in groups.values()]
 
 
 def _stand_in(name: str) -> str | None:

@@ -161,6 +161,21 @@ def test_the_keys_that_fit_the_arrays_are_listed(source):
         source.launch(arguments)
 
 
+def test_a_standard_header_may_have_the_name_of_a_folder_of_operators(tmp_path):
+    files = {
+        "common/inc/shared.h": "",
+        "random/base/op_kernel/kernel.h": "__global__ void draw(GM_ADDR y) {}",
+        "random/draw/op_kernel/draw.cpp": """
+            #include <random>
+            #include "random/base/op_kernel/kernel.h"
+        """,
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert ascendc.load(tmp_path / "random/draw").parameters == ("y",)
+
+
 @pytest.mark.slow
 def test_each_family_has_its_own_kernel_file(folder):
     source = ascendc.load(folder, chip="950PR")
