@@ -11,7 +11,15 @@ from jax import Array
 
 from npu_model.chips import Chip, get_chip
 from npu_model.compare.metrics import differing_values, nrmse
-from npu_model.kernel import Inputs, Kernel, as_inputs, as_kernel, named_outputs, version_of
+from npu_model.kernel import (
+    Inputs,
+    Kernel,
+    as_inputs,
+    as_kernel,
+    counted_values,
+    named_outputs,
+    version_of,
+)
 from npu_model.kernel.sizes import check_memory, check_results
 from npu_model.numerics import Arithmetic
 from npu_model.numerics.sites import Changed, hardware_fields
@@ -165,14 +173,14 @@ def outputs_source(result: Replay) -> str:
     return f"the executed program ({verdict} the reference)"
 
 
-def check_runnable(kernel: Kernel, problem: Any, inputs: Inputs) -> None:
+def check_runnable(kernel: Kernel, inputs: Inputs, tiling: Any) -> None:
     """Raises if the reference and the definition would be too large to run."""
     if (values := sum(np.size(x) for x in inputs.values())) > MAX_VALUES:
         raise ValueError(
             f"inputs may hold at most {MAX_VALUES:,} values; got {values:,}: use a part of "
             "them, or use estimate, which needs sizes only"
         )
-    check_results(counts := kernel.value_counts(problem))
+    check_results(counts := counted_values(kernel, inputs, tiling))
     check_memory("this run", _BYTES_PER_INPUT * values + _BYTES_PER_RESULT * counts.results)
 
 
@@ -211,8 +219,8 @@ def replay(
     chip, version = get_chip(chip), version_of(as_kernel(kernel), variant)
     arithmetic = chip.arithmetic if arithmetic is None else arithmetic
     problem = kernel.problem_of(as_inputs(inputs))
-    check_runnable(kernel, problem, inputs)
     tiling = next(iter(kernel.tilings(problem, chip))) if tiling is None else tiling
+    check_runnable(kernel, inputs, tiling)
     if isinstance(arithmetic, Changed):
         if execute:
             raise ValueError("execute=True takes no changed sites: only a reference names them")

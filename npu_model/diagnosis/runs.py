@@ -15,7 +15,7 @@ import numpy as np
 
 from npu_model.compare.metrics import float_info, is_float
 from npu_model.diagnosis.tolerance import SPAN
-from npu_model.kernel import Kernel, named_outputs
+from npu_model.kernel import Kernel, counted_values, named_outputs
 from npu_model.kernel.guide import Arrays, Guide, Implementation, Values
 from npu_model.kernel.sizes import check_memory, check_results
 from npu_model.numerics import FLOAT64
@@ -70,7 +70,7 @@ class Runs:
     _faults: dict[str, Results] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        check_results(counts := self.kernel.value_counts(self.kernel.problem_of(self.guide.inputs)))
+        check_results(counts := counted_values(self.kernel, self.guide.inputs, self.guide.tiling))
         check_memory("diagnosing this call", _BYTES_PER_RESULT * counts.results)
 
     def run(self, inputs: Arrays, **options: Any) -> Results:

@@ -107,7 +107,9 @@ class Diagnoser:
         kernel = self.kernel
         stages = tuple(n for n in known_names(kernel) if n in names and n not in kernel.outputs)
         kind = FunctionRuns if isinstance(kernel, FunctionKernel) else Runs
-        return self._runs.setdefault(stages, kind(kernel, self.guide, stages))
+        if stages not in self._runs:
+            self._runs[stages] = kind(kernel, self.guide, stages)
+        return self._runs[stages]
 
     def _outputs_of(self, launch: Launch) -> dict[str, Any]:
         """A launch's outputs under the reference's names, and in its shapes."""

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from npu_model.arguments import one_of
 from npu_model.chips import Chip
 from npu_model.kernel.faults import Fault
 from npu_model.kernel.guide import Guide
 from npu_model.kernel.routes import Route
 from npu_model.kernel.sizes import ValueCounts
+from npu_model.numerics import EXACT
 from npu_model.tile import Program
 
 Inputs = Mapping[str, Any]
@@ -158,6 +161,25 @@ def as_inputs(inputs: Inputs) -> Inputs:
             "Pass a dict with a key for each argument, such as {'x': x}"
         )
     return inputs
+
+
+def counted_values(kernel: Kernel, inputs: Inputs, tiling: Any) -> ValueCounts:
+    """The kernel's own count, or else the size of its reference's results. Nothing is run."""
+    if kernel.value_counts is not _not_counted:
+        return kernel.value_counts(kernel.problem_of(inputs))
+    leaves, tree = jax.tree.flatten(dict(inputs))
+    arrays = {n: x for n, x in enumerate(leaves) if getattr(x, "ndim", 0)}
+
+    def results(traced: dict[int, Any]) -> Any:
+        given = tree.unflatten([traced.get(n, x) for n, x in enumerate(leaves)])
+        return kernel.reference(**given, tiling=tiling, arithmetic=EXACT)
+
+    try:
+        shapes = jax.eval_shape(results, arrays)
+    except Exception:
+        # A user's reference need not be traceable, and the real run reports its own errors.
+        return ValueCounts()
+    return ValueCounts(sum(x.size for x in jax.tree.leaves(shapes)))
 
 
 def version_of(kernel: Kernel, variant: str | None) -> Version:

@@ -72,9 +72,9 @@ def tune(
     """
     kernel, chip, top = as_kernel(kernel), get_chip(chip), whole_number("top", top, least=1)
     effort = _checked_effort(effort)
-    if inputs is not None:
-        _check_inputs(kernel, problem, inputs)
     listed = _listed(kernel.tilings(problem, chip) if tilings is None else tilings)
+    if inputs is not None:
+        _check_inputs(kernel, problem, inputs, listed[0])
     search = Search(kernel, problem, chip, variant, listed)
     if tilings is None:
         # If the default tiling is refused, the problem itself is bad, so that error is raised.
@@ -119,12 +119,12 @@ def _listed(tilings: Iterable[Any]) -> list[Any]:
         raise TypeError(f"each of tilings must be a frozen dataclass; got an {error}") from None
 
 
-def _check_inputs(kernel: Kernel, problem: Any, inputs: Inputs) -> None:
+def _check_inputs(kernel: Kernel, problem: Any, inputs: Inputs, tiling: Any) -> None:
     if (own := kernel.problem_of(as_inputs(inputs))) != problem:
         raise ValueError(
             f"inputs must be those of the problem, {fields_text(problem)}; got {fields_text(own)}"
         )
-    check_runnable(kernel, problem, inputs)
+    check_runnable(kernel, inputs, tiling)
 
 
 def _with_errors(

@@ -1,5 +1,6 @@
 """Small inputs with large results are refused at once, or run without their intermediates."""
 
+import dataclasses
 import tracemalloc
 
 import jax
@@ -11,7 +12,7 @@ import softmax_jax
 import streamk_jax
 from gdr_jax.diagnosis.cases import random_inputs
 from npu_model import diagnose, error_budget, get_chip, intermediates, replay, replaying, tune
-from npu_model.kernel import sizes
+from npu_model.kernel import Kernel, counted_values, sizes
 from npu_model.testing import cases
 
 
@@ -51,6 +52,44 @@ def test_large_results_are_refused_before_they_are_made(kernel, inputs, call):
         assert tracemalloc.get_traced_memory()[1] < 2**25
     finally:
         tracemalloc.stop()
+
+
+OWN_KERNEL = Kernel(
+    "outer",
+    lambda a, b: np.float64(a) @ np.float64(b),
+    lambda a, b, tiling, arithmetic: jax.numpy.matmul(a, b),
+    {},
+    streamk_jax.KERNEL.build_program,
+    outputs=("c",),
+    problem_of=streamk_jax.KERNEL.problem_of,
+)
+
+
+@pytest.mark.parametrize("call", ["replay", "tune", "diagnose"])
+def test_the_results_of_a_users_kernel_are_counted(call):
+    with pytest.raises(ValueError, match="these sizes give 400,000,000"):
+        CALLS[call](OWN_KERNEL, LARGE_RESULTS["outer product"][1])
+
+
+def test_the_results_of_a_plain_function_are_counted():
+    inputs = {"factors": {"a": ones(20000, 8), "b": ones(8, 20000)}, "negated": False}
+
+    def outer(factors, negated):
+        return (-1 if negated else 1) * factors["a"] @ factors["b"]
+
+    with pytest.raises(ValueError, match="these sizes give 400,000,000"):
+        diagnose(outer, inputs, ones(1))
+
+
+def test_a_reference_in_numpy_is_not_run_to_be_counted():
+    ran = []
+
+    def reference(a, b, tiling, arithmetic):
+        ran.append(np.matmul(a, b))
+
+    kernel = dataclasses.replace(OWN_KERNEL, reference=reference)
+    assert counted_values(kernel, {"a": ones(2, 8), "b": ones(8, 2)}, None) == (0, 0)
+    assert not ran
 
 
 def test_batch_axes_that_repeat_both_operands_are_not_copied_without_limit():
