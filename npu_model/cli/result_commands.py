@@ -247,8 +247,9 @@ def golden(
     command = shlex.join(["npu-model", "diagnose", kernel or "--probe", str(out)])
     rows = [(case, fields_text(x.get("arguments", {})), x["covers"]) for case, x in entries.items()]
     names = ", ".join(f"{each}.{file_format}" for each in next(iter(entries.values()))["outputs"])
+    header = ("case", "launch with", "what")
     sections = [
-        Section(f"Wrote {len(entries)} cases to {out}", ("case", "launch with", "what"), rows),
+        Section(f"Wrote {len(entries)} cases to {out}", header, rows, wraps=True),
         Section(f"Each case's sizes, types and shapes are in {out / MANIFEST}."),
         Section(f"Save your results in each CASE/output as {names}. Then run: {command}"),
     ]
@@ -331,6 +332,10 @@ def _decide(result: "Comparison", asked: list[str]) -> tuple[bool, str]:
         if verdicts[name].passed is None:
             raise ValueError(f"--standard {name} does not apply: {verdicts[name].detail}")
     names = asked or default_standard(verdicts)
+    if not names and result.dtype.startswith("float8"):
+        passed = not result.non_finite and result.max_ulp <= 1
+        words = "Passes: every value is" if passed else "Fails: some values are not"
+        return passed, f"{words} within one ulp. No vendor standard is modelled for {result.dtype}."
     if not names:
         raise ValueError(
             f"no standard applies to {result.dtype} against {result.golden_dtype}; give --dtype"

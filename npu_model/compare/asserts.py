@@ -208,7 +208,7 @@ def _inner_error(own: Floats, golden: Floats, itemsize: int) -> Floats:
     )
     rows, sizes = _rms(own), _rms(golden)
     typical = np.minimum(np.median(rows), _CANCELLATION * relative * sizes)
-    if itemsize == 2:
+    if itemsize <= 2:
         typical = np.maximum(typical, _HIDDEN_SUM_ERROR * sizes)
     return np.asarray(np.maximum(np.maximum(rows, typical), relative * abs(golden)))
 

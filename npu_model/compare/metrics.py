@@ -60,7 +60,7 @@ def as_arrays(**named: Any) -> list[Values]:
         array = np.asarray(value)
         if not (array.dtype.kind in "iub" or is_float(array.dtype)):
             raise TypeError(
-                f"{name} must hold integers, or floats of 16 bits or more; got {array.dtype}"
+                f"{name} must hold integers, or floats of 8 to 64 bits; got {array.dtype}"
             )
         if arrays and array.shape != arrays[0].shape:
             raise ValueError(
@@ -72,7 +72,7 @@ def as_arrays(**named: Any) -> list[Values]:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.name in ("float16", "bfloat16", "float32", "float64")
+    return dtype.name.startswith(("float8_", "float16", "bfloat16", "float32", "float64"))
 
 
 def float_info(dtype: npt.DTypeLike) -> Any:

@@ -3,15 +3,24 @@ import json
 import pytest
 
 from npu_model.cli import main
+from tests.npu_model.cli.screen import assert_fits
+
+LONG_OUTPUT = {"--json", "--full", "--constants", "--all-standards", "--help"}
 
 
 @pytest.fixture
 def run(capsys):
-    """Runs the command in this process: its exit code, standard output and standard error."""
+    """Runs the command in this process: its exit code, standard output and standard error.
+
+    Every report must fit a screen, unless an option asks for more.
+    """
 
     def run(command, *more):
-        code = main([*command.split(), *map(str, more)])
-        return code, *capsys.readouterr()
+        code = main(arguments := [*command.split(), *map(str, more)])
+        out, error = capsys.readouterr()
+        if LONG_OUTPUT.isdisjoint(arguments):
+            assert_fits(out)
+        return code, out, error
 
     return run
 

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 from tests.npu_model.compare.outputs import softmax
 from tests.npu_model.dumps.samples import BASE, TORCH_FILES, printed
@@ -48,6 +48,24 @@ def test_a_raw_file_takes_its_shape_from_the_other(run_json):
 def test_the_exit_code_follows_the_stated_rule(run, arguments, code, first_line):
     result = run(f"compare {arguments} --dtype float16")
     assert (result[0], result[1].splitlines()[0]) == (code, first_line)
+
+
+@pytest.mark.parametrize(
+    ("last", "golden", "code", "start"),
+    [
+        (3.25, "wide.npy", 0, "Passes: every value is within one ulp."),
+        (3.5, "wide.npy", 1, "Fails: some values are not within one ulp."),
+        (np.nan, "wide.npy", 1, "Fails: some values are not within one ulp."),
+        (3.0, "narrow.bin", 0, "Passes binary."),
+        (3.25, "narrow.bin", 1, "Fails binary."),
+    ],
+)
+def test_eight_bit_floats_are_judged_in_their_own_ulps(run, last, golden, code, start):
+    np.save("wide.npy", wide := np.float32([0.001, -0.3, 440, 3.1]))
+    wide.astype(float8_e4m3fn).tofile("narrow.bin")
+    np.float32([*wide[:3], last]).astype(float8_e4m3fn).tofile("output.bin")
+    result = run(f"compare output.bin {golden} --dtype float8_e4m3fn")
+    assert (result[0], result[1].startswith(start)) == (code, True)
 
 
 @pytest.mark.parametrize(

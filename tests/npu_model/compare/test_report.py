@@ -3,16 +3,16 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 from npu_model.compare import report
 
-FINITE_PATTERNS = {np.float16: 0x7C00, bfloat16: 0x7F80}
+FINITE_PATTERNS = {np.float16: 0x7C00, bfloat16: 0x7F80, float8_e4m3fn: 0x7F, float8_e5m2: 0x7C}
 
 
 @pytest.mark.parametrize("dtype", FINITE_PATTERNS)
 def test_every_value_is_one_ulp_below_the_next(dtype):
-    values = np.arange(FINITE_PATTERNS[dtype], dtype=np.uint16).view(dtype)
+    values = np.arange(FINITE_PATTERNS[dtype], dtype=f"u{np.dtype(dtype).itemsize}").view(dtype)
     found = report(-values[1:], -values[:-1])
     assert (found.max_ulp, found.mean_ulp, found.differing) == (1, 1, len(values) - 1)
     assert (found.within_ulp[0.5], found.within_ulp[1]) == (0, 1)
@@ -20,7 +20,7 @@ def test_every_value_is_one_ulp_below_the_next(dtype):
 
 @pytest.mark.parametrize("dtype", FINITE_PATTERNS)
 def test_the_golden_is_rounded_once(dtype):
-    values = np.arange(FINITE_PATTERNS[dtype], dtype=np.uint16).view(dtype)
+    values = np.arange(FINITE_PATTERNS[dtype], dtype=f"u{np.dtype(dtype).itemsize}").view(dtype)
     low, high = values[:-1], values[1:]
     ties = (low.astype(float) + high.astype(float)) / 2
     even = np.where(np.arange(len(low)) % 2, high, low)
