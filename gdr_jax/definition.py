@@ -102,27 +102,30 @@ def float64_outputs(**inputs: Any) -> tuple[NDArray[np.float64], NDArray[np.floa
     for name in inputs:
         one_of("each input", name, ARGUMENTS)
     lengths = np.array(problem_of(inputs).lengths, np.int32)
-    q, k, v, beta = (np.array(inputs[n], np.float64) for n in ("query", "key", "value", "beta"))
-    states = np.asarray(inputs["initial_state"])
-    g = np.zeros_like(beta) if inputs.get("g") is None else np.asarray(inputs["g"], np.float64)
-    q *= np.asarray(inputs.get("scale", 1.0), np.float64)
+    q, k, v, beta, states = (_for_the_scan(inputs[name]) for name in IN_FLOAT16)
+    g = np.zeros_like(beta) if inputs.get("g") is None else _for_the_scan(inputs["g"])
+    scale = np.asarray(inputs.get("scale", 1.0), np.float64)
     if not len(v):
-        return v, np.zeros(states.shape)
-    # The states may be the largest input, so float16 ones are widened one at a time. XLA would
-    # flush the subnormals of float32 ones.
-    states = states.astype(np.float16 if states.dtype == np.float16 else np.float64, copy=False)
+        return np.zeros(v.shape), np.zeros(states.shape)
     sequence = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     is_first = np.diff(sequence, prepend=-1) > 0
     with jax.enable_x64(True):
-        states, out = _packed_recurrence(states, sequence, is_first, q, k, v, g, beta)
+        states, out = _packed_recurrence(states, scale, sequence, is_first, q, k, v, g, beta)
         return np.asarray(out), np.asarray(states).mT
 
 
+def _for_the_scan(x: Any) -> NDArray[Any]:
+    """float16 is widened a token at a time, to save memory. XLA would flush float32 subnormals."""
+    array = np.asarray(x)
+    return array if array.dtype == np.float16 else array.astype(np.float64, copy=False)
+
+
 @jax.jit
-def _packed_recurrence(initial: Array, *tokens: Array) -> tuple[Array, Array]:
+def _packed_recurrence(initial: Array, scale: Array, *tokens: Array) -> tuple[Array, Array]:
     def step(carry: tuple[Array, Array], token: tuple[Array, ...]) -> tuple[Any, Array]:
-        (state, finals), (sequence, is_first, q, k, v, g, beta) = carry, token
-        q, k = (jnp.repeat(x, len(v) // len(x), axis=0) for x in (q, k))
+        (state, finals), (sequence, is_first, *rows) = carry, token
+        q, k, v, g, beta = (x.astype(np.float64) for x in rows)
+        q, k = (jnp.repeat(x, len(v) // len(x), axis=0) for x in (q * scale, k))
         state = lax.cond(is_first, lambda: initial[sequence].mT.astype(v.dtype), lambda: state)
         state, out = _delta_step(state, q, k, v, g, beta)
         return (state, lax.dynamic_update_index_in_dim(finals, state, sequence, 0)), out

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -15,6 +16,11 @@ from gdr_jax.tiling.host import default_tiling
 from gdr_jax.tiling.tiles import CHUNK, Tiling, chunk_paths
 from npu_model.kernel.operands import check_size
 from npu_model.kernel.sizes import check_results
+
+Shape = tuple[int, ...]
+Floats = NDArray[np.float64]
+
+_VALUES_AT_ONCE = 2**18
 
 
 def random_inputs(
@@ -51,38 +57,47 @@ def random_inputs(
     rates = _decay_rates(decay, problem.value_heads)
     rng = np.random.default_rng(seed)
     tokens, heads = sum(problem.lengths), problem.value_heads
-    query, own = _unit(rng.standard_normal((2, tokens, problem.key_heads, problem.key_dim)))
-    shared = _unit(rng.standard_normal((problem.key_heads, problem.key_dim)))
-    key = key_correlation**0.5 * shared + (1 - key_correlation) ** 0.5 * own
-    state_shape = len(problem.lengths), heads, problem.value_dim, problem.key_dim
-    arrays = {
+    keys = tokens, problem.key_heads, problem.key_dim
+    states = len(problem.lengths), heads, problem.value_dim, problem.key_dim
+    query = _in_float16(keys, lambda _, shape: _unit(rng.standard_normal(shape)))
+    own, shared = rng.standard_normal(keys), _unit(rng.standard_normal(keys[1:]))
+
+    def key(rows: slice, _: Shape) -> Floats:
+        return _unit(
+            key_correlation**0.5 * shared + (1 - key_correlation) ** 0.5 * _unit(own[rows])
+        )
+
+    inputs: dict[str, Any] = {
         "query": query,
-        "key": _unit(key),
-        "value": rng.standard_normal((tokens, heads, problem.value_dim)),
-        "beta": 1 / (1 + np.exp(-rng.standard_normal((tokens, heads)))),
-        "initial_state": _normal_float16(rng, state_size, state_shape),
+        "key": _in_float16(keys, key),
+        "value": _in_float16(
+            (tokens, heads, problem.value_dim), lambda _, shape: rng.standard_normal(shape)
+        ),
+        "beta": (1 / (1 + np.exp(-rng.standard_normal((tokens, heads))))).astype(np.float16),
+        "initial_state": _in_float16(states, lambda _, shape: rng.normal(0, state_size, shape)),
     }
-    inputs: dict[str, Any] = {name: x.astype(np.float16) for name, x in arrays.items()}
     inputs["actual_seq_lengths"] = np.array(problem.lengths, np.int32)
     if problem.has_g:
         inputs["g"] = (-rates * rng.uniform(0, 2, (tokens, heads))).astype(np.float32)
     return inputs | {"scale": np.array(problem.key_dim**-0.5, np.float32)}
 
 
-def _normal_float16(rng: np.random.Generator, deviation: float, shape: tuple[int, ...]) -> Any:
-    """One sequence's state at a time, since thousands of them in float64 would take gigabytes."""
+def _in_float16(shape: Shape, make: Callable[[slice, Shape], Floats]) -> NDArray[np.float16]:
+    """Calls `make` for a few rows at a time, since all of them in float64 could take gigabytes."""
     values = np.empty(shape, np.float16)
-    for each in values:
-        each[...] = rng.normal(0, deviation, each.shape)
+    step = max(_VALUES_AT_ONCE // math.prod(shape[1:]), 1)
+    for start in range(0, len(values), step):
+        rows = slice(start, start + step)
+        values[rows] = make(rows, values[rows].shape)
     return values
 
 
-def _unit(x: NDArray[np.float64]) -> NDArray[np.float64]:
-    unit: NDArray[np.float64] = x / np.linalg.norm(x, axis=-1, keepdims=True).clip(1e-30)
+def _unit(x: Floats) -> Floats:
+    unit: Floats = x / np.linalg.norm(x, axis=-1, keepdims=True).clip(1e-30)
     return unit
 
 
-def _decay_rates(decay: float | tuple[float, float], heads: int) -> NDArray[np.float64]:
+def _decay_rates(decay: float | tuple[float, float], heads: int) -> Floats:
     ends = np.asarray(decay, np.float64)
     if ends.shape == () and ends >= 0:
         return np.full(heads, ends)

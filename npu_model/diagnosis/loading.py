@@ -78,6 +78,7 @@ def _read(
             f"the dump holds none of {', '.join(known)}; {advice or 'name its arrays so'}"
         )
     runs = diagnoser.runs_for([stage_of(name) for name in wanted])
+    runs.check_outputs(wanted)
     by_path: dict[Path, dict[str, tuple[str, dumps.Form]]] = {}
     for name, (path, own, kind) in wanted.items():
         form = said.get(name, dumps.Form())

@@ -12,6 +12,10 @@ import softmax_jax
 import streamk_jax
 from gdr_jax.diagnosis.cases import random_inputs
 from npu_model import diagnose, error_budget, get_chip, intermediates, replay, replaying, tune
+from npu_model.compare import assert_bit_equal
+from npu_model.diagnosis.loading import load_observed
+from npu_model.diagnosis.runs import Runs
+from npu_model.diagnosis.verdicts import Diagnoser
 from npu_model.kernel import Kernel, counted_values, sizes
 from npu_model.testing import cases
 
@@ -135,6 +139,36 @@ def test_a_dump_that_cannot_be_judged_in_memory_is_refused(monkeypatch):
     monkeypatch.setattr(sizes, "allowed_bytes", lambda: 2**30)
     with pytest.raises(ValueError, match="judging 16,000,000 dumped values needs about"):
         diagnose(streamk_jax.KERNEL, {"a": ones(4000, 8), "b": ones(8, 4000)}, ones(4000, 4000))
+
+
+def test_a_file_that_cannot_be_judged_is_refused_before_the_reference_runs(monkeypatch, tmp_path):
+    monkeypatch.setattr(sizes, "allowed_bytes", lambda: 2**30)
+    monkeypatch.setattr(Runs, "of", None)
+    diagnoser = Diagnoser(streamk_jax.KERNEL, {"a": ones(4000, 8), "b": ones(8, 4000)})
+    (tmp_path / "c.bin").write_bytes(b"\0\0")
+    with pytest.raises(ValueError, match="judging 16,000,000 dumped values needs about"):
+        load_observed(diagnoser, [tmp_path / "c.bin"])
+
+
+def test_random_inputs_are_made_in_pieces_that_do_not_change_them(monkeypatch):
+    problem = gdr_jax.Problem((2000, 48), 8, 8, 128, 128)
+    tracemalloc.start()
+    try:
+        inputs = random_inputs(problem)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3.5 * sum(x.nbytes for x in inputs.values())
+    monkeypatch.setattr("gdr_jax.diagnosis.cases._VALUES_AT_ONCE", 2**30)
+    assert_bit_equal(inputs, random_inputs(problem))
+
+
+def test_the_definition_widens_float16_subnormals_exactly():
+    inputs = random_inputs(gdr_jax.Problem((3,), 1, 1, 4, 3), state_size=1e-6)
+    inputs["value"] *= np.float16(2**-16)
+    wide = {name: np.float64(inputs[name]) for name in ("query", "key", "value", "initial_state")}
+    definition = gdr_jax.KERNEL.definition
+    np.testing.assert_allclose(definition(**inputs)[0], definition(**inputs | wide)[0], rtol=1e-12)
 
 
 def test_packed_sequences_keep_their_own_states_in_float64():
