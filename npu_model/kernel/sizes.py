@@ -31,8 +31,8 @@ def check_results(counts: ValueCounts) -> None:
     if counts.results > MAX_VALUES:
         raise ValueError(
             f"the outputs and states may hold at most {MAX_VALUES:,} values; these sizes give "
-            f"{counts.results:,}: use fewer rows or sequences, "
-            "or use estimate, which needs no values"
+            f"{counts.results:,}: use fewer rows or sequences. A kernel's time alone can be had "
+            "from estimate, which needs no values"
         )
 
 

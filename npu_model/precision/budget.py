@@ -11,7 +11,14 @@ import numpy as np
 
 from npu_model.arguments import one_of, whole_number
 from npu_model.chips import Chip
-from npu_model.kernel import FunctionKernel, Inputs, Kernel, as_inputs, variant_arguments
+from npu_model.kernel import (
+    FunctionKernel,
+    Inputs,
+    Kernel,
+    as_inputs,
+    counted_values,
+    variant_arguments,
+)
 from npu_model.kernel.operands import check_size
 from npu_model.kernel.sizes import ValueCounts, check_results
 from npu_model.numerics import EXACT, Arithmetic
@@ -151,7 +158,7 @@ def error_budget(
     draws = whole_number("cotangents", cotangents, least=1, most=64)
     seed = whole_number("seed", seed, least=0, most=2**32 - 1)
     call = {"tiling": tiling, **as_inputs(inputs), **variant_arguments(kernel, variant)}
-    check_results(_value_counts(kernel, inputs))
+    check_results(_value_counts(kernel, inputs, tiling))
     traced, operands = _traced(kernel, call, output, arithmetic, bool(casts_only))
     if method == "auto":
         few = len(traced.formats) <= FEW_SITES
@@ -199,9 +206,9 @@ def rounding_sites(
     return dict(_traced(kernel, call, kernel.outputs[0], arithmetic, False)[0].all_formats)
 
 
-def _value_counts(kernel: Kernel, inputs: Inputs) -> ValueCounts:
+def _value_counts(kernel: Kernel, inputs: Inputs, tiling: Any) -> ValueCounts:
     try:
-        return kernel.value_counts(kernel.problem_of(inputs))
+        return counted_values(kernel, inputs, tiling)
     except (ValueError, TypeError):
         # A reference may take options that its problem lacks. It reports bad inputs itself.
         return ValueCounts()

@@ -69,7 +69,7 @@ OWN_KERNEL = Kernel(
 )
 
 
-@pytest.mark.parametrize("call", ["replay", "tune", "diagnose"])
+@pytest.mark.parametrize("call", ["replay", "tune", "diagnose", "budget"])
 def test_the_results_of_a_users_kernel_are_counted(call):
     with pytest.raises(ValueError, match="these sizes give 400,000,000"):
         CALLS[call](OWN_KERNEL, LARGE_RESULTS["outer product"][1])
@@ -83,6 +83,8 @@ def test_the_results_of_a_plain_function_are_counted():
 
     with pytest.raises(ValueError, match="these sizes give 400,000,000"):
         diagnose(outer, inputs, ones(1))
+    with pytest.raises(ValueError, match="these sizes give 400,000,000"):
+        error_budget(outer, inputs)
 
 
 def test_a_reference_in_numpy_is_not_run_to_be_counted():

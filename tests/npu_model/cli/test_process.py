@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 
+import numpy as np
 import pytest
 
 from tests.npu_model.cli.processes import outcome, start
@@ -125,9 +126,34 @@ def test_a_read_only_home(tmp_path, command):
 
 
 @pytest.mark.slow
-def test_under_a_memory_cap_a_large_estimate_fits_and_a_large_replay_is_refused():
-    large = "estimate gdr --size tokens=20480,heads=16"
-    assert outcome(start(*large.split(), before=memory_cap(3)))[::2] == (0, [])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "estimate gdr --size tokens=20480,heads=16",
+        "check gdr --size tokens=20480,heads=16",
+        "tune softmax --size shape=40,8192,128,axis=1",
+        "replay softmax --size shape=40,8192,128,axis=1",
+        "golden matmul --size m=10240,k=1024,n=1024 --out cases",
+    ],
+)
+def test_ten_times_the_usual_size_fits_under_a_memory_cap(tmp_path, command):
+    assert outcome(start(*command.split(), before=memory_cap(4), cwd=tmp_path))[::2] == (0, [])
+
+
+@pytest.mark.slow
+def test_under_a_memory_cap_a_large_dump_is_refused(tmp_path):
+    ones = np.ones((8000, 8), np.float16)
+    np.savez(tmp_path / "in.npz", a=ones, b=ones.T)
+    with (tmp_path / "c.bin").open("wb") as file:
+        file.truncate(2 * 8000**2)
+    command = "diagnose matmul --inputs in.npz --observed c.bin"
+    code, out, (line,) = outcome(start(*command.split(), before=memory_cap(4), cwd=tmp_path))
+    assert (code, out) == (2, "")
+    assert "needs about 10.7 GiB of memory, and this process may use 4.0 GiB" in line
+
+
+@pytest.mark.slow
+def test_running_out_of_memory_ends_with_one_line():
     larger = "replay softmax --size shape=8192,16384,axis=1"
     code, out, (line,) = outcome(start(*larger.split(), before=memory_cap(2)))
     assert (code, out, "out of memory" in line) == (2, "", True)
