@@ -171,7 +171,7 @@ def counted_values(kernel: Kernel, inputs: Inputs, tiling: Any) -> ValueCounts:
     arrays = {n: x for n, x in enumerate(leaves) if getattr(x, "ndim", 0)}
 
     def results(traced: dict[int, Any]) -> Any:
-        given = tree.unflatten([traced.get(n, x) for n, x in enumerate(leaves)])
+        given = jax.tree.unflatten(tree, [traced.get(n, x) for n, x in enumerate(leaves)])
         return kernel.reference(**given, tiling=tiling, arithmetic=EXACT)
 
     try:
