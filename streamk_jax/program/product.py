@@ -13,7 +13,7 @@ from npu_model.isa.types import BLOCK_BYTES, FRACTAL
 from npu_model.tile import Builder, Queue, Tensor
 from streamk_jax.definition import Problem
 from streamk_jax.tiling.schedulers import Span
-from streamk_jax.tiling.tiles import Tiling
+from streamk_jax.tiling.tiles import SampleTiling, Tiling
 
 
 class Loads(NamedTuple):
@@ -70,8 +70,10 @@ class Product:
         ahead = loads.fetch_ahead and twice and tiling.base_k % self._block == 0
         self._sweep = self._sweep_ahead if ahead else self._sweep_in_turn
 
+        padding = tiling.padding if isinstance(tiling, SampleTiling) else (0, 0)
+
         def operand(name: str, side: int, most: int, k_is_rows: bool) -> _Operand:
-            rows, cols = (k, side) if k_is_rows else (side, k)
+            rows, cols = (k, side + padding[name == "b"]) if k_is_rows else (side, k)
             shape: tuple[int, ...] = (rows, cols)
             l2 = "warm" if name in loads.warm else "cold"
             pitches, l0 = (cols, 1), f"L0{name.upper()}"

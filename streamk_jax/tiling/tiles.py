@@ -60,6 +60,17 @@ class Tiling:
         one_of("scheduler", self.scheduler, SCHEDULERS)
 
 
+@dataclasses.dataclass(frozen=True)
+class SampleTiling(Tiling):
+    """For timing one tile of a larger product, whose rows in GM are less well aligned than its own.
+
+    Attributes:
+        padding: The values added to each row of an operand that runs along m, and along n.
+    """
+
+    padding: tuple[int, int] = (0, 0)
+
+
 _FIELDS_BY_MEMORY = {
     "L0A": ("base_m", "base_k"),
     "L0B": ("base_n", "base_k"),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,7 +25,7 @@ from streamk_jax.tiling.host import (
 )
 from streamk_jax.tiling.schedulers import Scheduler
 from streamk_jax.tiling.schedules import schedule
-from streamk_jax.tiling.tiles import SCHEDULERS, Tiling, check_tiling, overflow
+from streamk_jax.tiling.tiles import SCHEDULERS, SampleTiling, Tiling, check_tiling, overflow
 
 # A search tries these too: they can fill a last round of tiles that the others leave half empty.
 MORE_SIDES = (320, 224, 192, 160, 96)
@@ -37,6 +38,8 @@ MAX_TILE_RATIO = 4
 _BOUNDS = {"base_m": "m", "base_n": "n", "base_k": "k", "k_l1": "k"}
 # With more rounds of tiles the cores' shares are as good as even, and listing them takes long.
 _MOST_ROUNDS_LISTED = 256
+# Rows of a multiple of this many values start on a 512-byte line, in any type.
+_ALIGNED_VALUES = 256
 
 
 def tilings(problem: Problem, chip: Chip | str = DEFAULT_CHIP) -> Iterator[Tiling]:
@@ -108,12 +111,19 @@ def sample(problem: Problem, chip: Chip, tiling: Tiling) -> Sample:
         items = plan.table
         busiest = np.bincount(items.core, items.rows / m * items.cols / n * items.k_len / k).max()
     sizes = tiling.base_m, tiling.base_n, tiling.base_k, k, tiling.k_l1
+    padding = _padding(problem.m, m), _padding(problem.n, n)
     return Sample(
         dataclasses.replace(problem, m=m, n=n, batch=None),
-        Tiling(1, *sizes, scheduler="data_parallel"),
+        SampleTiling(1, *sizes, scheduler="data_parallel", padding=padding),
         busiest=float(busiest),
         total=total,
     )
+
+
+def _padding(whole: int, side: int) -> int:
+    """What makes a tile's rows start at the same kinds of address as the whole operand's do."""
+    alignment = math.gcd(whole, _ALIGNED_VALUES)
+    return alignment if alignment < math.gcd(side, _ALIGNED_VALUES) else 0
 
 
 def misfits(problem: Problem, chip: Chip) -> Iterator[Misfit]:

@@ -134,6 +134,24 @@ def test_no_tiling_beats_its_floor(seed):
         assert 0.1 * (tiling.scheduler == "data_parallel") < share <= 1, (problem, tiling)
 
 
+@pytest.mark.parametrize("transposed", [False, True], ids=["rows of b", "rows of a"])
+def test_a_sample_pays_for_the_unaligned_rows_of_the_whole_operand(transposed):
+    chip, tiling = get_chip("910B2", cube_cores=1), Tiling(1, 128, 128, 64, 1024, 256)
+
+    def sampled_and_simulated_us(length):
+        sizes = (length, 128) if transposed else (128, length)
+        problem = Problem(*sizes, 1024, "float16", trans_a=transposed)
+        sample = KERNEL.sample(problem, chip, tiling)
+        tile = KERNEL.build_program(sample.problem, chip=chip, tiling=sample.tiling)
+        whole = KERNEL.build_program(problem, chip=chip, tiling=tiling)
+        serial_us = screened(sample, estimate(with_inputs_in_l2(tile))).serial_us
+        return np.array([serial_us, estimate(with_inputs_in_l2(whole)).time_us])
+
+    sampled, simulated = sampled_and_simulated_us(508) / sampled_and_simulated_us(512)
+    assert simulated > 1.3
+    assert sampled == pytest.approx(simulated, rel=0.15)
+
+
 @pytest.mark.parametrize("chip", ["950PR", "910B1", "310P3"])
 @pytest.mark.parametrize("size", [4096, 8192])
 def test_a_large_matmul_has_500_legal_tilings_over_all_schedulers(size, chip):
