@@ -14,11 +14,11 @@ from gdr_jax.definition import Problem, check_problem
 from gdr_jax.exact.loop import value_counts
 from gdr_jax.tiling.host import default_tiling
 from gdr_jax.tiling.tiles import CHUNK, Tiling, chunk_paths
+from npu_model.compare.metrics import Floats
 from npu_model.kernel.operands import check_size
 from npu_model.kernel.sizes import check_results
 
 Shape = tuple[int, ...]
-Floats = NDArray[np.float64]
 
 _VALUES_AT_ONCE = 2**18
 

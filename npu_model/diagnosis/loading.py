@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from npu_model import dumps
 from npu_model.diagnosis.verdicts import Diagnoser
-from npu_model.kernel import known_names
+from npu_model.kernel import known_names, output_sizes
 from npu_model.kernel.guide import Values
+from npu_model.kernel.sizes import check_dump
 
 # DumpTensor prints six decimals.
 TEXT_RESOLUTION = 5e-7
@@ -78,7 +79,9 @@ def _read(
             f"the dump holds none of {', '.join(known)}; {advice or 'name its arrays so'}"
         )
     runs = diagnoser.runs_for([stage_of(name) for name in wanted])
-    runs.check_outputs(wanted)
+    # Before the reference runs, which takes long for a dump that is too large to judge.
+    sizes = output_sizes(runs.kernel, runs.guide.inputs, runs.guide.tiling)
+    check_dump(sum(sizes.get(name, 0) for name in wanted))
     by_path: dict[Path, dict[str, tuple[str, dumps.Form]]] = {}
     for name, (path, own, kind) in wanted.items():
         form = said.get(name, dumps.Form())

@@ -8,17 +8,16 @@ inputs, moved by an ulp or two, which gives further samples of its error.
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
 from npu_model.compare.metrics import float_info, is_float
 from npu_model.diagnosis.tolerance import SPAN
 from npu_model.kernel import Kernel, counted_values, named_outputs
 from npu_model.kernel.guide import Arrays, Guide, Implementation, Values
-from npu_model.kernel.sizes import check_dump, check_memory, check_results
+from npu_model.kernel.sizes import check_memory, check_results
 from npu_model.numerics import FLOAT64
 
 Results = dict[str, Values]
@@ -71,18 +70,8 @@ class Runs:
     _faults: dict[str, Results] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._counts = counted_values(self.kernel, self.guide.inputs, self.guide.tiling)
-        check_results(self._counts)
-        check_memory("diagnosing this call", _BYTES_PER_RESULT * self._counts.results)
-
-    def check_outputs(self, names: Collection[str]) -> None:
-        """Refuses a dump of these outputs that is too large to judge, without running anything."""
-        if not self._counts.results:
-            return  # The reference cannot be traced.
-        kernel, guide = self.kernel, self.guide
-        call = {**guide.inputs, "tiling": guide.tiling, "arithmetic": guide.arithmetic}
-        shapes = jax.eval_shape(lambda: named_outputs(kernel, kernel.reference(**call)))
-        check_dump(sum(x.size for name, x in shapes.items() if name in names))
+        check_results(counts := counted_values(self.kernel, self.guide.inputs, self.guide.tiling))
+        check_memory("diagnosing this call", _BYTES_PER_RESULT * counts.results)
 
     def run(self, inputs: Arrays, **options: Any) -> Results:
         """The reference, with `options` in place of the guide's tiling and arithmetic."""

@@ -14,6 +14,7 @@ from npu_model.kernel.record import (
     counted_values,
     known_names,
     named_outputs,
+    output_sizes,
     variant_arguments,
     version_of,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "counted_values",
     "known_names",
     "named_outputs",
+    "output_sizes",
     "variant_arguments",
     "version_of",
 ]

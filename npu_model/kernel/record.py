@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from npu_model.arguments import one_of
 from npu_model.chips import Chip
@@ -96,7 +97,7 @@ class Kernel:
         cases_for: `(problem, tiling)`: inputs that test a kernel of these sizes, by name, each with
             a line on what it covers. Without it, `golden` writes `cases`.
         route: For the built-in kernels, how `emulate` hands them their work. Not public.
-        value_counts: For the built-in kernels, the size of a problem's results. Not public.
+        value_counts: The size of a problem's results, if known without tracing. Not public.
 
     Example:
         >>> from streamk_jax import KERNEL
@@ -167,19 +168,28 @@ def counted_values(kernel: Kernel, inputs: Inputs, tiling: Any) -> ValueCounts:
     """The kernel's own count, or else the size of its reference's results. Nothing is run."""
     if kernel.value_counts is not _not_counted:
         return kernel.value_counts(kernel.problem_of(inputs))
+    return ValueCounts(sum(output_sizes(kernel, inputs, tiling).values()))
+
+
+def output_sizes(kernel: Kernel, inputs: Inputs, tiling: Any) -> dict[str, int]:
+    """How many values each output has, found by tracing the reference; empty if that fails."""
+
+    def is_data(x: Any) -> bool:
+        # A list of integers, such as the lengths of sequences, may decide the shapes.
+        return isinstance(x, np.ndarray | jax.Array) and x.ndim > (x.dtype.kind in "iu")
+
     leaves, tree = jax.tree.flatten(dict(inputs))
-    arrays = {n: x for n, x in enumerate(leaves) if getattr(x, "ndim", 0)}
+    arrays = {n: x for n, x in enumerate(leaves) if is_data(x)}
 
     def results(traced: dict[int, Any]) -> Any:
         given = jax.tree.unflatten(tree, [traced.get(n, x) for n, x in enumerate(leaves)])
-        return kernel.reference(**given, tiling=tiling, arithmetic=EXACT)
+        return named_outputs(kernel, kernel.reference(**given, tiling=tiling, arithmetic=EXACT))
 
     try:
-        shapes = jax.eval_shape(results, arrays)
+        return {name: x.size for name, x in jax.eval_shape(results, arrays).items()}
     except Exception:
         # A user's reference need not be traceable, and the real run reports its own errors.
-        return ValueCounts()
-    return ValueCounts(sum(x.size for x in jax.tree.leaves(shapes)))
+        return {}
 
 
 def version_of(kernel: Kernel, variant: str | None) -> Version:

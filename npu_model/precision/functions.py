@@ -10,6 +10,7 @@ import numpy as np
 
 from npu_model.chips import Chip, get_chip
 from npu_model.kernel import FunctionKernel, Inputs, Kernel, as_inputs
+from npu_model.kernel.sizes import ValueCounts
 from npu_model.numerics import EXACT, FLOAT32, FLOAT64, Arithmetic
 from npu_model.numerics.arithmetic import as_arithmetic
 from npu_model.numerics.sites import on_top_of
@@ -87,20 +88,21 @@ def _kernel(emulated: Emulated, inputs: Inputs) -> FunctionKernel:
 
     definition.__signature__ = inspect.signature(emulated.fun)  # type: ignore[attr-defined]
     try:
-        outputs = tuple(results_by_name(under(FLOAT32).result_shapes(**inputs)))
+        shapes = results_by_name(under(FLOAT32).result_shapes(**inputs))
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             f"{name} must be a function that jax.jit can trace, written with jax.numpy; got: "
             f"{str(error).splitlines()[0]}"
         ) from error
-    if not outputs:
+    if not shapes:
         raise ValueError(f"{name} must return at least one array; got none")
     forms: tuple[Any, Any, Any, Any] = definition, reference, {}, no_program
     return FunctionKernel(
         name,
         *forms,
-        outputs=outputs,
+        outputs=tuple(shapes),
         problem_of=lambda inputs: None,
+        value_counts=lambda problem: ValueCounts(sum(map(np.size, shapes.values()))),
         chip=emulated.chip.name,
         function=emulated.fun,
     )

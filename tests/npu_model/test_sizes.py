@@ -16,7 +16,7 @@ from npu_model.compare import assert_bit_equal
 from npu_model.diagnosis.loading import load_observed
 from npu_model.diagnosis.runs import Runs
 from npu_model.diagnosis.verdicts import Diagnoser
-from npu_model.kernel import Kernel, counted_values, sizes
+from npu_model.kernel import Kernel, counted_values, named_outputs, output_sizes, sizes
 from npu_model.testing import cases
 
 
@@ -150,6 +150,23 @@ def test_a_file_that_cannot_be_judged_is_refused_before_the_reference_runs(monke
     (tmp_path / "c.bin").write_bytes(b"\0\0")
     with pytest.raises(ValueError, match="judging 16,000,000 dumped values needs about"):
         load_observed(diagnoser, [tmp_path / "c.bin"])
+
+
+@pytest.mark.parametrize("kernel", [gdr_jax.KERNEL, softmax_jax.KERNEL, streamk_jax.KERNEL])
+def test_outputs_are_sized_by_tracing(kernel):
+    inputs = next(iter(kernel.cases.values()))()
+    truth = named_outputs(kernel, kernel.definition(**inputs))
+    assert output_sizes(kernel, inputs, None) == {name: x.size for name, x in truth.items()}
+
+
+def test_a_file_loads_for_a_built_in_kernel_whose_reference_is_replaced_by_numpy(tmp_path):
+    def reference(**arguments):
+        return np.asarray(streamk_jax.KERNEL.reference(**arguments))
+
+    kernel = dataclasses.replace(streamk_jax.KERNEL, reference=reference)
+    np.save(tmp_path / "c.npy", ones(2, 2))
+    diagnoser = Diagnoser(kernel, {"a": ones(2, 8), "b": ones(8, 2)})
+    assert load_observed(diagnoser, [tmp_path / "c.npy"])[0]["c"].shape == (2, 2)
 
 
 def test_random_inputs_are_made_in_pieces_that_do_not_change_them(monkeypatch):
